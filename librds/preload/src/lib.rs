@@ -1,0 +1,1 @@
+//! Serves `AF_RDS` sockets from rdsd through `LD_PRELOAD`.

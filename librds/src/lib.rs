@@ -1,0 +1,1 @@
+//! Reliable Datagram Sockets through rdsd.

@@ -1,0 +1,3 @@
+//! The admin command of rdsd.
+
+fn main() {}
