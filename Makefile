@@ -1,0 +1,68 @@
+# make demo   two daemons on loopback addresses, with checked traffic between them
+# make test   every check and test, those in guests included
+# make soak   the fault tests at their full counts, with the times and rates they measure
+
+CARGO ?= cargo
+TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+
+# Debian's names. A target lists what it needs as `$(NEED) package...`.
+NEED := packaging/need-packages
+BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
+LINT_PACKAGES := shellcheck python3 python3-venv
+GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers
+TEST_PACKAGES := $(GUEST_PACKAGES) util-linux nftables strace
+
+# Tests make network namespaces, so they run as root. The build does not.
+ifneq ($(shell id -u),0)
+AS_ROOT := --config 'target."cfg(all())".runner = "$(CURDIR)/tests/as-root"'
+endif
+
+SOURCES = find . \( -name target -o -name .git \) -prune -o -type f
+SHELL_SCRIPTS = $(shell $(SOURCES) -exec awk \
+	'/^.!.*[\/ ](ba)?sh$$/ {print FILENAME} {nextfile}' {} +)
+PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -print)
+PYTHON_TESTS = $(shell $(SOURCES) \( -name 'test_*.py' -o -name af_rds.py \) -print)
+TYPED_PYTHON_FILES = $(filter-out $(PYTHON_TESTS),$(PYTHON_FILES))
+VENV := $(TARGET_DIR)/venv
+
+.PHONY: build demo test lint test-packages test-programs soak clean
+.NOTPARALLEL:
+
+build:
+	@$(NEED) $(BUILD_PACKAGES)
+	$(CARGO) build --locked --release --workspace
+
+demo:
+	@$(NEED) $(BUILD_PACKAGES)
+	$(CARGO) build --locked -p rdsd -p rdsctl
+	@tests/demo $(TARGET_DIR)/debug
+
+test: test-packages lint test-programs
+	$(CARGO) test --locked --workspace --no-fail-fast $(AS_ROOT)
+
+lint: $(VENV)/installed
+	@$(NEED) $(BUILD_PACKAGES) $(LINT_PACKAGES)
+	@{ $(CARGO) fmt --version && $(CARGO) clippy --version; } >/dev/null 2>&1 || \
+		rustup component add rustfmt clippy
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
+	shellcheck $(SHELL_SCRIPTS)
+	$(if $(PYTHON_FILES),$(VENV)/bin/ruff check $(PYTHON_FILES))
+	$(if $(TYPED_PYTHON_FILES),$(VENV)/bin/mypy --strict $(TYPED_PYTHON_FILES))
+
+test-packages:
+	@$(NEED) $(BUILD_PACKAGES) $(LINT_PACKAGES) $(TEST_PACKAGES)
+
+# The programs and libraries that the system tests start.
+test-programs:
+	$(CARGO) build --locked --workspace --all-targets
+
+# Debian 12 has no ruff.
+$(VENV)/installed: tests/lint-requirements.txt
+	@$(NEED) $(LINT_PACKAGES)
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+clean:
+	$(CARGO) clean
