@@ -1,0 +1,185 @@
+//! What an admin connection asks and hears, as JSON.
+//!
+//! The request follows the [`Opening`](crate::client::Opening) in the same packet. The daemon
+//! sends one [`Answer`](crate::client::Answer), with a sealed memfd that holds the reply from
+//! offset 0, so that no reply is too long and no reader can hold the daemon up.
+//!
+//! Fields are only ever added. Readers ignore those that they do not know.
+#![allow(missing_docs, reason = "fields that their names explain carry no comment")]
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Transport;
+
+/// The value of [`Status::format`].
+pub const STATUS_FORMAT: u32 = 1;
+
+/// An admin request.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Request {
+    /// The reply is a [`Status`].
+    Status,
+    /// The reply is a list of the [`Event`]s still held whose number is above `after`.
+    Events { after: u64 },
+    /// Drops and redials every link to `peer`. The reply is the number of sessions with it.
+    /// Needs root or the daemon's user.
+    Reset { peer: IpAddr },
+}
+
+/// The daemon's state at one moment.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub format: u32,
+    pub version: String,
+    /// The serving process, not its supervisor.
+    pub pid: u32,
+    pub uptime_seconds: u64,
+    pub workers: usize,
+    /// Whether a descriptor store would carry the state over a restart.
+    pub has_store: bool,
+    /// The limit on locked memory; none if unlimited.
+    pub memlock_limit_bytes: Option<u64>,
+    /// The allow-list of peer networks; empty if all are allowed.
+    pub allowed_peers: Vec<String>,
+    /// Standing faults in words, such as a device skipped or a listener that cannot bind.
+    pub problems: Vec<String>,
+    pub addresses: Vec<Address>,
+    pub devices: Vec<Device>,
+    pub pools: Vec<Pool>,
+    pub sessions: Vec<Session>,
+    pub sockets: Vec<Socket>,
+    /// Totals since the process started, by [`Counter`](crate::counters::Counter) name.
+    pub counters: BTreeMap<String, u64>,
+}
+
+/// An address that sockets can bind.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Address {
+    pub address: IpAddr,
+    /// The interface index of a link-local address, otherwise 0.
+    pub scope: u32,
+    pub transport: Transport,
+    /// The HCA of an RDMA address.
+    pub device: Option<String>,
+}
+
+/// An open HCA.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Device {
+    pub name: String,
+    pub ports: Vec<Port>,
+    /// Queue depths after clamping to the device's limits.
+    pub send_queue_depth: u32,
+    pub receive_queue_depth: u32,
+    pub registered_bytes: u64,
+    pub links: usize,
+}
+
+/// A port of an HCA.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Port {
+    pub number: u8,
+    /// `active`, `down`, `init`, `armed` or `unknown`.
+    pub state: String,
+    /// `ethernet` or `infiniband`.
+    pub link_layer: String,
+    pub mtu_bytes: u32,
+}
+
+/// A pool of buffers.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pool {
+    pub name: String,
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
+}
+
+/// Whether a session has a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SessionState {
+    /// No link, and none being made just now.
+    Down,
+    /// Dialling, or waiting for the peer's first frame.
+    Connecting,
+    Up,
+}
+
+/// The traffic between one local and one remote address, for one ToS.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Session {
+    pub local: IpAddr,
+    pub remote: IpAddr,
+    pub tos: u8,
+    pub transport: Transport,
+    pub state: SessionState,
+    /// `rdsd` or `kernel`, once known.
+    pub peer: Option<String>,
+    pub device: Option<String>,
+    /// Not yet sent.
+    pub queued_messages: u64,
+    pub queued_bytes: u64,
+    /// Sent, and awaiting an ack.
+    pub unacknowledged_messages: u64,
+    pub unacknowledged_bytes: u64,
+    pub next_sequence: u64,
+    pub expected_sequence: u64,
+    /// Ports that the peer reports congested.
+    pub congested_ports: u32,
+    pub redials: u64,
+    pub last_error: Option<String>,
+    pub counters: BTreeMap<String, u64>,
+}
+
+/// An application's endpoint.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Socket {
+    /// None until the socket is bound.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+    pub transport: Option<Transport>,
+    /// Where `connect` pointed the socket.
+    pub connected_address: Option<IpAddr>,
+    pub connected_port: u16,
+    /// The process that opened the socket.
+    pub pid: u32,
+    pub uid: u32,
+    /// That process's name. Outside text: it may hold control characters.
+    pub command: String,
+    /// The inode of the client's descriptor, as `/proc/PID/fd` shows it.
+    pub inode: u64,
+    /// The sizes asked for; `getsockopt` reports twice these.
+    pub send_buffer_bytes: u64,
+    pub receive_buffer_bytes: u64,
+    /// Sent and not yet acknowledged.
+    pub send_queue_bytes: u64,
+    /// Delivered and not yet read.
+    pub receive_queue_bytes: u64,
+    pub congested: bool,
+    pub counters: BTreeMap<String, u64>,
+}
+
+/// A change of a link, a device or the daemon.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Event {
+    /// Counts from 1 in each process.
+    pub number: u64,
+    pub unix_millis: u64,
+    /// `link`, `device`, `socket` or `daemon`.
+    pub kind: String,
+    /// What changed, such as `192.0.2.1 -> 192.0.2.2` or `mlx5_0`.
+    pub subject: String,
+    /// What happened and why.
+    pub text: String,
+}

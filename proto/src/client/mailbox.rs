@@ -1,0 +1,133 @@
+//! Control requests, which go through the mapping so that forked processes cannot take each
+//! other's replies. A request takes effect after the sends that came before it.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::Refusal;
+use crate::{Host, Transport};
+
+const REQUEST_WORDS: usize = 14;
+
+/// What a client asks of the daemon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Request {
+    /// Binds the socket, to any free port if `port` is 0. `transport` is `SO_RDS_TRANSPORT`.
+    Bind { host: Host, port: u16, transport: Option<Transport> },
+    /// Makes sure of a way to `host` before the first send there, so that a limit or a missing
+    /// transport is an error of that send.
+    Route { host: Host, tos: u8 },
+    /// Drops what the socket has queued for one destination.
+    Cancel { host: Host, port: u16 },
+    /// Does nothing but have the daemon look at the socket's options.
+    Sync,
+}
+
+impl Request {
+    fn encode(self) -> [u64; REQUEST_WORDS] {
+        let (code, host, port, extra) = match self {
+            Self::Bind { host, port, transport } => {
+                (1, host, port, transport.map_or(0, |t| t as u8))
+            }
+            Self::Route { host, tos } => (2, host, 0, tos),
+            Self::Cancel { host, port } => (3, host, port, 0),
+            Self::Sync => (4, Host::default(), 0, 0),
+        };
+        let mut words = [0; REQUEST_WORDS];
+        words[0] = code | u64::from(port) << 16 | u64::from(extra) << 32;
+        words[1..4].copy_from_slice(&host.to_words());
+        words
+    }
+
+    fn decode(words: [u64; REQUEST_WORDS]) -> Result<Self, Refusal> {
+        let (port, extra) = ((words[0] >> 16) as u16, (words[0] >> 32) as u8);
+        let host = Host::from_words([words[1], words[2], words[3]]);
+        Ok(match words[0] as u16 {
+            1 => Self::Bind { host, port, transport: Transport::from_code(extra) },
+            2 => Self::Route { host, tos: extra },
+            3 => Self::Cancel { host, port },
+            4 => Self::Sync,
+            _ => return Err(Refusal::Version),
+        })
+    }
+}
+
+/// One numbered request at a time, and its reply.
+#[derive(Debug, Default)]
+#[repr(C, align(64))]
+pub struct Mailbox {
+    asked: AtomicU64,
+    answered: AtomicU64,
+    request: [AtomicU64; REQUEST_WORDS],
+    refusal: AtomicU64,
+    /// For replies that carry values.
+    values: [AtomicU64; 7],
+}
+
+impl Mailbox {
+    /// Client: whether the last request, perhaps a dead process's, has been answered.
+    pub fn is_idle(&self) -> bool {
+        self.answered.load(Acquire) == self.asked.load(Relaxed)
+    }
+
+    /// Client, under the control lock and while idle: posts a request. It then rings the doorbell
+    /// and waits on [`Signals::control`](super::Signals::control) until the mailbox is idle.
+    pub fn post(&self, request: Request) {
+        self.request.iter().zip(request.encode()).for_each(|(word, v)| word.store(v, Relaxed));
+        self.asked.store(self.asked.load(Relaxed).wrapping_add(1), Release);
+    }
+
+    /// Client, once idle again: the reply.
+    pub fn reply(&self) -> Result<(), Refusal> {
+        Refusal::decode(self.refusal.load(Relaxed) as u16)
+    }
+
+    /// Daemon: the number of the latest request.
+    #[inline]
+    pub fn asked(&self) -> u64 {
+        self.asked.load(Acquire)
+    }
+
+    /// Daemon: a copy of the latest request.
+    pub fn request(&self) -> Result<Request, Refusal> {
+        Request::decode(self.request.each_ref().map(|word| word.load(Relaxed)))
+    }
+
+    /// Daemon: answers request `number`.
+    pub fn answer(&self, number: u64, result: Result<(), Refusal>) {
+        self.refusal.store(Refusal::encode(result).into(), Relaxed);
+        self.answered.store(number, Release);
+    }
+}
+
+/// A socket's own address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Binding {
+    /// The address.
+    pub host: Host,
+    /// The port, never 0.
+    pub port: u16,
+    /// How messages leave that address.
+    pub transport: Transport,
+}
+
+impl Binding {
+    /// The stored form. The first word is 0 for no binding, so it is stored last.
+    pub fn to_words(self) -> [u64; 4] {
+        let [first, second, scope] = self.host.to_words();
+        [u64::from(self.port) | (self.transport as u64) << 16, first, second, scope]
+    }
+
+    /// The inverse of [`Binding::to_words`].
+    #[inline]
+    pub fn from_words([fields, first, second, scope]: [u64; 4]) -> Option<Self> {
+        let transport = Transport::from_code((fields >> 16) as u8)?;
+        Some(Self {
+            host: Host::from_words([first, second, scope]),
+            port: fields as u16,
+            transport,
+        })
+    }
+}

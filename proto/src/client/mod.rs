@@ -1,0 +1,49 @@
+//! The protocol between rdsd and its clients. See `docs/protocols.md`.
+//!
+//! A client connects a `SOCK_SEQPACKET` socket and sends an [`Opening`]. The [`Answer`] brings two
+//! descriptors: the socket's mapping (a [`Header`] and two [`Ring`]s) and the read-only [`Board`].
+//! From then on the connection carries only signals: bells and plugs to the daemon, and
+//! [`Token`]s from it.
+
+mod board;
+mod layout;
+mod mailbox;
+mod opening;
+mod refusal;
+mod ring;
+mod signal;
+
+pub use board::{BOARD_HOSTS, BOARD_MAGIC, Board, PORT_CLASSES, Verdict, port_class};
+pub use layout::*;
+pub use mailbox::{Binding, Mailbox, Request};
+pub use opening::{Answer, Opening, PROTOCOL_VERSION, Role};
+pub use refusal::Refusal;
+pub use ring::{
+    Entry, Kind, MAX_ATTACHMENT_WORDS, Placed, RING_BYTES, Record, Ring, RingError, Tail,
+};
+pub use signal::{
+    Doorbell, Interest, Readiness, ReceiveTail, SendTail, Tally, Token, TrimGate, WakeWord,
+};
+
+/// Where clients look for the daemon unless `RDSD_SOCKET` names another path.
+pub const DEFAULT_SOCKET_PATH: &str = "/run/rdsd/rdsd.sock";
+/// The environment variable that names the daemon's socket.
+pub const SOCKET_PATH_VARIABLE: &str = "RDSD_SOCKET";
+
+/// The length of the packet that wakes the daemon.
+pub const BELL_BYTES: usize = 1;
+/// The length of the packet that clears `POLLOUT` while it lies unread. It also wakes the daemon.
+///
+/// The daemon leaves a plug unread only while it is the last packet and the socket has no room. So
+/// a client whose [`Signals::plugged`] is set rings with another plug, not with a bell.
+pub const PLUG_BYTES: usize = 4200;
+/// The real `SO_SNDBUF` of the client's end, as read back: one plug is over a quarter of it, which
+/// clears `POLLOUT`, and a second still fits.
+pub const CONNECTION_SEND_BUFFER_BYTES: usize = 16384;
+
+mod atomic {
+    #[cfg(loom)]
+    pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+    #[cfg(not(loom))]
+    pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+}

@@ -1,0 +1,276 @@
+//! A single-producer, single-consumer ring of records in shared memory.
+//!
+//! Positions count bytes and only grow. A record is contiguous, so both sides can use it in place.
+//! The functions here keep no state and trust none of the ring's bytes: each side passes in its
+//! own cursor and a copy of the other's.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::memory::Span;
+use crate::{Host, MAX_MESSAGE_BYTES};
+
+/// The size of each ring. Its pages exist only once touched.
+pub const RING_BYTES: usize = 4 << 20;
+/// The most words that may lie between a record's header and its payload.
+pub const MAX_ATTACHMENT_WORDS: usize = 12;
+
+const LAP: u64 = RING_BYTES as u64;
+/// An empty ring starts over once past this offset, so that light traffic stays in few pages.
+const RESTART_BYTES: u64 = 8192;
+/// Keeps position arithmetic far from overflow.
+const MAX_POSITION: u64 = 1 << 62;
+const PADDING: u8 = 0xff;
+
+/// What a record is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// A datagram.
+    Message = 1,
+    /// Receive ring only: no data. It makes the socket readable, so that the client looks at
+    /// [`Interest::take_notice`](super::Interest::take_notice).
+    Nudge = 2,
+}
+
+/// The header of a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// What the record is.
+    pub kind: Kind,
+    /// Payload bytes.
+    pub length: u32,
+    /// Words between the header and the payload, for what travels with a message.
+    pub attachment_words: u8,
+    /// The destination in a send ring, the source in a receive ring. A receive ring omits the
+    /// scope, which is that of the socket's own binding.
+    pub host: Host,
+    /// That host's port.
+    pub port: u16,
+    /// Send ring: the type of service.
+    pub tos: u8,
+    /// Receive ring: when the message arrived, in Unix microseconds, or 0 if nobody asked.
+    pub arrived_micros: u64,
+}
+
+impl Record {
+    /// The length of an encoded header.
+    pub const WORDS: usize = 4;
+
+    /// A datagram with nothing attached.
+    #[inline]
+    pub fn message(host: Host, port: u16, length: u32) -> Self {
+        let kind = Kind::Message;
+        Self { kind, length, attachment_words: 0, host, port, tos: 0, arrived_micros: 0 }
+    }
+
+    /// The room that the record takes in a ring.
+    #[inline]
+    pub fn ring_bytes(&self) -> usize {
+        self.payload_offset() + (self.length as usize).next_multiple_of(8)
+    }
+
+    #[inline]
+    fn payload_offset(&self) -> usize {
+        (Self::WORDS + usize::from(self.attachment_words)) * 8
+    }
+
+    /// The second word is the scope or, with its top bit set, the time of arrival.
+    #[inline]
+    pub fn encode(&self) -> [u64; Self::WORDS] {
+        let [first, second, scope] = self.host.to_words();
+        let fields = u64::from(self.length & 0x00ff_ffff)
+            | u64::from(self.tos) << 24
+            | u64::from(self.port) << 32
+            | u64::from(self.attachment_words) << 48
+            | (self.kind as u64) << 56;
+        let stamp = if self.arrived_micros == 0 { scope } else { self.arrived_micros | 1 << 63 };
+        [fields, stamp, first, second]
+    }
+
+    /// Checks and reads a header.
+    #[inline]
+    pub fn decode([fields, stamp, first, second]: [u64; Self::WORDS]) -> Result<Self, RingError> {
+        let kind = match (fields >> 56) as u8 {
+            1 => Kind::Message,
+            2 => Kind::Nudge,
+            other => return Err(RingError::Kind(other)),
+        };
+        let (length, attachment_words) = (fields as u32 & 0x00ff_ffff, (fields >> 48) as u8);
+        if length as usize > MAX_MESSAGE_BYTES {
+            return Err(RingError::Length(length));
+        }
+        if usize::from(attachment_words) > MAX_ATTACHMENT_WORDS {
+            return Err(RingError::Attachment(attachment_words));
+        }
+        let (scope, arrived_micros) =
+            if stamp >> 63 == 0 { (stamp, 0) } else { (0, stamp << 1 >> 1) };
+        let (host, port) = (Host::from_words([first, second, scope]), (fields >> 32) as u16);
+        let tos = (fields >> 24) as u8;
+        Ok(Self { kind, length, attachment_words, host, port, tos, arrived_micros })
+    }
+}
+
+/// What is wrong with a ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum RingError {
+    #[error("write position {write} is impossible with read position {read}")]
+    Positions { read: u64, write: u64 },
+    #[error("record kind {0} is unknown")]
+    Kind(u8),
+    #[error("a record of {0} bytes is over the 1 MiB limit")]
+    Length(u32),
+    #[error("an attachment of {0} words is not understood")]
+    Attachment(u8),
+    #[error("the record at position {0} runs past the written part of the ring")]
+    Overrun(u64),
+}
+
+/// The producer's cursor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tail {
+    /// Where the last record ends.
+    pub position: u64,
+    /// Where the producer last found the ring empty and jumped to the next lap. The jump is
+    /// recorded here, not in the ring, so the whole ring is free at once.
+    pub skip_from: u64,
+}
+
+impl Tail {
+    #[inline]
+    fn resolve(self, position: u64) -> u64 {
+        if position == self.skip_from { position.next_multiple_of(LAP) } else { position }
+    }
+
+    /// The bytes between `read` and this tail, headers included.
+    #[inline]
+    pub fn used_bytes(self, read: u64) -> u64 {
+        self.resolve(self.position).saturating_sub(self.resolve(read))
+    }
+
+    /// Checks a read position against a tail, when either came from the other side.
+    #[inline]
+    pub fn check(self, read: u64) -> Result<(), RingError> {
+        let write = self.position;
+        let sound = write < MAX_POSITION
+            && read <= write
+            && (read | write).is_multiple_of(8)
+            && self.used_bytes(read) <= LAP;
+        if sound { Ok(()) } else { Err(RingError::Positions { read, write }) }
+    }
+}
+
+/// A record that is placed but not yet published.
+#[derive(Clone, Copy, Debug)]
+pub struct Placed<'a> {
+    /// To be filled.
+    pub attachment: &'a [AtomicU64],
+    /// To be filled.
+    pub payload: Span<'a>,
+    /// The tail that publishes the record.
+    pub tail: Tail,
+    start: u64,
+}
+
+/// A record that is read but not yet released.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry<'a> {
+    /// A checked copy of the header.
+    pub record: Record,
+    /// What travels with the message.
+    pub attachment: &'a [AtomicU64],
+    /// The payload.
+    pub payload: Span<'a>,
+    /// The read position that releases the record.
+    pub next: u64,
+}
+
+/// The bytes of one ring.
+#[derive(Clone, Copy, Debug)]
+pub struct Ring<'a>(Span<'a>);
+
+impl<'a> Ring<'a> {
+    /// Panics unless `bytes` is [`RING_BYTES`] long.
+    #[inline]
+    pub fn new(bytes: Span<'a>) -> Self {
+        assert_eq!(bytes.len(), RING_BYTES);
+        Self(bytes)
+    }
+
+    #[inline]
+    fn rest_of_lap(self, position: u64) -> Span<'a> {
+        let offset = (position % LAP) as usize;
+        self.0.slice(offset, RING_BYTES - offset)
+    }
+
+    /// Writes `record`'s header after `tail`, or returns `None` if the ring is too full.
+    ///
+    /// An empty ring takes any record. `read` must have passed [`Tail::check`].
+    #[inline]
+    pub fn place(self, mut tail: Tail, read: u64, record: &Record) -> Option<Placed<'a>> {
+        let bytes = record.ring_bytes();
+        if read == tail.position && tail.position % LAP >= RESTART_BYTES {
+            tail.skip_from = tail.position;
+        }
+        let end = tail.resolve(tail.position);
+        let fits = bytes <= self.rest_of_lap(end).len();
+        let start = if fits { end } else { end.next_multiple_of(LAP) };
+        tail.position = start + bytes as u64;
+        if tail.position - tail.resolve(read) > LAP {
+            return None;
+        }
+        if !fits {
+            self.rest_of_lap(end).words(0, 1)[0].store(u64::from(PADDING) << 56, Relaxed);
+        }
+        Some(self.write_header(start, tail.skip_from, record))
+    }
+
+    /// Cuts an unpublished record down to `record`, which must be no longer than it was.
+    pub fn shorten(self, placed: &Placed<'a>, record: &Record) -> Placed<'a> {
+        assert!(placed.start + record.ring_bytes() as u64 <= placed.tail.position);
+        self.write_header(placed.start, placed.tail.skip_from, record)
+    }
+
+    #[inline]
+    fn write_header(self, start: u64, skip_from: u64, record: &Record) -> Placed<'a> {
+        let room = self.rest_of_lap(start);
+        let header: &[AtomicU64; Record::WORDS] = room.overlay(0);
+        header.iter().zip(record.encode()).for_each(|(word, value)| word.store(value, Relaxed));
+        Placed {
+            attachment: room.words(Record::WORDS * 8, record.attachment_words.into()),
+            payload: room.slice(record.payload_offset(), record.length as usize),
+            tail: Tail { position: start + record.ring_bytes() as u64, skip_from },
+            start,
+        }
+    }
+
+    /// The record at `read`, or `None` if the ring is empty. Each field is loaded once.
+    ///
+    /// `tail` must have passed [`Tail::check`].
+    #[inline]
+    pub fn peek(self, read: u64, tail: Tail) -> Result<Option<Entry<'a>>, RingError> {
+        if read == tail.position {
+            return Ok(None);
+        }
+        let mut start = tail.resolve(read);
+        if (self.rest_of_lap(start).words(0, 1)[0].load(Relaxed) >> 56) as u8 == PADDING {
+            start = start.next_multiple_of(LAP);
+        }
+        let room = self.rest_of_lap(start);
+        let written = tail.position.saturating_sub(start).min(room.len() as u64) as usize;
+        if written < Record::WORDS * 8 {
+            return Err(RingError::Overrun(start));
+        }
+        let header: &[AtomicU64; Record::WORDS] = room.overlay(0);
+        let record = Record::decode(header.each_ref().map(|word| word.load(Relaxed)))?;
+        if written < record.ring_bytes() {
+            return Err(RingError::Overrun(start));
+        }
+        Ok(Some(Entry {
+            record,
+            attachment: room.words(Record::WORDS * 8, record.attachment_words.into()),
+            payload: room.slice(record.payload_offset(), record.length as usize),
+            next: start + record.ring_bytes() as u64,
+        }))
+    }
+}

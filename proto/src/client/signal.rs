@@ -1,0 +1,340 @@
+//! The words by which a client and the daemon publish progress and wake each other.
+//!
+//! Either side may be killed between any two instructions, so every step here leaves a state that
+//! the survivor, or the recovered daemon, can carry on from. `tests/loom.rs` checks the orderings.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+
+use super::atomic::{AtomicU32, AtomicU64, fence};
+use super::{PORT_CLASSES, Tail};
+
+/// The send ring's tail, which the client owns.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct SendTail {
+    position: AtomicU64,
+    skip_from: AtomicU64,
+}
+
+impl SendTail {
+    /// The published tail.
+    #[inline]
+    pub fn load(&self) -> Tail {
+        Tail { position: self.position.load(Acquire), skip_from: self.skip_from.load(Relaxed) }
+    }
+
+    /// Commits a send. The position's store is the commit.
+    #[inline]
+    pub fn publish(&self, tail: Tail) {
+        self.skip_from.store(tail.skip_from, Relaxed);
+        self.position.store(tail.position, Release);
+    }
+}
+
+const PARKED: u64 = 1;
+const SIGNALLING: u64 = 2;
+
+/// How a receive ring stands with `poll`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    /// A token is queued, and the daemon sends no more unless the socket is edge-triggered.
+    Open,
+    /// The ring is empty, and the daemon sends a token with its next publication.
+    Parked,
+    /// A token is on its way. The reader may take records only once it has peeked a token whose
+    /// position is beyond its own; until then the ring counts as empty. Otherwise the token could
+    /// land after the reader had emptied the ring, and `poll` would lie.
+    Signalling,
+}
+
+/// The receive ring's tail, which the daemon owns, and its [`Readiness`].
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct ReceiveTail {
+    position_and_state: AtomicU64,
+    skip_from: AtomicU64,
+    token_serial: AtomicU64,
+}
+
+impl ReceiveTail {
+    /// The published tail.
+    #[inline]
+    pub fn load(&self) -> (Tail, Readiness) {
+        let word = self.position_and_state.load(Acquire);
+        let readiness = match word & (PARKED | SIGNALLING) {
+            0 => Readiness::Open,
+            PARKED => Readiness::Parked,
+            _ => Readiness::Signalling,
+        };
+        (Tail { position: word & !7, skip_from: self.skip_from.load(Relaxed) }, readiness)
+    }
+
+    /// Reader: parks the ring if it is still empty at `read`, and says whether it is now parked.
+    ///
+    /// If so, the reader goes on to discard every token whose position is `read` or less.
+    pub fn park(&self, read: u64) -> bool {
+        let park = |word: u64| (word & !7 == read).then_some(read | PARKED);
+        self.position_and_state.fetch_update(AcqRel, Acquire, park).is_ok()
+    }
+
+    /// Reader: whether no token was sent after this one, which saves looking for more.
+    pub fn is_latest(&self, token: Token) -> bool {
+        self.token_serial.load(Acquire) == token.serial
+    }
+
+    /// Daemon: publishes `tail`, and calls `send` if a token is due.
+    ///
+    /// Publishing the same tail again completes a publication that a crash cut short.
+    #[inline]
+    pub fn publish(&self, tail: Tail, edge_triggered: bool, send: impl FnOnce(Token)) {
+        self.skip_from.store(tail.skip_from, Relaxed);
+        let mut word = self.position_and_state.load(Relaxed);
+        // A correct reader changes the word at most once here. Any other gets no second chance to
+        // keep the daemon in this loop.
+        for _ in 0..2 {
+            if word == tail.position | PARKED {
+                return;
+            }
+            let state = if word & (PARKED | SIGNALLING) == 0 { 0 } else { SIGNALLING };
+            let new = tail.position | state;
+            match self.position_and_state.compare_exchange(word, new, AcqRel, Relaxed) {
+                Ok(_) => break,
+                Err(changed) => word = changed,
+            }
+        }
+        let signalling = word & (PARKED | SIGNALLING) != 0;
+        if signalling || edge_triggered && word != tail.position {
+            let serial = self.token_serial.fetch_add(1, Release).wrapping_add(1);
+            send(Token { position: tail.position, serial });
+        }
+        if signalling {
+            self.position_and_state.fetch_and(!SIGNALLING, Release);
+        }
+    }
+}
+
+/// A packet from the daemon that makes the connection readable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Token {
+    /// The receive ring's tail when the token was sent.
+    pub position: u64,
+    /// Counts the socket's tokens.
+    pub serial: u64,
+}
+
+impl Token {
+    /// The length of the packet.
+    pub const BYTES: usize = 16;
+
+    /// The packet.
+    pub fn encode(self) -> [u8; Self::BYTES] {
+        zerocopy::transmute!([self.position, self.serial])
+    }
+
+    /// Reads a packet.
+    pub fn decode(packet: [u8; Self::BYTES]) -> Self {
+        let [position, serial] = zerocopy::transmute!(packet);
+        Self { position, serial }
+    }
+}
+
+/// A running total of payload bytes that moves with a ring position, though only the position's
+/// one store commits. Written under the lock of that position.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct Tally {
+    before: AtomicU64,
+    after: AtomicU64,
+    after_position: AtomicU64,
+}
+
+impl Tally {
+    /// The total at `position`, the committed one. Without the lock, and while the owner is
+    /// moving, it may be a total from slightly earlier or later.
+    #[inline]
+    pub fn at(&self, position: u64) -> u64 {
+        let current = self.after_position.load(Acquire) == position;
+        if current { self.after.load(Acquire) } else { self.before.load(Acquire) }
+    }
+
+    /// Says that the total goes from `before` to `after` once `position` is stored.
+    #[inline]
+    pub fn prepare(&self, before: u64, after: u64, position: u64) {
+        self.before.store(before, Release);
+        self.after_position.store(position, Release);
+        self.after.store(after, Release);
+    }
+}
+
+/// Tells a client whether the daemon is polling its socket or must be woken.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct Doorbell {
+    /// Odd while the daemon is not looking, and different each time.
+    epoch: AtomicU32,
+    rung_epoch: AtomicU32,
+}
+
+impl Doorbell {
+    /// Client, after any change that the daemon must see: calls `ring` if it is needed, once a
+    /// sleep. `ring` says whether the packet went.
+    #[inline]
+    pub fn ring(&self, ring: impl FnOnce() -> bool) {
+        fence(SeqCst);
+        let epoch = self.epoch.load(Relaxed);
+        // Noted only afterwards, so that a client killed here silences nobody else.
+        if epoch & 1 == 1 && self.rung_epoch.load(Relaxed) != epoch && ring() {
+            self.rung_epoch.store(epoch, Relaxed);
+        }
+    }
+
+    /// Daemon: stops polling. It must then look at the socket once more.
+    pub fn sleep(&self) {
+        self.epoch.store((self.epoch.load(Relaxed) | 1).wrapping_add(2), Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Daemon: starts polling.
+    pub fn wake(&self) {
+        self.epoch.store((self.epoch.load(Relaxed) | 1).wrapping_add(1), Relaxed);
+    }
+}
+
+/// A futex word that is woken only when somebody sleeps on it.
+#[derive(Debug, Default)]
+#[repr(transparent)]
+pub struct WakeWord(pub AtomicU32);
+
+impl WakeWord {
+    /// Waiter: announces itself. It must then test its condition once more, and may sleep while
+    /// the word holds the value returned.
+    pub fn announce(&self) -> u32 {
+        let value = self.0.fetch_or(1, Relaxed) | 1;
+        fence(SeqCst);
+        value
+    }
+
+    /// Waker, after changing the condition: says whether to wake all sleepers.
+    #[inline]
+    pub fn advance(&self) -> bool {
+        fence(SeqCst);
+        let value = self.0.load(Relaxed);
+        // The exchange fails only if another waker got there first, and it will do the waking.
+        value & 1 == 1
+            && self.0.compare_exchange(value, value.wrapping_add(1), Release, Relaxed).is_ok()
+    }
+}
+
+/// Keeps the daemon from giving back the pages of an idle send ring while a client writes there.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct TrimGate {
+    writing: AtomicU32,
+    trimming: AtomicU32,
+}
+
+impl TrimGate {
+    /// Client, under the send lock: says whether it may write. If not, the ring counts as full for
+    /// a moment, and the daemon wakes senders when it is done.
+    #[inline]
+    pub fn enter(&self) -> bool {
+        self.writing.store(1, Relaxed);
+        fence(SeqCst);
+        let open = self.trimming.load(Acquire) == 0;
+        if !open {
+            self.leave();
+        }
+        open
+    }
+
+    /// Client, after publishing or giving up.
+    #[inline]
+    pub fn leave(&self) {
+        self.writing.store(0, Release);
+    }
+
+    /// Daemon: calls `trim` unless a client is writing. `trim` must check that the ring is empty.
+    pub fn trim(&self, trim: impl FnOnce()) {
+        self.trimming.store(1, Relaxed);
+        fence(SeqCst);
+        if self.writing.load(Acquire) == 0 {
+            trim();
+        }
+        self.trimming.store(0, Release);
+    }
+}
+
+/// The congested ports that a socket waits for, by class (the port modulo 64, as in Linux).
+#[derive(Debug)]
+#[repr(C)]
+pub struct Interest {
+    serial: AtomicU64,
+    waiting: AtomicU64,
+    wants_notice: AtomicU64,
+    notice: AtomicU64,
+    seen_reliefs: [AtomicU32; PORT_CLASSES],
+}
+
+impl Default for Interest {
+    fn default() -> Self {
+        let [serial, waiting, wants_notice, notice] = Default::default();
+        let seen_reliefs = std::array::from_fn(|_| AtomicU32::new(0));
+        Self { serial, waiting, wants_notice, notice, seen_reliefs }
+    }
+}
+
+impl Interest {
+    /// Client, under the send lock, then ringing the doorbell: asks to have senders woken once the
+    /// class has seen more than `reliefs`. A refused sender also asks for a notice.
+    pub fn register(&self, class: usize, reliefs: u32, wants_notice: bool) {
+        let bit = 1 << class;
+        if wants_notice {
+            self.wants_notice.fetch_or(bit, AcqRel);
+        }
+        // An earlier registration stands: its count is older, so it fires no later.
+        if self.waiting.fetch_or(0, AcqRel) & bit == 0 {
+            self.seen_reliefs[class].store(reliefs, Relaxed);
+            self.waiting.fetch_or(bit, AcqRel);
+            self.serial.fetch_add(1, Release);
+        }
+    }
+
+    /// Client: the classes that were relieved and not yet reported.
+    #[inline]
+    pub fn notice(&self) -> u64 {
+        self.notice.load(Acquire)
+    }
+
+    /// Client: takes the classes of [`Interest::notice`].
+    pub fn take_notice(&self) -> u64 {
+        self.notice.swap(0, AcqRel)
+    }
+
+    /// Daemon: changes with each registration.
+    #[inline]
+    pub fn serial(&self) -> u64 {
+        self.serial.load(Acquire)
+    }
+
+    /// Daemon: whether any class is awaited.
+    pub fn is_waiting(&self) -> bool {
+        self.waiting.load(Acquire) != 0 || self.wants_notice.load(Acquire) != 0
+    }
+
+    /// Daemon: ends the wait for each class whose count has moved, and says whether that adds to
+    /// the notice. The caller wakes senders either way.
+    pub fn settle(&self, reliefs: impl Fn(usize) -> u32) -> bool {
+        let waiting = self.waiting.load(Acquire);
+        let relieved = (0..PORT_CLASSES)
+            .filter(|&class| waiting & 1 << class != 0)
+            .filter(|&class| self.seen_reliefs[class].load(Relaxed) != reliefs(class))
+            .fold(0, |mask, class| mask | 1 << class);
+        // The notice goes first, so that a crash can repeat it but not lose it.
+        let early = self.wants_notice.load(Acquire) & relieved;
+        self.notice.fetch_or(early, AcqRel);
+        self.waiting.fetch_and(!relieved, AcqRel);
+        let wanted = self.wants_notice.fetch_and(!relieved, AcqRel) & relieved;
+        self.notice.fetch_or(wanted & !early, AcqRel);
+        wanted != 0
+    }
+}

@@ -1,0 +1,183 @@
+//! Bounds-checked access to memory that another process or a device may change at any time.
+//!
+//! No Rust reference to plain bytes of such memory is ever made. Words are atomics, and payload
+//! is only copied, so whatever the other side does can garble data but cannot break memory safety.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+
+/// A type that may be laid over shared memory.
+///
+/// # Safety
+///
+/// The type must consist only of atomic integers, so that every bit pattern is valid and may
+/// change behind a shared reference.
+pub unsafe trait Overlay: Sync {}
+
+// SAFETY: an atomic integer.
+unsafe impl Overlay for AtomicU64 {}
+// SAFETY: an array adds nothing to its elements.
+unsafe impl<T: Overlay, const N: usize> Overlay for [T; N] {}
+// SAFETY: every field, however deep, is an atomic integer.
+#[cfg(not(loom))]
+unsafe impl Overlay for crate::client::Header {}
+// SAFETY: as above.
+unsafe impl Overlay for crate::client::Board {}
+
+/// Shared bytes that may be read and written.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    start: NonNull<u8>,
+    len: usize,
+    memory: PhantomData<&'a AtomicU64>,
+}
+
+// SAFETY: a span already assumes that others use the memory concurrently.
+unsafe impl Send for Span<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Span<'_> {}
+
+impl<'a> Span<'a> {
+    /// Views a mapping.
+    ///
+    /// # Safety
+    ///
+    /// `len` bytes at `start` must stay mapped for `'a`, writable unless nothing is stored through
+    /// the span, and no reference to plain data may cover them while the span writes.
+    #[inline]
+    pub unsafe fn from_raw(start: NonNull<u8>, len: usize) -> Self {
+        Self { start, len, memory: PhantomData }
+    }
+
+    /// Views ordinary memory, for tests and fuzzing.
+    pub fn from_words(words: &'a [AtomicU64]) -> Self {
+        Self { start: NonNull::from(words).cast(), len: size_of_val(words), memory: PhantomData }
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is 0.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The first byte's address.
+    #[inline]
+    pub fn as_ptr(self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// A part of the span. Panics if it does not lie within.
+    #[inline]
+    pub fn slice(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len && len <= self.len - offset, "outside the span");
+        // SAFETY: the offset is within the span, as just checked.
+        Self { start: unsafe { self.start.add(offset) }, len, memory: PhantomData }
+    }
+
+    /// The structure at `offset`. Panics if it is outside the span or misaligned.
+    #[inline]
+    pub fn overlay<T: Overlay>(self, offset: usize) -> &'a T {
+        let place = self.slice(offset, size_of::<T>()).start.cast::<T>();
+        assert!(place.is_aligned(), "misaligned overlay");
+        // SAFETY: the place is in bounds, aligned and mapped for 'a, and `T` is only atomics.
+        unsafe { place.as_ref() }
+    }
+
+    /// `count` words from `offset`. Panics as [`Span::overlay`] does.
+    #[inline]
+    pub fn words(self, offset: usize, count: usize) -> &'a [AtomicU64] {
+        let first = self.slice(offset, count.saturating_mul(8)).start.cast::<AtomicU64>();
+        assert!(first.is_aligned(), "misaligned words");
+        // SAFETY: as in `overlay`.
+        unsafe { std::slice::from_raw_parts(first.as_ptr(), count) }
+    }
+
+    /// Overwrites the span with `source`. Panics if their lengths differ.
+    #[inline]
+    pub fn copy_from<'s>(self, source: impl Into<View<'s>>) {
+        let source = source.into().0;
+        assert_eq!(source.len, self.len, "lengths differ");
+        // SAFETY: both ranges are mapped and `len` long, this one is writable, and `copy` allows
+        // overlap.
+        unsafe { ptr::copy(source.as_ptr(), self.as_ptr(), self.len) }
+    }
+
+    /// The same bytes, to be read only.
+    #[inline]
+    pub fn view(self) -> View<'a> {
+        View(self)
+    }
+}
+
+/// Bytes to copy from: shared memory, or an ordinary slice.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a>(Span<'a>);
+
+impl View<'_> {
+    /// The length in bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.0.len
+    }
+
+    /// Whether the length is 0.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.0.len == 0
+    }
+
+    /// The first byte's address.
+    #[inline]
+    pub fn as_ptr(self) -> *const u8 {
+        self.0.as_ptr()
+    }
+
+    /// A part of the view. Panics if it does not lie within.
+    #[inline]
+    pub fn slice(self, offset: usize, len: usize) -> Self {
+        Self(self.0.slice(offset, len))
+    }
+
+    /// Copies the bytes out. Panics if the lengths differ.
+    #[inline]
+    pub fn copy_to(self, target: &mut [u8]) {
+        assert_eq!(target.len(), self.len(), "lengths differ");
+        // SAFETY: both ranges are valid and equally long, and `target` is exclusive.
+        unsafe { ptr::copy_nonoverlapping(self.as_ptr(), target.as_mut_ptr(), self.len()) }
+    }
+
+    /// Copies the bytes to the end of `target`.
+    #[inline]
+    pub fn append_to(self, target: &mut Vec<u8>) {
+        target.reserve(self.len());
+        // SAFETY: the room was just reserved, and the copy initialises all that the length gains.
+        unsafe {
+            let end = target.as_mut_ptr().add(target.len());
+            ptr::copy_nonoverlapping(self.as_ptr(), end, self.len());
+            target.set_len(target.len() + self.len());
+        }
+    }
+}
+
+impl<'a> From<&'a [u8]> for View<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        // The span stays private to the view, which never writes.
+        Self(Span { start: NonNull::from(bytes).cast(), len: bytes.len(), memory: PhantomData })
+    }
+}
+
+impl<'a> From<Span<'a>> for View<'a> {
+    #[inline]
+    fn from(span: Span<'a>) -> Self {
+        Self(span)
+    }
+}

@@ -1,0 +1,130 @@
+//! The 16 extension bytes of a header: a type byte, then a body whose size the type implies.
+
+/// Types from 16 up end a kernel's parsing, so rdsd's own are invisible to it.
+const HELLO: u8 = 0xd5;
+const FLOOR: u8 = 0xd6;
+const HELLO_MAGIC: [u8; 3] = *b"rds";
+const HELLO_VERSION: u8 = 1;
+
+/// The peer reads packed frames.
+pub const FEATURE_PACKING: u32 = 1 << 0;
+
+/// How one rdsd makes itself known to another, on the map that opens a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hello {
+    /// 24 bits. A feature is used only if both ends name it.
+    pub features: u32,
+    /// Changes when, and only when, the daemon starts without its state.
+    pub incarnation: u64,
+}
+
+/// One extension.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Extension {
+    /// Never sent, and ignored.
+    Version(u32),
+    /// This message follows a READ or WRITE of the region with this key.
+    Rdma { key: u32 },
+    /// This message offers the region with this key, from this offset.
+    RdmaDestination { key: u32, offset: u32 },
+    /// Newer kernels: the size and direction of the preceding transfer.
+    RdmaBytes { count: u32, direction: u8 },
+    /// The TCP probe's path count.
+    Paths(u16),
+    /// The TCP probe's generation number.
+    Generation(u32),
+    /// Newer kernels: the TCP source port tells the path.
+    SourcePortIndex,
+    /// See [`Hello`].
+    Hello(Hello),
+    /// Between rdsd ends: no message below this number will be sent again.
+    Floor(u64),
+}
+
+/// A header's extension area.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extensions(pub [u8; 16]);
+
+impl Extensions {
+    /// Encodes as many of `list` as fit.
+    pub fn of(list: impl IntoIterator<Item = Extension>) -> Self {
+        let mut area = [0; 16];
+        let mut used = 0;
+        for extension in list {
+            let mut put = |kind: u8, body: &[&[u8]]| {
+                if used + 1 + body.iter().map(|part| part.len()).sum::<usize>() <= area.len() {
+                    for byte in [kind].iter().chain(body.iter().copied().flatten()) {
+                        area[used] = *byte;
+                        used += 1;
+                    }
+                }
+            };
+            match extension {
+                Extension::Version(version) => put(1, &[&version.to_be_bytes()]),
+                Extension::Rdma { key } => put(2, &[&key.to_be_bytes()]),
+                Extension::RdmaDestination { key, offset } => {
+                    put(3, &[&key.to_be_bytes(), &offset.to_be_bytes()]);
+                }
+                Extension::RdmaBytes { count, direction } => {
+                    put(4, &[&count.to_be_bytes(), &[direction, 0, 0, 0]]);
+                }
+                Extension::Paths(count) => put(5, &[&count.to_be_bytes()]),
+                Extension::Generation(number) => put(6, &[&number.to_be_bytes()]),
+                Extension::SourcePortIndex => put(8, &[&[0]]),
+                Extension::Hello(Hello { features, incarnation }) => {
+                    let features = &features.to_be_bytes()[1..];
+                    let incarnation = &incarnation.to_be_bytes();
+                    put(HELLO, &[&HELLO_MAGIC, &[HELLO_VERSION], features, incarnation]);
+                }
+                Extension::Floor(sequence) => put(FLOOR, &[&sequence.to_be_bytes()]),
+            }
+        }
+        Self(area)
+    }
+
+    /// Whether the area holds no extension.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0[0] == 0
+    }
+
+    /// The extensions up to the first that is unknown or cut short.
+    pub fn iter(&self) -> impl Iterator<Item = Extension> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || decode(&mut rest)).fuse()
+    }
+}
+
+fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
+    let (first, tail) = rest.split_first_chunk()?;
+    *rest = tail;
+    Some(*first)
+}
+
+fn decode(rest: &mut &[u8]) -> Option<Extension> {
+    let [kind] = take(rest)?;
+    Some(match kind {
+        1 => Extension::Version(u32::from_be_bytes(take(rest)?)),
+        2 => Extension::Rdma { key: u32::from_be_bytes(take(rest)?) },
+        3 => Extension::RdmaDestination {
+            key: u32::from_be_bytes(take(rest)?),
+            offset: u32::from_be_bytes(take(rest)?),
+        },
+        4 => Extension::RdmaBytes {
+            count: u32::from_be_bytes(take(rest)?),
+            direction: take::<4>(rest)?[0],
+        },
+        5 => Extension::Paths(u16::from_be_bytes(take(rest)?)),
+        6 => Extension::Generation(u32::from_be_bytes(take(rest)?)),
+        8 => take::<1>(rest).map(|_| Extension::SourcePortIndex)?,
+        HELLO if take(rest)? == HELLO_MAGIC => {
+            // Later versions keep this layout and add feature bits, so any version is read.
+            let features = u32::from_be_bytes(take(rest)?) & 0x00ff_ffff;
+            Extension::Hello(Hello { features, incarnation: u64::from_be_bytes(take(rest)?) })
+        }
+        FLOOR => Extension::Floor(u64::from_be_bytes(take(rest)?)),
+        _ => return None,
+    })
+}

@@ -1,0 +1,57 @@
+//! Linux's RDS wire format, and what two rdsd ends add to it. See `docs/protocols.md`.
+
+mod extension;
+mod fragment;
+mod header;
+mod map;
+mod pack;
+mod private_data;
+
+pub use extension::{Extension, Extensions, FEATURE_PACKING, Hello};
+pub use fragment::{FRAGMENT_BYTES, FRAME_BYTES, Reassembler};
+pub use header::{HEADER_BYTES, Header, flag};
+pub use map::{CongestionMap, MAP_BYTES};
+pub use pack::{PACKED_PREFIX_BYTES, Packed, Unpacker};
+pub use private_data::PrivateData;
+
+/// The TCP port, for both families.
+pub const TCP_PORT: u16 = 16385;
+/// The RDMA CM port for IPv4.
+pub const RDMA_PORT_V4: u16 = 18634;
+/// The RDMA CM port for IPv6.
+pub const RDMA_PORT_V6: u16 = 16385;
+/// The RDS port that answers pings.
+pub const PING_PORT: u16 = 0;
+/// The RDS port that the kernel's TCP probe comes from. It cannot be bound.
+pub const PROBE_PORT: u16 = 1;
+
+/// Something that no correct peer sends. It costs the peer its link.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Violation {
+    #[error("header checksum {0:#06x} is wrong")]
+    Checksum(u16),
+    #[error("a message of {0} bytes is over the 1 MiB limit")]
+    Length(u32),
+    #[error("a frame of {0} bytes is shorter than a header")]
+    ShortFrame(usize),
+    #[error("a fragment holds {got} bytes where {expected} were due")]
+    FragmentLength { got: usize, expected: usize },
+    #[error("a fragment of message {got} came in the middle of message {expected}")]
+    FragmentMismatch { got: u64, expected: u64 },
+    #[error("the peer acknowledged message {ack}, beyond the last one sent ({sent})")]
+    AckBeyondSent { ack: u64, sent: u64 },
+    #[error("sequence number {0} leaves no room for later ones")]
+    Sequence(u64),
+    #[error("a packed frame is cut short")]
+    Packing,
+    #[error("the hello's incarnation is a reserved value")]
+    Incarnation,
+    #[error("{0} bytes of private data are too few")]
+    ShortPrivateData(usize),
+    #[error("RDS version {major}.{minor} is not supported")]
+    Version { major: u8, minor: u8 },
+    #[error("private data names {named}, but the connection is with {actual}")]
+    Address { named: std::net::IpAddr, actual: std::net::IpAddr },
+}
