@@ -11,5 +11,7 @@ pub mod outbox;
 #[forbid(unsafe_code)]
 pub mod pool;
 #[forbid(unsafe_code)]
+pub mod rdma;
+#[forbid(unsafe_code)]
 pub mod settings;
 pub mod sys;

@@ -36,6 +36,8 @@ pub enum Violation {
     Length(u32),
     #[error("a frame of {0} bytes is shorter than a header")]
     ShortFrame(usize),
+    #[error("a frame is longer than a header and 4096 bytes")]
+    LongFrame,
     #[error("a fragment holds {got} bytes where {expected} were due")]
     FragmentLength { got: usize, expected: usize },
     #[error("a fragment of message {got} came in the middle of message {expected}")]

@@ -110,6 +110,11 @@ impl Buffer {
         Ok(buffers.collect())
     }
 
+    /// Tells chunks apart for as long as they exist.
+    pub fn chunk_id(&self) -> usize {
+        Arc::as_ptr(&self.chunk).addr()
+    }
+
     /// Its length, without making a reference to bytes that may be posted.
     pub(crate) fn capacity(&self) -> u32 {
         self.length

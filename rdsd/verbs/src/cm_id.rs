@@ -20,7 +20,6 @@ const OPTION_LEVEL_ID: c_int = 0;
 const OPTION_TOS: c_int = 0;
 const OPTION_REUSEADDR: c_int = 1;
 const OPTION_AFONLY: c_int = 2;
-const OPTION_ACK_TIMEOUT: c_int = 3;
 
 /// How many RDMA READs may be under way, as this end sees it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,11 +90,6 @@ impl CmId {
     /// Sets the traffic class. Call it before resolving the route.
     pub fn set_tos(&self, tos: u8) -> Result<()> {
         self.set_option(OPTION_TOS, tos)
-    }
-
-    /// Sets how long the HCA waits for an ack: 4.096 µs × 2^`exponent`.
-    pub fn set_ack_timeout(&self, exponent: u8) -> Result<()> {
-        self.set_option(OPTION_ACK_TIMEOUT, exponent)
     }
 
     /// Binds to a local address, and so to the device that serves it.

@@ -1,6 +1,5 @@
 //! An open device. Contexts are librdmacm's own, so that they match those of CM ids.
 
-use std::fmt;
 use std::fs::File;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
@@ -39,7 +38,9 @@ pub enum PortState {
     /// No link.
     Down,
     /// A link that the subnet manager has not yet activated.
-    Initializing,
+    Init,
+    /// Configured, and about to be activated.
+    Armed,
     /// Carries traffic.
     Active,
 }
@@ -70,19 +71,14 @@ struct List(NonNull<*mut ibv_context>);
 
 impl Drop for List {
     fn drop(&mut self) {
-        // SAFETY: it came from rdma_get_devices, and no `Context` of it is left.
+        // SAFETY: it came from rdma_get_devices, and its `Context` is gone.
         unsafe { rdma_sys::rdma_free_devices(self.0.as_ptr()) }
     }
 }
 
-// SAFETY: the list is only freed, which librdmacm does under its lock.
-unsafe impl Send for List {}
-// SAFETY: a shared `List` has no operations.
-unsafe impl Sync for List {}
-
 /// What holds librdmacm's reference count on a context.
 enum Anchor {
-    List { _list: Arc<List> },
+    List { _list: List },
     Id { _id: CmId },
 }
 
@@ -108,7 +104,7 @@ impl Context {
         let mut count = 0;
         // SAFETY: `count` is writable.
         let raw = unsafe { rdma_sys::rdma_get_devices(&mut count) };
-        let list = Arc::new(List(non_null("rdma_get_devices", raw)?));
+        let list = List(non_null("rdma_get_devices", raw)?);
         // SAFETY: the list has `count` entries.
         let contexts = unsafe { std::slice::from_raw_parts(raw, count as usize) };
         let found = contexts.iter().filter_map(|&context| NonNull::new(context)).find(|context| {
@@ -186,9 +182,8 @@ impl Context {
                 ibv_port_state::IBV_PORT_ACTIVE | ibv_port_state::IBV_PORT_ACTIVE_DEFER => {
                     PortState::Active
                 }
-                ibv_port_state::IBV_PORT_INIT | ibv_port_state::IBV_PORT_ARMED => {
-                    PortState::Initializing
-                }
+                ibv_port_state::IBV_PORT_INIT => PortState::Init,
+                ibv_port_state::IBV_PORT_ARMED => PortState::Armed,
                 _ => PortState::Down,
             },
             link_layer: match attr.link_layer {
@@ -229,24 +224,5 @@ impl Drop for Context {
             // to close if it ever does. Calls on the context fail from now on, as after an unplug.
             unsafe { libc::dup3(placeholder.as_raw_fd(), fd, libc::O_CLOEXEC) };
         }
-    }
-}
-
-impl fmt::Display for PortState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Down => "down",
-            Self::Initializing => "initializing",
-            Self::Active => "active",
-        })
-    }
-}
-
-impl fmt::Display for LinkLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::InfiniBand => "InfiniBand",
-            Self::Ethernet => "Ethernet",
-        })
     }
 }

@@ -52,6 +52,10 @@ pub struct Device {
 impl Device {
     /// The devices present now. A kernel without RDMA has none.
     pub fn list() -> Result<Vec<Self>> {
+        // Without RDMA in the kernel, each call below would make it run modprobe.
+        if !std::path::Path::new("/sys/class/infiniband_verbs").exists() {
+            return Ok(Vec::new());
+        }
         let mut count = 0;
         // SAFETY: `count` is writable.
         let raw = unsafe { rdma_sys::ibv_get_device_list(&mut count) };

@@ -43,7 +43,6 @@ impl Segment {
 /// limit, registration fails with ENOMEM.
 pub struct MemoryRegion {
     raw: NonNull<ibv_mr>,
-    start: usize,
     length: usize,
     /// The address by which work requests, local and remote, name the first byte.
     iova: u64,
@@ -112,7 +111,6 @@ impl MemoryRegion {
         })?;
         Ok(Self {
             raw,
-            start: start.addr(),
             length,
             iova,
             // SAFETY: registered just now.
@@ -146,12 +144,6 @@ impl MemoryRegion {
             length,
             key: self.local_key,
         })
-    }
-
-    /// Names `bytes`, if they lie within the region.
-    pub fn segment_of(&self, bytes: &[u8]) -> Option<Segment> {
-        let offset = bytes.as_ptr().addr().checked_sub(self.start)?;
-        self.segment(offset..offset + bytes.len())
     }
 }
 

@@ -11,9 +11,8 @@ use crate::error::{Result, check};
 use crate::queue_pair::Handle;
 use crate::{Buffer, CompletionError, MemoryRegion, Segment};
 
-/// The most segments that a SEND gathers after its buffer.
-pub const MAX_GATHER: usize = 2;
-const SEGMENTS: usize = 1 + MAX_GATHER;
+/// The most segments in a work request: a SEND's buffer and what it gathers.
+const SEGMENTS: usize = 2;
 const CHAIN: usize = 64;
 
 /// How a work request is posted.
@@ -68,15 +67,23 @@ pub enum Work {
         buffer: Buffer,
         /// How many bytes of `buffer` to send.
         length: u32,
-        /// What follows them. Empty segments are left out.
-        gather: [Segment; MAX_GATHER],
+        /// What follows them.
+        gather: Option<Segment>,
     },
     /// A READ or WRITE.
     Transfer(Transfer),
 }
 
+impl Work {
+    /// Whether a queue with this [`SendQueue::inline_bytes`] copies it into the request itself.
+    pub fn is_inline(&self, inline_bytes: u32) -> bool {
+        matches!(self, Self::Send { length, gather: None, .. } if *length <= inline_bytes)
+    }
+}
+
 struct Request {
-    work: Work,
+    /// `None` once it has been posted inline.
+    work: Option<Work>,
     flags: SendFlags,
     tag: u64,
 }
@@ -132,7 +139,7 @@ impl SendQueue {
             return Err(work);
         }
         flags.signalled |= self.room() == 1;
-        self.requests.push_back(Request { work, flags, tag });
+        self.requests.push_back(Request { work: Some(work), flags, tag });
         self.unposted += 1;
         Ok(())
     }
@@ -145,7 +152,8 @@ impl SendQueue {
     }
 
     /// Hands the pushed requests to the HCA in chains, and gives the number of doorbells.
-    pub fn post(&mut self) -> Result<usize> {
+    /// The buffers of inline sends are free at once, and go to `released`.
+    pub fn post(&mut self, mut released: impl FnMut(Buffer)) -> Result<usize> {
         let mut doorbells = 0;
         while self.unposted > 0 {
             let count = self.unposted.min(CHAIN);
@@ -175,17 +183,23 @@ impl SendQueue {
                 rdma_sys::ibv_post_send(self.pair.raw(), chain, &mut refused)
             })?;
             doorbells += 1;
+            for request in self.requests.range_mut(start..start + count) {
+                let inline = request.work.take_if(|work| work.is_inline(self.inline_bytes));
+                if let Some(Work::Send { buffer, .. }) = inline {
+                    released(buffer);
+                }
+            }
         }
         Ok(doorbells)
     }
 
     /// Takes a batch of completions, passes each request that they retire to `retired` with its
-    /// tag, oldest first, and gives the number of completions.
+    /// tag, oldest first, and gives the number of completions. An inline send has no work left.
     ///
     /// After an error, [`Self::oldest_tag`] is that of the request that failed.
     pub fn poll(
         &mut self,
-        mut retired: impl FnMut(Work, u64),
+        mut retired: impl FnMut(Option<Work>, u64),
     ) -> std::result::Result<usize, CompletionError> {
         self.pair.sent.poll(|completion| {
             let position = completion.id.wrapping_sub(self.front_id);
@@ -218,7 +232,7 @@ impl SendQueue {
 
     /// The buffers may be posted: they must not be read or reused until the handle is destroyed.
     pub(crate) fn split(self) -> (Arc<Handle>, Vec<Buffer>) {
-        let buffers = self.requests.into_iter().filter_map(|request| match request.work {
+        let buffers = self.requests.into_iter().filter_map(|request| match request.work? {
             Work::Send { buffer, .. } => Some(buffer),
             Work::Transfer(_) => None,
         });
@@ -240,13 +254,14 @@ impl Request {
         };
         let mut inline = false;
         match &self.work {
-            Work::Send { buffer, length, gather } => {
+            None => {}
+            Some(work @ Work::Send { buffer, length, gather }) => {
                 raw.opcode = ibv_wr_opcode::IBV_WR_SEND;
                 add(buffer.segment(*length as usize));
-                gather.iter().copied().for_each(add);
-                inline = *length <= inline_bytes && gather.iter().all(|part| part.is_empty());
+                add(gather.unwrap_or_default());
+                inline = work.is_inline(inline_bytes);
             }
-            Work::Transfer(transfer) => {
+            Some(Work::Transfer(transfer)) => {
                 raw.opcode = match transfer.direction {
                     Direction::Read => ibv_wr_opcode::IBV_WR_RDMA_READ,
                     Direction::Write => ibv_wr_opcode::IBV_WR_RDMA_WRITE,

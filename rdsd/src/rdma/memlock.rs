@@ -1,0 +1,81 @@
+//! The limit on locked memory, which every registration counts against.
+
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+
+const CAP_IPC_LOCK: u64 = 1 << 14;
+
+/// The limit and its use at one moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memlock {
+    limit_bytes: u64,
+    pinned_bytes: u64,
+}
+
+impl Memlock {
+    /// None if no limit binds this process.
+    pub fn read() -> Option<Self> {
+        let (limit_bytes, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+        Self::parse(limit_bytes, &std::fs::read_to_string("/proc/self/status").unwrap_or_default())
+    }
+
+    fn parse(limit_bytes: u64, status: &str) -> Option<Self> {
+        let field = |name: &str, radix| {
+            let text = status.lines().find_map(|line| line.strip_prefix(name));
+            let text = text.and_then(|text| text.split_whitespace().next());
+            text.and_then(|text| u64::from_str_radix(text, radix).ok()).unwrap_or(0)
+        };
+        let exempt = limit_bytes == RLIM_INFINITY || field("CapEff:", 16) & CAP_IPC_LOCK != 0;
+        (!exempt).then(|| Self { limit_bytes, pinned_bytes: field("VmPin:", 10) << 10 })
+    }
+
+    /// Whether `bytes` more may be spent on speed. The last quarter is kept for new links.
+    pub fn can_spare(self, bytes: u64) -> bool {
+        self.pinned_bytes + bytes <= self.limit_bytes / 4 * 3
+    }
+
+    /// What to tell the operator, if the limit does not allow `bytes` more.
+    pub fn shortfall(self, bytes: u64) -> Option<String> {
+        let (needed, limit) = (self.pinned_bytes + bytes, self.limit_bytes);
+        (needed > limit).then(|| {
+            format!(
+                "the memlock limit is {limit} bytes and at least {needed} bytes are needed: \
+                 raise LimitMEMLOCK= in rdsd.service, or `ulimit -l` where rdsd starts"
+            )
+        })
+    }
+}
+
+/// Puts the failure of a call that pins up to `bytes` into words, with the cure if it is the limit.
+pub fn explain(error: &rds_verbs::Error, bytes: u64) -> String {
+    // The kernel gives EPERM when the limit is 0.
+    let over_limit = matches!(error.errno(), libc::ENOMEM | libc::EPERM);
+    let shortfall = Memlock::read().filter(|_| over_limit).and_then(|now| now.shortfall(bytes));
+    shortfall.unwrap_or_else(|| error.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STATUS: &str = "VmLck:\t 0 kB\nVmPin:\t    5120 kB\nCapEff:\t0000000000000000\n";
+
+    #[test]
+    fn a_quarter_of_the_limit_is_kept_for_new_links() {
+        let memlock = Memlock::parse(8 << 20, STATUS).unwrap();
+        assert!(memlock.can_spare(1 << 20));
+        assert!(!memlock.can_spare((1 << 20) + 1));
+        assert_eq!(memlock.shortfall(3 << 20), None);
+    }
+
+    #[test]
+    fn a_shortfall_names_the_bytes_and_the_setting() {
+        let text = Memlock::parse(8 << 20, STATUS).unwrap().shortfall(4 << 20).unwrap();
+        assert!(text.contains("at least 9437184 bytes") && text.contains("LimitMEMLOCK"), "{text}");
+    }
+
+    #[test]
+    fn no_limit_binds_the_unlimited_or_the_capable() {
+        assert_eq!(Memlock::parse(RLIM_INFINITY, STATUS), None);
+        assert_eq!(Memlock::parse(65536, "CapEff:\t000001ffffffffff\n"), None);
+    }
+}
