@@ -1,0 +1,123 @@
+//! Hosts in network namespaces of the test's own, joined by a bridge.
+//!
+//! The namespaces have no names: they end with their last descriptor or process, so even a
+//! killed test leaves none behind.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::AsRawFd;
+use std::process::Command;
+use std::sync::Arc;
+
+use nix::sched::{CloneFlags, setns, unshare};
+
+use crate::process::{on_own_thread, run};
+
+pub(crate) fn ipv4_of(nic: u8, number: u8) -> IpAddr {
+    Ipv4Addr::new(198, 18, nic, number).into()
+}
+
+pub(crate) fn ipv6_of(nic: u8, number: u8) -> IpAddr {
+    // The number reads the same in both families: node 254 is fd00:18::254.
+    let digits = u16::from_str_radix(&number.to_string(), 16).expect("three digits");
+    Ipv6Addr::new(0xfd00, 0x18, nic.into(), 0, 0, 0, 0, digits).into()
+}
+
+/// A network namespace.
+#[derive(Clone, Debug)]
+pub struct Host {
+    namespace: Arc<File>,
+    number: u8,
+}
+
+impl Host {
+    /// A host with loopback and nothing else.
+    pub fn isolated() -> Self {
+        let make = || {
+            unshare(CloneFlags::CLONE_NEWNET).expect("a network namespace (tests need root)");
+            File::open("/proc/thread-self/ns/net").expect("the new namespace")
+        };
+        let namespace = Arc::new(on_own_thread(make));
+        let host = Self { namespace, number: 0 };
+        host.sh("ip link set lo up");
+        host
+    }
+
+    /// Its address on a [`Network`]: 198.18.0.N.
+    pub fn ipv4(&self) -> IpAddr {
+        ipv4_of(0, self.number)
+    }
+
+    /// Its address on a [`Network`]: fd00:18::N.
+    pub fn ipv6(&self) -> IpAddr {
+        ipv6_of(0, self.number)
+    }
+
+    fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.namespace.as_raw_fd())
+    }
+
+    /// A command that will run on this host, under the process id that spawning it gives.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("nsenter");
+        command.arg(format!("--net={}", self.path())).arg(program);
+        command
+    }
+
+    /// Runs shell commands on this host, which must all succeed, and gives their output.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        run(self.command("sh").args(["-ec", script]))
+    }
+
+    /// Runs `work` on this host. Sockets that it opens stay there.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        on_own_thread(|| {
+            setns(&*self.namespace, CloneFlags::CLONE_NEWNET).expect("entering a namespace");
+            work()
+        })
+    }
+}
+
+/// A bridge with no way out.
+#[derive(Debug)]
+pub struct Network {
+    switch: Host,
+}
+
+impl Network {
+    /// A bridge and N hosts on it, numbered from 1.
+    pub fn with_hosts<const N: usize>() -> (Self, [Host; N]) {
+        let network = Self { switch: Host::isolated() };
+        network.switch.sh("ip link add switch type bridge; ip link set switch up");
+        let hosts = std::array::from_fn(|index| network.add_host(index as u8 + 1));
+        (network, hosts)
+    }
+
+    /// Adds a host whose `eth0` has 198.18.0.`number` and fd00:18::`number`.
+    pub fn add_host(&self, number: u8) -> Host {
+        let host = Host { number, ..Host::isolated() };
+        self.switch.sh(&format!(
+            "ip link add port{number} type veth peer name eth0 netns {}
+             ip link set port{number} master switch up",
+            host.path()
+        ));
+        host.sh(&format!(
+            "ip addr add {}/24 dev eth0; ip addr add {}/64 dev eth0 nodad; ip link set eth0 up",
+            host.ipv4(),
+            host.ipv6()
+        ));
+        host
+    }
+
+    /// Silently drops everything to and from `host`. Its own interface stays up.
+    pub fn cut_off(&self, host: &Host) {
+        self.switch.sh(&format!("ip link set port{} nomaster", host.number));
+    }
+
+    /// Undoes [`Self::cut_off`].
+    pub fn reconnect(&self, host: &Host) {
+        self.switch.sh(&format!("ip link set port{} master switch", host.number));
+    }
+}
