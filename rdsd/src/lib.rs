@@ -12,6 +12,7 @@ pub mod outbox;
 pub mod pool;
 #[forbid(unsafe_code)]
 pub mod rdma;
+pub mod service;
 #[forbid(unsafe_code)]
 pub mod settings;
 pub mod sys;

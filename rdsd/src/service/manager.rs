@@ -1,0 +1,146 @@
+//! The daemon's side: what it tells systemd or the supervisor.
+
+use std::env;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixDatagram;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::socket::{ControlMessage, MsgFlags, UnixAddr, sendmsg};
+use nix::time::{ClockId, clock_gettime};
+
+use super::handover::{self, MAX_PACKET_DESCRIPTORS};
+use super::notification::is_valid_name;
+use super::{CAPACITY_VARIABLE, NOTIFY_VARIABLE, WATCHDOG_PID_VARIABLE, WATCHDOG_VARIABLE};
+
+/// A manager that has stopped reading must not hang the daemon.
+const SEND_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Whatever started this process. With no manager, as by default, every call does nothing.
+#[derive(Debug, Default)]
+pub struct Manager {
+    channel: Option<(UnixDatagram, UnixAddr)>,
+    capacity: Option<usize>,
+    watchdog: Option<Duration>,
+}
+
+impl Manager {
+    /// Finds the manager, and takes the descriptors that it kept, with their names and in no
+    /// particular order. Call it before starting any thread.
+    pub fn from_environment() -> (Self, Vec<(String, OwnedFd)>) {
+        let inherited = handover::take_inherited();
+        let number = |name| env::var(name).ok()?.parse::<u64>().ok();
+        let channel = env::var_os(NOTIFY_VARIABLE).and_then(|address| {
+            open_channel(address.as_bytes())
+                .inspect_err(|error| tracing::warn!("cannot use {NOTIFY_VARIABLE}: {error}"))
+                .ok()
+        });
+        let watched =
+            number(WATCHDOG_PID_VARIABLE).is_none_or(|id| id == std::process::id().into());
+        let manager = Self {
+            channel,
+            capacity: number(CAPACITY_VARIABLE).map(|count| count as usize),
+            watchdog: number(WATCHDOG_VARIABLE)
+                .filter(|&micros| watched && micros > 0)
+                .map(Duration::from_micros),
+        };
+        (manager, inherited)
+    }
+
+    /// Whether lodged descriptors outlive this process.
+    pub fn has_store(&self) -> bool {
+        self.channel.is_some() && self.capacity != Some(0)
+    }
+
+    /// How many descriptors the store takes, if there is one and it says. A full store refuses
+    /// silently.
+    pub fn store_capacity(&self) -> Option<usize> {
+        self.capacity.filter(|_| self.has_store())
+    }
+
+    /// Has the store keep copies of `fds` under `name`. It ignores one that it already holds, and
+    /// drops a connection that hangs up.
+    ///
+    /// All names, each with a colon, must fit in 128 KiB: about 3 bytes for each of a full store.
+    pub fn lodge(&self, name: &str, fds: &[BorrowedFd]) -> io::Result<()> {
+        if !is_valid_name(name) {
+            let complaint = format!("{name:?} cannot name a stored descriptor");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, complaint));
+        }
+        if !self.has_store() {
+            return Ok(());
+        }
+        let text = format!("FDSTORE=1\nFDNAME={name}");
+        fds.chunks(MAX_PACKET_DESCRIPTORS).try_for_each(|fds| self.send(&text, fds))
+    }
+
+    /// Has the store close all that it keeps under `name`.
+    pub fn remove(&self, name: &str) {
+        if self.has_store() && is_valid_name(name) {
+            self.tell(&format!("FDSTOREREMOVE=1\nFDNAME={name}"));
+        }
+    }
+
+    /// The daemon serves: it has started, or finished a reload.
+    pub fn ready(&self) {
+        self.tell("READY=1");
+    }
+
+    /// A reload begins. Follow it with [`Manager::ready`], whether or not it succeeds.
+    pub fn reloading(&self) {
+        let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
+        self.tell(&format!("RELOADING=1\nMONOTONIC_USEC={}", now.as_micros()));
+    }
+
+    /// The daemon is about to exit.
+    pub fn stopping(&self) {
+        self.tell("STOPPING=1");
+    }
+
+    /// How often to call [`Manager::feed_watchdog`]: a third of the time after which the manager
+    /// would kill the daemon.
+    pub fn watchdog_interval(&self) -> Option<Duration> {
+        self.watchdog_timeout().map(|timeout| timeout / 3)
+    }
+
+    pub(super) fn watchdog_timeout(&self) -> Option<Duration> {
+        self.watchdog.filter(|_| self.channel.is_some())
+    }
+
+    /// The daemon is alive.
+    pub fn feed_watchdog(&self) {
+        self.tell("WATCHDOG=1");
+    }
+
+    fn tell(&self, text: &str) {
+        if let Err(error) = self.send(text, &[]) {
+            tracing::warn!("cannot tell the service manager {text:?}: {error}");
+        }
+    }
+
+    fn send(&self, text: &str, fds: &[BorrowedFd]) -> io::Result<()> {
+        let Some((socket, address)) = &self.channel else { return Ok(()) };
+        let numbers: Vec<RawFd> = fds.iter().map(AsRawFd::as_raw_fd).collect();
+        let rights = [ControlMessage::ScmRights(&numbers)];
+        let control = if fds.is_empty() { &[][..] } else { &rights };
+        let parts = [IoSlice::new(text.as_bytes())];
+        loop {
+            match sendmsg(socket.as_raw_fd(), &parts, control, MsgFlags::empty(), Some(address)) {
+                Err(Errno::EINTR) => {}
+                result => return Ok(result.map(drop)?),
+            }
+        }
+    }
+}
+
+fn open_channel(address: &[u8]) -> io::Result<(UnixDatagram, UnixAddr)> {
+    let address = match address.strip_prefix(b"@") {
+        Some(name) => UnixAddr::new_abstract(name)?,
+        None => UnixAddr::new(address)?,
+    };
+    let socket = UnixDatagram::unbound()?;
+    socket.set_write_timeout(Some(SEND_TIMEOUT))?;
+    Ok((socket, address))
+}

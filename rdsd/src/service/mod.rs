@@ -1,0 +1,24 @@
+//! Both ends of systemd's notification protocol: the daemon's, and a supervisor for hosts where
+//! systemd does not run it.
+
+mod handover;
+#[forbid(unsafe_code)]
+mod manager;
+#[forbid(unsafe_code)]
+mod notification;
+#[forbid(unsafe_code)]
+mod store;
+#[forbid(unsafe_code)]
+mod supervisor;
+
+pub use manager::Manager;
+pub use supervisor::{RUN_VARIABLE, supervise};
+
+/// The descriptors that the supervisor holds, and `FileDescriptorStoreMax` in `rdsd.service`.
+pub const STORE_CAPACITY: usize = 30_000;
+
+const NOTIFY_VARIABLE: &str = "NOTIFY_SOCKET";
+/// systemd sets this from version 254 on. For older ones, the unit does.
+const CAPACITY_VARIABLE: &str = "FDSTORE";
+const WATCHDOG_VARIABLE: &str = "WATCHDOG_USEC";
+const WATCHDOG_PID_VARIABLE: &str = "WATCHDOG_PID";

@@ -1,0 +1,360 @@
+//! `rdsd --supervise`: a parent that keeps the daemon's descriptors and restarts it.
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::time::{Duration, Instant};
+use std::{env, fs, io};
+
+use anyhow::Context;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+use super::notification::Notification;
+use super::store::Store;
+use super::{CAPACITY_VARIABLE, NOTIFY_VARIABLE, WATCHDOG_PID_VARIABLE, WATCHDOG_VARIABLE};
+use super::{Manager, STORE_CAPACITY, handover};
+
+/// Counts the supervisor's children from 0, in each one's environment.
+pub const RUN_VARIABLE: &str = "RDSD_RUN";
+/// The supervisor's own descriptors, with room to spare.
+const OWN_DESCRIPTORS: u64 = 16;
+/// More than a socket's queue holds, so a dead child's last words are all read. It is a bound
+/// because other processes can write to the socket too.
+const NOTIFICATIONS_PER_TURN: usize = 65_536;
+/// The daemon gives up a state that it failed to recover three times, so the fourth start is worth
+/// making at once.
+const FAILURES_WITHOUT_PAUSE: u32 = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// Runs this program with `arguments`, again and again, until SIGTERM or SIGINT. The child then has
+/// `stop_timeout` to exit. The process must have one thread.
+pub fn supervise(arguments: Vec<OsString>, stop_timeout: Duration) -> anyhow::Result<ExitCode> {
+    let mut supervisor = Supervisor::new(arguments, stop_timeout).context("cannot supervise")?;
+    let status = supervisor.run().context("the supervisor failed")?;
+    let paths = supervisor.store.listener_paths();
+    drop(supervisor);
+    paths.iter().for_each(|path| remove_if_stale(path));
+    Ok(status)
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Child {
+    pid: Pid,
+    ready: bool,
+}
+
+#[derive(Debug)]
+struct Supervisor {
+    program: PathBuf,
+    arguments: Vec<OsString>,
+    stop_timeout: Duration,
+    /// Whatever started the supervisor, which hears of readiness and gets the watchdog's food.
+    manager: Manager,
+    signals: SignalFd,
+    notifications: OwnedFd,
+    notify_address: String,
+    store: Store,
+    refusing: bool,
+    child: Option<Child>,
+    runs: u64,
+    ever_ready: bool,
+    failed_starts: u32,
+    stopping: bool,
+    /// When to start a child or, if stopping, to kill it.
+    deadline: Option<Instant>,
+}
+
+impl Supervisor {
+    fn new(arguments: Vec<OsString>, stop_timeout: Duration) -> io::Result<Self> {
+        let (manager, _) = Manager::from_environment();
+        let handled = [Signal::SIGCHLD, Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM];
+        let handled = SigSet::from_iter(handled);
+        handled.thread_block()?;
+        handover::keep_exit_statuses()?;
+        let (notifications, notify_address) = open_notify_socket()?;
+        let room = getrlimit(Resource::RLIMIT_NOFILE)?.0.saturating_sub(OWN_DESCRIPTORS);
+        Ok(Self {
+            program: program_path()?,
+            arguments,
+            stop_timeout,
+            manager,
+            signals: SignalFd::with_flags(
+                &handled,
+                SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK,
+            )?,
+            notifications,
+            notify_address,
+            store: Store::new(room.min(STORE_CAPACITY as u64) as usize)?,
+            refusing: false,
+            child: None,
+            runs: 0,
+            ever_ready: false,
+            failed_starts: 0,
+            stopping: false,
+            deadline: Some(Instant::now()),
+        })
+    }
+
+    fn run(&mut self) -> io::Result<ExitCode> {
+        loop {
+            self.wait()?;
+            self.handle_signals()?;
+            // Reap first: all that the child said before it died is then in the queue.
+            let ending = self.reap()?;
+            self.read_notifications()?;
+            self.store.drop_hung_up()?;
+            if let Some(status) = ending.and_then(|ending| self.child_ended(ending)) {
+                return Ok(status);
+            }
+            if self.stopping && self.child.is_none() {
+                return Ok(ExitCode::SUCCESS);
+            }
+            if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
+                if self.stopping {
+                    tracing::warn!("the daemon has not stopped; killing it");
+                    self.signal_child(Signal::SIGKILL);
+                } else {
+                    self.start_child()?;
+                }
+            }
+        }
+    }
+
+    fn wait(&self) -> io::Result<()> {
+        let sources = [self.signals.as_fd(), self.notifications.as_fd(), self.store.as_fd()];
+        let timeout = self.deadline.map_or(PollTimeout::NONE, |deadline| {
+            let micros = deadline.saturating_duration_since(Instant::now()).as_micros();
+            PollTimeout::try_from(micros.div_ceil(1000)).unwrap_or(PollTimeout::MAX)
+        });
+        match poll(&mut sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)), timeout) {
+            Ok(_) | Err(Errno::EINTR) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn handle_signals(&mut self) -> io::Result<()> {
+        while let Some(info) = self.signals.read_signal()? {
+            match Signal::try_from(info.ssi_signo as i32)? {
+                Signal::SIGCHLD => {}
+                _ if self.stopping => {}
+                // The operator may have mended what kept the daemon from starting.
+                Signal::SIGHUP if self.child.is_none() => self.deadline = Some(Instant::now()),
+                Signal::SIGHUP => self.signal_child(Signal::SIGHUP),
+                _ => {
+                    self.stopping = true;
+                    self.manager.stopping();
+                    self.signal_child(Signal::SIGTERM);
+                    self.signal_child(Signal::SIGCONT);
+                    self.deadline = Some(Instant::now() + self.stop_timeout);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn signal_child(&self, signal: Signal) {
+        if let Some(Err(errno)) = self.child.map(|child| kill(child.pid, signal)) {
+            tracing::warn!("cannot send {signal} to the daemon: {errno}");
+        }
+    }
+
+    /// How the child ended, if it has. As a container's first process, this reaps orphans too.
+    fn reap(&self) -> io::Result<Option<Ending>> {
+        let mut ending = None;
+        loop {
+            let (pid, how) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+                Ok(WaitStatus::Exited(pid, status)) => (pid, Ending::Exited(status)),
+                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, Ending::Killed(signal)),
+                // A real-time signal, which nix cannot name, has ended some child.
+                Err(Errno::EINVAL) => match self.child {
+                    Some(child) if kill(child.pid, None).is_err() => {
+                        (child.pid, Ending::Killed(Signal::SIGKILL))
+                    }
+                    _ => continue,
+                },
+                Ok(_) | Err(Errno::ECHILD) => return Ok(ending),
+                Err(errno) => return Err(errno.into()),
+            };
+            if self.child.is_some_and(|child| child.pid == pid) {
+                ending = Some(how);
+            }
+        }
+    }
+
+    fn read_notifications(&mut self) -> io::Result<()> {
+        for _ in 0..NOTIFICATIONS_PER_TURN {
+            let Some(packet) = handover::receive(self.notifications.as_fd())? else { break };
+            let Some(child) = self.child.as_mut().filter(|child| packet.sender == Some(child.pid))
+            else {
+                continue;
+            };
+            let notification = Notification::parse(&packet.text);
+            if notification.ready {
+                (child.ready, self.ever_ready, self.failed_starts) = (true, true, 0);
+                self.manager.ready();
+            }
+            if notification.watchdog {
+                self.manager.feed_watchdog();
+            }
+            if let (true, Some(name)) = (notification.remove, notification.name) {
+                self.store.remove(name);
+            } else if notification.lodge {
+                self.keep(
+                    notification.name.unwrap_or("stored"),
+                    packet.descriptors,
+                    packet.truncated,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self, name: &str, descriptors: Vec<OwnedFd>, truncated: bool) {
+        let mut result = descriptors.into_iter().try_for_each(|fd| self.store.add(name, fd));
+        if truncated {
+            result = Err(Errno::EMFILE.into());
+        }
+        if let (Err(error), false) = (&result, self.refusing) {
+            tracing::warn!("cannot keep a descriptor, so a restart will lose a socket: {error}");
+        }
+        self.refusing = result.is_err();
+    }
+
+    /// Plans the next start, or gives the status to exit with.
+    fn child_ended(&mut self, ending: Ending) -> Option<ExitCode> {
+        let child = self.child.take()?;
+        if self.stopping {
+            return None;
+        }
+        if !child.ready && ending.is_own_fault() {
+            if !self.ever_ready {
+                return Some(ending.status().into());
+            }
+            self.failed_starts = self.failed_starts.saturating_add(1);
+        }
+        let pause = pause_after(self.failed_starts);
+        match ending {
+            Ending::Exited(0) => tracing::info!("the daemon exited; restarting it"),
+            _ if pause.is_zero() => tracing::warn!("the daemon {ending}; restarting it"),
+            _ => tracing::error!("the daemon {ending}; restarting it in {pause:?}"),
+        }
+        self.deadline = Some(Instant::now() + pause);
+        None
+    }
+
+    fn start_child(&mut self) -> io::Result<()> {
+        let mut command = Command::new(&self.program);
+        command
+            .args(&self.arguments)
+            .env(NOTIFY_VARIABLE, &self.notify_address)
+            .env(CAPACITY_VARIABLE, self.store.capacity().to_string())
+            .env(RUN_VARIABLE, self.runs.to_string())
+            .env_remove(WATCHDOG_PID_VARIABLE);
+        if self.manager.watchdog_timeout().is_none() {
+            command.env_remove(WATCHDOG_VARIABLE);
+        }
+        match handover::spawn(command, self.store.descriptors()) {
+            Ok(pid) => {
+                self.child = Some(Child { pid, ready: false });
+                self.runs += 1;
+            }
+            Err(error) if !self.ever_ready => return Err(error),
+            // Giving up would lose the store over what may be a passing lack of memory.
+            Err(error) => {
+                tracing::error!("cannot start the daemon: {error}");
+                self.failed_starts = self.failed_starts.saturating_add(1);
+                self.deadline = Some(Instant::now() + pause_after(self.failed_starts));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+enum Ending {
+    #[error("exited with status {0}")]
+    Exited(i32),
+    #[error("was ended by {0}")]
+    Killed(Signal),
+}
+
+impl Ending {
+    fn is_own_fault(self) -> bool {
+        !matches!(self, Self::Exited(0) | Self::Killed(Signal::SIGKILL | Signal::SIGTERM))
+    }
+
+    /// As a shell would report it.
+    fn status(self) -> u8 {
+        match self {
+            Self::Exited(status) => status as u8,
+            Self::Killed(signal) => 128 + signal as u8,
+        }
+    }
+}
+
+fn pause_after(failed_starts: u32) -> Duration {
+    match failed_starts.checked_sub(FAILURES_WITHOUT_PAUSE + 1) {
+        None => Duration::ZERO,
+        Some(doublings) => (FIRST_PAUSE * (1 << doublings.min(16))).min(LONGEST_PAUSE),
+    }
+}
+
+/// A socket under an abstract name that the kernel picks, so no file is shared or left behind.
+fn open_notify_socket() -> io::Result<(OwnedFd, String)> {
+    let fd = socket::socket(AddressFamily::Unix, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    socket::setsockopt(&fd, sockopt::PassCred, &true)?;
+    socket::bind(fd.as_raw_fd(), &UnixAddr::new_unnamed())?;
+    let address: UnixAddr = socket::getsockname(fd.as_raw_fd())?;
+    let name = address.as_abstract().ok_or(Errno::EADDRNOTAVAIL)?;
+    Ok((fd, format!("@{}", String::from_utf8_lossy(name))))
+}
+
+/// The path by which this program was started. Symbolic links stay unresolved, since an upgrade may
+/// be a link turned to a new file.
+fn program_path() -> io::Result<PathBuf> {
+    let running = env::current_exe()?;
+    let typed = PathBuf::from(env::args_os().next().unwrap_or_default());
+    let candidates = if typed.components().count() > 1 {
+        vec![typed]
+    } else {
+        let search_path = env::var_os("PATH").unwrap_or_default();
+        env::split_paths(&search_path).map(|directory| directory.join(&typed)).collect()
+    };
+    let found = candidates.iter().find(|path| path.canonicalize().is_ok_and(|to| to == running));
+    found.map_or(Ok(running), std::path::absolute)
+}
+
+/// Removes a socket file, unless another daemon has come to listen there.
+fn remove_if_stale(path: &Path) {
+    let connect = || {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        let fd = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)?;
+        socket::connect(fd.as_raw_fd(), &UnixAddr::new(path)?)
+    };
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+    if is_socket && connect() == Err(Errno::ECONNREFUSED) {
+        // The next daemon starts over a stale file, so failing here harms nothing.
+        let _ = fs::remove_file(path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_begin_with_the_fourth_failure_and_are_capped() {
+        let millis = [0, 3, 4, 5, 10, u32::MAX].map(|failures| pause_after(failures).as_millis());
+        assert_eq!(millis, [0, 0, 100, 200, 5000, 5000]);
+    }
+}
