@@ -14,6 +14,12 @@ pub mod counters;
 mod host;
 pub mod memory;
 #[forbid(unsafe_code)]
+pub mod metrics;
+#[forbid(unsafe_code)]
+pub mod text;
+#[forbid(unsafe_code)]
+pub mod units;
+#[forbid(unsafe_code)]
 pub mod wire;
 
 pub use host::{Host, Transport};

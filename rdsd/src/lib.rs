@@ -3,6 +3,8 @@
 //! This library exists for the `rdsd` binary and its tests; it is no stable interface.
 
 #[forbid(unsafe_code)]
+pub mod config;
+#[forbid(unsafe_code)]
 pub mod events;
 #[forbid(unsafe_code)]
 pub mod link;

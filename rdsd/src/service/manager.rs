@@ -38,7 +38,7 @@ impl Manager {
                 .ok()
         });
         let watched =
-            number(WATCHDOG_PID_VARIABLE).is_none_or(|id| id == std::process::id().into());
+            number(WATCHDOG_PID_VARIABLE).is_none_or(|id| id == u64::from(std::process::id()));
         let manager = Self {
             channel,
             capacity: number(CAPACITY_VARIABLE).map(|count| count as usize),

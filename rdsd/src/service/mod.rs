@@ -1,7 +1,11 @@
-//! Both ends of systemd's notification protocol: the daemon's, and a supervisor for hosts where
-//! systemd does not run it.
+//! The daemon as a service: both ends of systemd's notification protocol, a supervisor for hosts
+//! where systemd does not run it, logs and metrics.
 
+#[forbid(unsafe_code)]
+mod exporter;
 mod handover;
+#[forbid(unsafe_code)]
+mod logging;
 #[forbid(unsafe_code)]
 mod manager;
 #[forbid(unsafe_code)]
@@ -11,6 +15,8 @@ mod store;
 #[forbid(unsafe_code)]
 mod supervisor;
 
+pub use exporter::serve_metrics;
+pub use logging::start_logging;
 pub use manager::Manager;
 pub use supervisor::{RUN_VARIABLE, supervise};
 

@@ -1,0 +1,163 @@
+//! A [`Status`] in Prometheus's text format.
+//!
+//! Sockets are summed by user. A series for each would be thousands that come and go with their
+//! ephemeral ports.
+
+use std::collections::BTreeMap;
+
+use crate::admin::{Session, SessionState, Socket, Status};
+use crate::counters::{Counter, Scope};
+use crate::text::plain;
+
+/// The media type of what [`render`] gives.
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// A series' labels, ready to print, and its value.
+type Sample = (String, u64);
+
+/// A metric that goes up and down.
+#[derive(Debug)]
+pub struct Gauge {
+    /// The name, after `rdsd_`.
+    pub name: &'static str,
+    /// One sentence on what is measured.
+    pub help: &'static str,
+    samples: fn(&Status) -> Vec<Sample>,
+}
+
+macro_rules! gauges {
+    ($($name:literal $help:literal $samples:expr,)*) => {
+        /// Every gauge.
+        pub const GAUGES: &[Gauge] = &[$(Gauge { name: $name, help: $help, samples: $samples },)*];
+    };
+}
+
+gauges! {
+    "build_info" "Always 1, labelled with the version."
+        |status| vec![(labels(&[("version", &status.version)]), 1)],
+    "uptime_seconds" "The age of the serving process."
+        |status| alone(status.uptime_seconds),
+    "problems" "Standing faults, which status lists."
+        |status| alone(status.problems.len() as u64),
+    "descriptor_store" "1 if a restart would lose nothing."
+        |status| alone(status.has_store.into()),
+    "port_active" "1 if an HCA's port is active."
+        port_states,
+    "device_registered_bytes" "Memory registered with an HCA."
+        |status| status.devices.iter()
+            .map(|device| (labels(&[("device", &device.name)]), device.registered_bytes)).collect(),
+    "pool_used_bytes" "How much of a pool is in use."
+        |status| status.pools.iter()
+            .map(|pool| (labels(&[("pool", &pool.name)]), pool.used_bytes)).collect(),
+    "pool_limit_bytes" "How large a pool may grow."
+        |status| status.pools.iter()
+            .map(|pool| (labels(&[("pool", &pool.name)]), pool.limit_bytes)).collect(),
+    "session_up" "1 if a session has a link."
+        |status| by_session(status, |session| (session.state == SessionState::Up).into()),
+    "session_queued_bytes" "Payload that a session has not yet sent."
+        |status| by_session(status, |session| session.queued_bytes),
+    "session_unacknowledged_bytes" "Payload that a session has sent and that awaits an ack."
+        |status| by_session(status, |session| session.unacknowledged_bytes),
+    "session_congested_ports" "Ports that a session's peer reports congested."
+        |status| by_session(status, |session| session.congested_ports.into()),
+    "sockets" "A user's open sockets."
+        |status| by_user(status, |_| 1),
+    "sockets_congested" "A user's sockets whose port is congested."
+        |status| by_user(status, |socket| socket.congested.into()),
+    "sockets_send_queue_bytes" "What a user's sockets have sent and is not yet acknowledged."
+        |status| by_user(status, |socket| socket.send_queue_bytes),
+    "sockets_receive_queue_bytes" "What a user's sockets have received and not yet read."
+        |status| by_user(status, |socket| socket.receive_queue_bytes),
+}
+
+/// Every gauge; each counter as `rdsd_NAME_total`; and each session's as `rdsd_session_NAME_total`.
+pub fn render(status: &Status) -> String {
+    let mut text = String::new();
+    for gauge in GAUGES {
+        family(&mut text, gauge.name, "gauge", gauge.help, (gauge.samples)(status));
+    }
+    for counter in Counter::ALL {
+        let (name, help) = (counter.name(), counter.help());
+        let Some(&total) = status.counters.get(name) else { continue };
+        family(&mut text, &format!("{name}_total"), "counter", help, alone(total));
+        if counter.scope() == Scope::Session {
+            let each = by_session(status, |session| *session.counters.get(name).unwrap_or(&0));
+            family(&mut text, &format!("session_{name}_total"), "counter", help, each);
+        }
+    }
+    text
+}
+
+fn family(text: &mut String, name: &str, kind: &str, help: &str, samples: Vec<Sample>) {
+    // A series may stand only once, so those with the same labels are summed.
+    let mut series = BTreeMap::<String, u64>::new();
+    for (labels, value) in samples {
+        let sum = series.entry(labels).or_default();
+        *sum = sum.saturating_add(value);
+    }
+    if !series.is_empty() {
+        *text += &format!("# HELP rdsd_{name} {help}\n# TYPE rdsd_{name} {kind}\n");
+        text.extend(series.iter().map(|(labels, value)| format!("rdsd_{name}{labels} {value}\n")));
+    }
+}
+
+fn labels(pairs: &[(&str, &str)]) -> String {
+    let quote = |value| plain(value).replace('\\', r"\\").replace('"', "\\\"");
+    let pairs: Vec<_> =
+        pairs.iter().map(|&(name, value)| format!("{name}=\"{}\"", quote(value))).collect();
+    format!("{{{}}}", pairs.join(","))
+}
+
+fn alone(value: u64) -> Vec<Sample> {
+    vec![(String::new(), value)]
+}
+
+fn port_states(status: &Status) -> Vec<Sample> {
+    let ports = status.devices.iter().flat_map(|device| {
+        device.ports.iter().map(|port| {
+            let labels = labels(&[("device", &device.name), ("port", &port.number.to_string())]);
+            (labels, (port.state == "active").into())
+        })
+    });
+    ports.collect()
+}
+
+fn by_session(status: &Status, value: impl Fn(&Session) -> u64) -> Vec<Sample> {
+    let sample = |session: &Session| {
+        let labels = labels(&[
+            ("local", &session.local.to_string()),
+            ("remote", &session.remote.to_string()),
+            ("tos", &session.tos.to_string()),
+            ("transport", &session.transport.to_string()),
+        ]);
+        (labels, value(session))
+    };
+    status.sessions.iter().map(sample).collect()
+}
+
+fn by_user(status: &Status, value: impl Fn(&Socket) -> u64) -> Vec<Sample> {
+    let sample = |socket: &Socket| (labels(&[("uid", &socket.uid.to_string())]), value(socket));
+    status.sockets.iter().map(sample).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admin::Pool;
+
+    #[test]
+    fn a_label_cannot_end_its_quotes_or_its_line() {
+        let pool = Pool { name: "a\"} 1\nb\\".into(), used_bytes: 7, limit_bytes: 9 };
+        let text = render(&Status { pools: vec![pool], ..Status::default() });
+        assert!(text.contains(r#"rdsd_pool_used_bytes{pool="a\"} 1\\nb\\"} 7"#), "{text}");
+    }
+
+    #[test]
+    fn sockets_are_summed_by_user() {
+        let socket = |uid, send_queue_bytes| Socket { uid, send_queue_bytes, ..Socket::default() };
+        let sockets = vec![socket(5, 1), socket(6, 2), socket(5, 4)];
+        let text = render(&Status { sockets, ..Status::default() });
+        assert!(text.contains("rdsd_sockets{uid=\"5\"} 2\nrdsd_sockets{uid=\"6\"} 1\n"), "{text}");
+        assert!(text.contains("rdsd_sockets_send_queue_bytes{uid=\"5\"} 5\n"), "{text}");
+    }
+}

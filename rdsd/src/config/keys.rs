@@ -1,0 +1,127 @@
+//! The one table of configuration keys. Reading, reloading, the shipped file and the manual all
+//! come from it.
+
+use std::time::Duration;
+
+use super::value::{
+    Complaint, Count, Given, Kind, List, Listen, Network, Served, Size, SocketPath, Switch, Time,
+};
+use super::{Config, MAX_SHUTDOWN};
+use crate::settings::{MAX_BUDGET_BYTES, MAX_SESSIONS, MAX_SOCKETS, MAX_WORKERS};
+
+/// When a new value takes effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Live,
+    Restart,
+}
+
+/// One setting.
+pub struct Key {
+    /// With its table, as in `limits.sockets`.
+    pub name: &'static str,
+    pub change: Change,
+    pub set: fn(&mut Config, &Given) -> Result<(), Complaint>,
+    pub show: fn(&Config) -> String,
+    pub copy: fn(&Config, &mut Config),
+    #[cfg(test)]
+    pub help: &'static str,
+    #[cfg(test)]
+    pub accepts: fn() -> String,
+}
+
+macro_rules! keys {
+    ($($name:literal $change:ident $($field:ident).+: $kind:expr, $help:literal;)*) => {
+        pub const KEYS: &[Key] = &[$(Key {
+            name: $name,
+            change: Change::$change,
+            set: |config, given| $kind.read(given).map(|value| config.$($field).+ = value),
+            show: |config| $kind.show(&config.$($field).+),
+            copy: |from, to| to.$($field).+.clone_from(&from.$($field).+),
+            #[cfg(test)]
+            help: $help,
+            #[cfg(test)]
+            accepts: || $kind.accepts(),
+        },)*];
+    };
+}
+
+const fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+const HOUR: Duration = Duration::from_secs(3600);
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const DEPTH: Count<u32> = Count(16, 65_536);
+const POOL: Size = Size(256 << 10, 64 << 30);
+const BUDGET: Size = Size(64 << 10, MAX_BUDGET_BYTES);
+/// The size of the kernel's CPU set.
+const CPU: Count<usize> = Count(0, 1023);
+
+keys! {
+    "socket" Restart settings.socket: SocketPath,
+        "Where clients attach. They look at RDSD_SOCKET for any path but the default.";
+    "tcp" Live settings.tcp: List(Served),
+        "This host's addresses to serve by TCP, even if an HCA serves them. Others use RDMA.";
+    "allow_peers" Live settings.allow_peers: List(Network),
+        "Where peers may be. RDS has no authentication, and an empty list allows everyone.";
+
+    "workers.count" Restart settings.workers.count: Count(1, MAX_WORKERS),
+        "Threads that carry traffic.";
+    "workers.poll_for" Restart settings.workers.poll_for: Time(Duration::ZERO, millis(10_000)),
+        "How long a worker goes on polling a socket or link that has fallen quiet.";
+    "workers.always_poll" Restart settings.workers.always_poll: Switch,
+        "Never sleep: a whole core for each worker buys the lowest latency.";
+    "workers.cpus" Restart settings.workers.cpus: List(CPU),
+        "CPUs to pin the workers to, in turn. An empty list pins none.";
+
+    "rdma.enabled" Restart settings.rdma.enabled: Switch,
+        "Whether to use HCAs at all.";
+    "rdma.send_queue_depth" Restart settings.rdma.send_queue_depth: DEPTH,
+        "Work requests in each link's send queue. Lowered to what the HCA allows.";
+    "rdma.receive_queue_depth" Restart settings.rdma.receive_queue_depth: DEPTH,
+        "The most receives that one busy link has posted. Lowered to what the HCA allows.";
+    "rdma.send_pool" Restart settings.rdma.send_pool_bytes: POOL,
+        "The most registered memory for frames being sent, for each HCA.";
+    "rdma.receive_pool" Restart settings.rdma.receive_pool_bytes: POOL,
+        "The most registered memory for receives, for each HCA.";
+    "rdma.registered_log" Restart settings.rdma.registered_log_bytes: Size(0, MAX_BUDGET_BYTES),
+        "How much of the send logs is registered, so that payload goes out without another copy.";
+    "rdma.huge_pages" Restart settings.rdma.huge_pages: Switch,
+        "Ask for huge pages for the pools.";
+
+    "limits.sockets" Live settings.limits.sockets: Count(1, MAX_SOCKETS),
+        "Open sockets. The descriptor limit and the descriptor store may allow fewer.";
+    "limits.sockets_per_user" Live settings.limits.sockets_per_user: Count(1, MAX_SOCKETS),
+        "Open sockets of one user.";
+    "limits.sessions" Live settings.limits.sessions: Count(1, MAX_SESSIONS),
+        "Sessions, and so links.";
+    "limits.sessions_per_user" Live settings.limits.sessions_per_user: Count(1, MAX_SESSIONS),
+        "Sessions that one user's sends opened.";
+    "limits.handshakes" Live settings.limits.handshakes: Count(1, MAX_SESSIONS),
+        "Links from peers that have not yet sent their first frame.";
+    "limits.send_bytes" Live settings.limits.send_bytes: BUDGET,
+        "Memory for unacknowledged messages, headers included.";
+    "limits.send_bytes_per_user" Live settings.limits.send_bytes_per_user: BUDGET,
+        "Memory for one user's unacknowledged messages.";
+    "limits.overflow_bytes" Live settings.limits.overflow_bytes: BUDGET,
+        "Memory for messages that wait outside full receive rings.";
+    "limits.overflow_bytes_per_user" Live settings.limits.overflow_bytes_per_user: BUDGET,
+        "Memory for messages that wait outside one user's full receive rings.";
+
+    "timeouts.connect" Live settings.timeouts.connect: Time(millis(10), HOUR),
+        "For each step of making a link, the peer's first frame included.";
+    "timeouts.peer" Live settings.timeouts.peer: Time(millis(100), HOUR),
+        "Within this, a silent rdsd peer is taken for dead and redialled.";
+    "timeouts.redial" Live settings.timeouts.redial: Time(millis(1), HOUR),
+        "The longest pause between redials.";
+    "timeouts.linger" Live settings.timeouts.linger: Time(Duration::ZERO, DAY),
+        "How long a closed socket's messages are still offered.";
+    "timeouts.shutdown" Live settings.timeouts.shutdown: Time(Duration::ZERO, MAX_SHUTDOWN),
+        "How long SIGTERM waits for acknowledgements.";
+    "timeouts.idle_session" Live settings.timeouts.idle_session: Time(Duration::ZERO, DAY),
+        "How long a session with no link and nothing to send is kept and redialled.";
+
+    "metrics.listen" Restart metrics_listen: Listen,
+        "Where to serve Prometheus metrics over HTTP, at /metrics, to anyone who can connect.";
+}

@@ -1,0 +1,108 @@
+//! Flags and the configuration file, and how they become [`Settings`].
+
+mod file;
+mod flags;
+mod keys;
+#[cfg(test)]
+mod reference;
+#[cfg(test)]
+mod tests;
+mod typed;
+mod value;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, io};
+
+use rds_proto::client::SOCKET_PATH_VARIABLE;
+
+pub use file::Mistakes;
+pub use flags::Flags;
+use keys::{Change, KEYS};
+
+use crate::settings::{Selector, Settings};
+
+/// Read if it exists, unless `--config` names another.
+pub const DEFAULT_PATH: &str = "/etc/rdsd/rdsd.toml";
+
+/// The most that `timeouts.shutdown` may be.
+pub const MAX_SHUTDOWN: Duration = Duration::from_secs(60);
+
+/// All that the flags and the file say.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    /// What the daemon's core reads.
+    pub settings: Settings,
+    /// Where to serve metrics over HTTP.
+    pub metrics_listen: Option<SocketAddr>,
+    /// The file that was read, if there was one.
+    pub file: Option<PathBuf>,
+}
+
+impl Config {
+    /// The defaults, then the file, then the flags.
+    pub fn load(flags: &Flags) -> Result<Self, Mistakes> {
+        let mut config = Self::default();
+        if let Some(path) = env::var_os(SOCKET_PATH_VARIABLE).filter(|path| !path.is_empty()) {
+            config.settings.socket = path.into();
+        }
+        let path = flags.config.as_deref().unwrap_or(Path::new(DEFAULT_PATH));
+        match file::read(path) {
+            Ok(bytes) => {
+                file::apply(path, &bytes, &mut config)?;
+                config.file = Some(path.into());
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound && flags.config.is_none() => {}
+            Err(error) => return Err(Mistakes::unreadable(path, &error)),
+        }
+        flags.apply(&mut config.settings);
+        Ok(config)
+    }
+
+    /// A line of TOML for each setting that is not the default.
+    pub fn departures(&self) -> Vec<String> {
+        let defaults = Self::default();
+        let changed = KEYS.iter().filter(|key| (key.show)(self) != (key.show)(&defaults));
+        changed.map(|key| format!("{} = {}", key.name, (key.show)(self))).collect()
+    }
+
+    /// What is valid, but probably not what was meant.
+    pub fn doubts(&self) -> Vec<String> {
+        let mut doubts = Vec::new();
+        for selector in &self.settings.tcp {
+            if let Selector::Interface(name) = selector
+                && nix::net::if_::if_nametoindex(name.as_str()).is_err()
+            {
+                doubts.push(format!("tcp: this host has no interface {name:?} just now"));
+            }
+        }
+        doubts
+    }
+
+    /// Reads the file again, and logs what changes and what cannot. Gives the running settings
+    /// with the live changes made, or nothing if the file is bad.
+    pub fn reload(&self, flags: &Flags) -> Option<Settings> {
+        let wanted = Self::load(flags)
+            .inspect_err(|mistakes| {
+                mistakes.lines().for_each(|line| tracing::error!("{line}"));
+                tracing::error!("not reloaded: the running settings stay as they are");
+            })
+            .ok()?;
+        let mut next = self.clone();
+        for key in KEYS {
+            let (name, old, new) = (key.name, (key.show)(self), (key.show)(&wanted));
+            match key.change {
+                _ if old == new => {}
+                Change::Live => {
+                    (key.copy)(&wanted, &mut next);
+                    tracing::info!("{name} is now {new}, and was {old}");
+                }
+                Change::Restart => tracing::warn!("{name} stays {old}: {new} needs a restart"),
+            }
+        }
+        wanted.doubts().iter().for_each(|doubt| tracing::warn!("{doubt}"));
+        tracing::info!("reloaded the configuration");
+        Some(next.settings)
+    }
+}

@@ -1,0 +1,105 @@
+//! Keeps the shipped file, the manual's tables and the man page equal to the tables in the code.
+//!
+//! `RDS_TEST_REWRITE=1 cargo test -p rdsd reference` brings them up to date.
+
+use std::path::Path;
+use std::{env, fs};
+
+use rds_proto::counters::{Counter, Scope};
+use rds_proto::metrics::GAUGES;
+
+use super::Config;
+use super::keys::{Change, KEYS, Key};
+
+/// Checks what `file` has between the line that ends in `begin` and the next that starts with `end`.
+fn check(file: &str, begin: &str, end: &str, expected: &str) {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(file);
+    let text = fs::read_to_string(&path).unwrap();
+    let (before, rest) = text.split_once(&format!("{begin}\n")).expect(begin);
+    let (found, after) = if end.is_empty() { (rest, "") } else { rest.split_once(end).expect(end) };
+    if env::var_os("RDS_TEST_REWRITE").is_some() {
+        fs::write(path, format!("{before}{begin}\n{expected}{end}{after}")).unwrap();
+    } else {
+        assert!(
+            found == expected,
+            "{file} is stale: RDS_TEST_REWRITE=1 cargo test -p rdsd reference"
+        );
+    }
+}
+
+fn default_of(key: &Key) -> String {
+    (key.show)(&Config::default())
+}
+
+fn applied_by(key: &Key) -> &'static str {
+    match key.change {
+        Change::Live => "reload",
+        Change::Restart => "restart",
+    }
+}
+
+#[test]
+fn the_shipped_file_lists_every_default() {
+    let (mut text, mut current) = (String::new(), "");
+    for key in KEYS {
+        let (table, name) = key.name.split_once('.').unwrap_or(("", key.name));
+        if std::mem::replace(&mut current, table) != table {
+            text += &format!("\n[{table}]\n");
+        }
+        let (help, accepts, when) = (key.help, (key.accepts)(), applied_by(key));
+        text += &format!("\n# {help}\n# Takes {accepts}. A {when} applies it.\n");
+        text += &format!("#{name} = {}\n", default_of(key));
+    }
+    check("packaging/rdsd.toml", "version = 1", "", &text);
+    let uncommented = text.replace("\n# ", "\n## ").replace("\n#", "\n");
+    assert_eq!(super::tests::parse(uncommented), Ok(Config::default()));
+}
+
+#[test]
+fn the_manual_lists_every_key() {
+    let rows = KEYS.iter().map(|key| {
+        let (default, accepts, when) = (default_of(key), (key.accepts)(), applied_by(key));
+        format!("| `{}` | `{default}` | {accepts} | {when} | {} |\n", key.name, key.help)
+    });
+    let head = "| Key | Default | Takes | Applied by | Meaning |\n|---|---|---|---|---|\n";
+    let table = head.to_owned() + &rows.collect::<String>();
+    check("docs/configuration.md", "<!-- keys -->", "<!-- end -->", &table);
+}
+
+#[test]
+fn the_man_page_lists_every_key() {
+    let entries = KEYS.iter().map(|key| {
+        let (default, accepts, when) = (default_of(key), (key.accepts)(), applied_by(key));
+        let (name, help) = (key.name, key.help);
+        format!(".TP\n\\fB{name}\\fR = {default}\n{help}\nTakes {accepts}. A {when} applies it.\n")
+    });
+    check("packaging/man/rdsd.toml.5", ".SH KEYS", ".SH ", &entries.collect::<String>());
+}
+
+#[test]
+fn the_manual_lists_every_counter_and_gauge() {
+    let counters = Counter::ALL.iter().map(|counter| {
+        let scope = match counter.scope() {
+            Scope::Daemon => "daemon",
+            Scope::Session => "session",
+            Scope::Socket => "socket",
+        };
+        format!("| `{}` | {scope} | {} |\n", counter.name(), counter.help())
+    });
+    let head = "| Counter | Kept for each | Counts |\n|---|---|---|\n".to_owned();
+    check(
+        "docs/operating.md",
+        "<!-- counters -->",
+        "<!-- end -->",
+        &(head + &counters.collect::<String>()),
+    );
+
+    let gauges = GAUGES.iter().map(|gauge| format!("| `rdsd_{}` | {} |\n", gauge.name, gauge.help));
+    let head = "| Gauge | Meaning |\n|---|---|\n".to_owned();
+    check(
+        "docs/operating.md",
+        "<!-- gauges -->",
+        "<!-- end -->",
+        &(head + &gauges.collect::<String>()),
+    );
+}

@@ -1,0 +1,348 @@
+//! The kinds of value that a key takes: how each is read, bounded and printed.
+
+use std::fmt::Display;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use rds_proto::units::{exact_duration, exact_size, parse_duration, parse_size};
+
+use crate::settings::Selector;
+
+/// What the file gives a key. Numbers and truth values have become text, so quotes never matter.
+#[derive(Debug)]
+pub enum Given {
+    One(String),
+    Many(Vec<String>),
+}
+
+/// Why a value is wrong.
+#[derive(Debug)]
+pub struct Complaint {
+    /// Which item of a list is at fault.
+    pub item: usize,
+    pub cause: String,
+}
+
+/// A kind of value.
+pub trait Kind {
+    type Value;
+    fn read(&self, given: &Given) -> Result<Self::Value, Complaint>;
+    /// The value as TOML.
+    fn show(&self, value: &Self::Value) -> String;
+    /// What is accepted, for the manual.
+    #[cfg(test)]
+    fn accepts(&self) -> String;
+}
+
+/// A kind that is written as one word.
+pub trait Scalar {
+    type Value;
+    /// The error completes the sentence `"TEXT" is …`.
+    fn parse(&self, text: &str) -> Result<Self::Value, String>;
+    fn print(&self, value: &Self::Value) -> String;
+    fn range(&self) -> String;
+
+    fn parse_item(&self, item: usize, text: &str) -> Result<Self::Value, Complaint> {
+        self.parse(text.trim())
+            .map_err(|why| Complaint { item, cause: format!("{text:?} is {why}") })
+    }
+
+    fn within<T: PartialOrd>(&self, value: T, least: T, most: T) -> Result<T, String> {
+        if least <= value && value <= most {
+            return Ok(value);
+        }
+        Err(format!("out of range; it must be {}", self.range()))
+    }
+}
+
+impl<S: Scalar> Kind for S {
+    type Value = S::Value;
+
+    fn read(&self, given: &Given) -> Result<S::Value, Complaint> {
+        match given {
+            Given::One(text) => self.parse_item(0, text),
+            Given::Many(_) => {
+                Err(Complaint { item: 0, cause: format!("takes {}, not a list", self.range()) })
+            }
+        }
+    }
+
+    fn show(&self, value: &S::Value) -> String {
+        self.print(value)
+    }
+
+    #[cfg(test)]
+    fn accepts(&self) -> String {
+        self.range()
+    }
+}
+
+fn quoted(value: impl Display) -> String {
+    serde_json::Value::from(value.to_string()).to_string()
+}
+
+/// Several values: an array, or one string with commas or spaces between them.
+pub struct List<S>(pub S);
+
+impl<S: Scalar> Kind for List<S> {
+    type Value = Vec<S::Value>;
+
+    fn read(&self, given: &Given) -> Result<Self::Value, Complaint> {
+        match given {
+            Given::One(text) => {
+                let words = text.split([',', ' ']).filter(|word| !word.is_empty());
+                words.map(|word| self.0.parse_item(0, word)).collect()
+            }
+            Given::Many(items) => {
+                items.iter().enumerate().map(|(item, text)| self.0.parse_item(item, text)).collect()
+            }
+        }
+    }
+
+    fn show(&self, values: &Self::Value) -> String {
+        let items: Vec<_> = values.iter().map(|value| self.0.print(value)).collect();
+        format!("[{}]", items.join(", "))
+    }
+
+    #[cfg(test)]
+    fn accepts(&self) -> String {
+        format!("a list, each {}", self.0.range())
+    }
+}
+
+/// A whole number between two bounds.
+pub struct Count<T>(pub T, pub T);
+
+impl<T: Copy + Display + PartialOrd + TryFrom<i128>> Scalar for Count<T> {
+    type Value = T;
+
+    fn parse(&self, text: &str) -> Result<T, String> {
+        let number: i128 = text
+            .replace('_', "")
+            .parse()
+            .map_err(|_| format!("not a whole number; it must be {}", self.range()))?;
+        let value = self.within(T::try_from(number).ok(), Some(self.0), Some(self.1))?;
+        Ok(value.unwrap_or(self.0))
+    }
+
+    fn print(&self, value: &T) -> String {
+        value.to_string()
+    }
+
+    fn range(&self) -> String {
+        format!("{} to {}", self.0, self.1)
+    }
+}
+
+/// Bytes between two bounds.
+pub struct Size(pub u64, pub u64);
+
+impl Scalar for Size {
+    type Value = u64;
+
+    fn parse(&self, text: &str) -> Result<u64, String> {
+        self.within(parse_size(text).map_err(|error| error.to_string())?, self.0, self.1)
+    }
+
+    fn print(&self, &bytes: &u64) -> String {
+        quoted(exact_size(bytes))
+    }
+
+    fn range(&self) -> String {
+        format!("{} to {}", exact_size(self.0), exact_size(self.1))
+    }
+}
+
+/// A duration between two bounds.
+pub struct Time(pub Duration, pub Duration);
+
+impl Scalar for Time {
+    type Value = Duration;
+
+    fn parse(&self, text: &str) -> Result<Duration, String> {
+        self.within(parse_duration(text).map_err(|error| error.to_string())?, self.0, self.1)
+    }
+
+    fn print(&self, &duration: &Duration) -> String {
+        quoted(exact_duration(duration))
+    }
+
+    fn range(&self) -> String {
+        format!("{} to {}", exact_duration(self.0), exact_duration(self.1))
+    }
+}
+
+/// True or false.
+pub struct Switch;
+
+impl Scalar for Switch {
+    type Value = bool;
+
+    fn parse(&self, text: &str) -> Result<bool, String> {
+        match text.to_lowercase().as_str() {
+            "true" | "yes" | "on" | "1" => Ok(true),
+            "false" | "no" | "off" | "0" => Ok(false),
+            _ => Err("neither true nor false".into()),
+        }
+    }
+
+    fn print(&self, value: &bool) -> String {
+        value.to_string()
+    }
+
+    fn range(&self) -> String {
+        "true or false".into()
+    }
+}
+
+/// Where a Unix socket can be bound.
+pub struct SocketPath;
+
+impl SocketPath {
+    const MAX_BYTES: usize = 107;
+
+    pub fn check(path: PathBuf) -> Result<PathBuf, String> {
+        let bytes = path.as_os_str().as_encoded_bytes();
+        if bytes.len() > Self::MAX_BYTES {
+            Err(format!("longer than the {} bytes that a socket's path may have", Self::MAX_BYTES))
+        } else if bytes.is_empty() || bytes.contains(&0) || bytes.ends_with(b"/") {
+            Err("not the path of a file".into())
+        } else {
+            Ok(path)
+        }
+    }
+}
+
+impl Scalar for SocketPath {
+    type Value = PathBuf;
+
+    fn parse(&self, text: &str) -> Result<PathBuf, String> {
+        Self::check(text.into())
+    }
+
+    fn print(&self, path: &PathBuf) -> String {
+        quoted(path.display())
+    }
+
+    fn range(&self) -> String {
+        "a path".into()
+    }
+}
+
+/// A network, or one address.
+pub struct Network;
+
+impl Scalar for Network {
+    type Value = IpNet;
+
+    fn parse(&self, text: &str) -> Result<IpNet, String> {
+        let (address, prefix) = text.split_once('/').map_or((text, None), |(a, p)| (a, Some(p)));
+        let address =
+            address.strip_prefix('[').and_then(|a| a.strip_suffix(']')).unwrap_or(address);
+        let network = address.parse::<IpAddr>().ok().and_then(|address| match prefix {
+            None => Some(address.to_canonical().into()),
+            Some(prefix) => IpNet::new(address, prefix.parse().ok()?).ok(),
+        });
+        let network = network.ok_or("not an address or a network such as 192.0.2.0/24")?;
+        if prefix.is_none() && network.addr().is_unspecified() {
+            return Err(format!("the wildcard; for every address, write {}/0", network.addr()));
+        }
+        Ok(network.trunc())
+    }
+
+    fn print(&self, network: &IpNet) -> String {
+        quoted(network)
+    }
+
+    fn range(&self) -> String {
+        "an address or a network".into()
+    }
+}
+
+/// Some of this host's addresses.
+pub struct Served;
+
+impl Served {
+    /// Linux's `IFNAMSIZ`, less the terminator.
+    const MAX_INTERFACE_BYTES: usize = 15;
+
+    /// The interface that was meant, where only the letter case is off.
+    fn interface(typed: &str) -> String {
+        let Ok(interfaces) = nix::net::if_::if_nameindex() else { return typed.into() };
+        let names = interfaces.iter().filter_map(|interface| interface.name().to_str().ok());
+        match names.filter(|name| name.eq_ignore_ascii_case(typed)).collect::<Vec<_>>()[..] {
+            [only] => only.into(),
+            _ => typed.into(),
+        }
+    }
+}
+
+impl Scalar for Served {
+    type Value = Selector;
+
+    fn parse(&self, text: &str) -> Result<Selector, String> {
+        if text.parse::<SocketAddr>().is_ok() {
+            return Err("an address with a port; RDS has a fixed TCP port, so leave it out".into());
+        }
+        if let Some((_, interface)) = text.split_once('%') {
+            return Err(format!("an address with a scope; write it without, or {interface:?}"));
+        }
+        // A mistyped address must not pass for an interface.
+        let numeric = text.starts_with(|c: char| c.is_ascii_digit()) && text.contains('.');
+        if numeric || text.contains(['/', ':']) || text.bytes().all(|b| b.is_ascii_digit()) {
+            let network = Network.parse(text)?;
+            return match network.addr() {
+                _ if text.contains('/') => Ok(Selector::Network(network)),
+                address if address.is_multicast() => Err("a multicast address".into()),
+                address => Ok(Selector::Address(address)),
+            };
+        }
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.@+".contains(c);
+        if text.len() > Self::MAX_INTERFACE_BYTES || !text.chars().all(allowed) {
+            return Err(format!("not {}", self.range()));
+        }
+        if text.eq_ignore_ascii_case("localhost") {
+            return Ok(Selector::Address(Ipv4Addr::LOCALHOST.into()));
+        }
+        Ok(Selector::Interface(Self::interface(text)))
+    }
+
+    fn print(&self, selector: &Selector) -> String {
+        match selector {
+            Selector::Address(address) => quoted(address),
+            Selector::Network(network) => quoted(network),
+            Selector::Interface(name) => quoted(name),
+        }
+    }
+
+    fn range(&self) -> String {
+        "an address, a network or an interface".into()
+    }
+}
+
+/// Where to listen, or nowhere.
+pub struct Listen;
+
+impl Scalar for Listen {
+    type Value = Option<SocketAddr>;
+
+    fn parse(&self, text: &str) -> Result<Self::Value, String> {
+        match text.to_lowercase().replace("localhost:", "127.0.0.1:").as_str() {
+            "" | "off" | "false" | "no" => Ok(None),
+            text => match text.parse::<SocketAddr>() {
+                Ok(address) if address.port() != 0 => Ok(Some(address)),
+                _ => Err("not an address and port such as 127.0.0.1:9385 or [::]:9385".into()),
+            },
+        }
+    }
+
+    fn print(&self, address: &Self::Value) -> String {
+        address.map_or(quoted("off"), quoted)
+    }
+
+    fn range(&self) -> String {
+        "an address and port, or off".into()
+    }
+}
