@@ -1,1 +1,46 @@
 //! Reliable Datagram Sockets through rdsd.
+//!
+//! A [`Socket`] is used like [`std::net::UdpSocket`], but its messages, of 0 bytes to 1 MiB, arrive
+//! once and in order. They travel over RDMA or TCP, as the daemon is set up, to programs on this
+//! host or another, which may run rdsd or Linux's own RDS.
+//!
+//! ```no_run
+//! fn main() -> std::io::Result<()> {
+//!     let server = rds::Socket::bind("127.0.0.1:4000")?;
+//!     let client = rds::Socket::bind("127.0.0.1:0")?;
+//!     client.send_to(b"hello", "127.0.0.1:4000")?;
+//!
+//!     let mut buffer = [0; 64];
+//!     let (length, sender) = server.recv_from(&mut buffer)?;
+//!     assert_eq!((&buffer[..length], sender), (&b"hello"[..], client.local_addr()?));
+//!     Ok(())
+//! }
+//! ```
+//!
+//! The library finds the daemon at [`daemon_path`]. It links no RDMA library and starts no thread.
+//! Payloads move through memory shared with the daemon, so a busy socket makes no system calls.
+
+#[doc(hidden)]
+#[forbid(unsafe_code)]
+pub mod admin;
+#[forbid(unsafe_code)]
+mod error;
+#[doc(hidden)]
+#[forbid(unsafe_code)]
+pub mod raw;
+#[forbid(unsafe_code)]
+mod socket;
+mod sys;
+
+use std::path::PathBuf;
+
+pub use error::{Error, Result};
+use rds_proto::client::{DEFAULT_SOCKET_PATH, SOCKET_PATH_VARIABLE};
+pub use rds_proto::{MAX_MESSAGE_BYTES, Transport};
+pub use socket::{Event, PortSet, ReadGuard, Received, Socket, SocketOptions, WriteGuard};
+
+/// Where the daemon is expected: `$RDSD_SOCKET`, or else `/run/rdsd/rdsd.sock`.
+pub fn daemon_path() -> PathBuf {
+    let named = std::env::var_os(SOCKET_PATH_VARIABLE).filter(|path| !path.is_empty());
+    named.map_or_else(|| DEFAULT_SOCKET_PATH.into(), PathBuf::from)
+}

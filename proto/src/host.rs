@@ -17,6 +17,7 @@ pub struct Host {
 
 impl Host {
     /// Makes a host. `scope` is an interface index, kept only for an IPv6 link-local address.
+    #[inline]
     pub fn new(ip: IpAddr, scope: u32) -> Self {
         let ip = match ip {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
@@ -26,6 +27,7 @@ impl Host {
     }
 
     /// The address, as IPv4 where it is one.
+    #[inline]
     pub fn ip(self) -> IpAddr {
         Ipv6Addr::from(self.octets).to_canonical()
     }
@@ -36,6 +38,7 @@ impl Host {
     }
 
     /// Whether this is an IPv6 link-local address.
+    #[inline]
     pub fn is_link_local(self) -> bool {
         Ipv6Addr::from(self.octets).is_unicast_link_local()
     }
@@ -49,6 +52,7 @@ impl Host {
     }
 
     /// This host with a port.
+    #[inline]
     pub fn with_port(self, port: u16) -> SocketAddr {
         match self.ip() {
             IpAddr::V4(ip) => SocketAddr::new(ip.into(), port),
@@ -78,6 +82,7 @@ impl From<IpAddr> for Host {
 }
 
 impl From<SocketAddr> for Host {
+    #[inline]
     fn from(address: SocketAddr) -> Self {
         match address {
             SocketAddr::V4(address) => Self::new((*address.ip()).into(), 0),
@@ -115,6 +120,7 @@ pub enum Transport {
 
 impl Transport {
     /// The inverse of `transport as u8`.
+    #[inline]
     pub fn from_code(code: u8) -> Option<Self> {
         [Self::Rdma, Self::Tcp, Self::Local].into_iter().find(|known| *known as u8 == code)
     }

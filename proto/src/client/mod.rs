@@ -30,6 +30,10 @@ pub const DEFAULT_SOCKET_PATH: &str = "/run/rdsd/rdsd.sock";
 /// The environment variable that names the daemon's socket.
 pub const SOCKET_PATH_VARIABLE: &str = "RDSD_SOCKET";
 
+/// How the abstract name of a socket's descriptor starts. By it the library knows one that it
+/// inherited.
+pub const CLIENT_NAME_PREFIX: &[u8] = b"\0rdsd-client:";
+
 /// The length of the packet that wakes the daemon.
 pub const BELL_BYTES: usize = 1;
 /// The length of the packet that clears `POLLOUT` while it lies unread. It also wakes the daemon.

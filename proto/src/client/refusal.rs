@@ -13,6 +13,7 @@ macro_rules! refusals {
             pub fn errno(self) -> i32 { match self { $(Self::$variant => libc::$errno,)* } }
 
             /// The inverse of [`Refusal::encode`].
+            #[inline]
             pub fn decode(code: u16) -> Result<(), Self> {
                 match code { 0 => Ok(()), $($code => Err(Self::$variant),)* _ => Err(Self::Unknown) }
             }

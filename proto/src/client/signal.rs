@@ -77,9 +77,10 @@ impl ReceiveTail {
         self.position_and_state.fetch_update(AcqRel, Acquire, park).is_ok()
     }
 
-    /// Reader: whether no token was sent after this one, which saves looking for more.
-    pub fn is_latest(&self, token: Token) -> bool {
-        self.token_serial.load(Acquire) == token.serial
+    /// Reader: the serial of the last token sent or about to be, which saves looking for more.
+    #[inline]
+    pub fn latest_serial(&self) -> u64 {
+        self.token_serial.load(Acquire)
     }
 
     /// Daemon: publishes `tail`, and calls `send` if a token is due.

@@ -1,0 +1,138 @@
+//! The error of every call: the kernel's errno, with the cause and the cure in words.
+
+use std::{fmt, io};
+
+use rds_proto::client::Refusal;
+
+/// The result of a call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed: the errno that Linux's RDS would give, and a message with cause and cure.
+///
+/// It converts into [`io::Error`] with its kind and message, so `?` works in a function that
+/// returns [`io::Result`]. An `io::Error` holds either a message or an errno, so the errno is then
+/// reached by [`io::Error::downcast`].
+///
+/// ```
+/// let error = rds::Socket::options().daemon("/nowhere/rdsd.sock").bind("127.0.0.1:0").unwrap_err();
+/// assert_eq!(error.errno(), libc::EAFNOSUPPORT);
+/// assert!(error.to_string().starts_with("no rdsd is listening at /nowhere/rdsd.sock"));
+///
+/// let error = std::io::Error::from(error);
+/// assert_eq!(error.downcast::<rds::Error>().unwrap().errno(), libc::EAFNOSUPPORT);
+/// ```
+#[derive(Clone)]
+pub struct Error {
+    errno: i32,
+    cause: Cause,
+}
+
+/// Only `Worded` allocates, and sending and receiving never use it.
+#[derive(Clone)]
+enum Cause {
+    Fixed(&'static str),
+    Worded(Box<str>),
+    Refused(Refusal),
+    Closed(Refusal),
+    SystemCall(&'static str),
+}
+
+macro_rules! fixed_errors {
+    ($($name:ident $errno:ident $text:literal,)*) => {
+        impl Error {
+            $(pub(crate) const $name: Self = Self { errno: libc::$errno, cause: Cause::Fixed($text) };)*
+        }
+    };
+}
+
+fixed_errors! {
+    NO_MESSAGE EAGAIN "no message is waiting; try again when the socket is readable",
+    SEND_BUFFER_FULL EAGAIN "the send buffer is full of unacknowledged messages; try again when the socket is writable",
+    NOT_FLUSHED EAGAIN "some messages are not acknowledged yet; try again later",
+    CONGESTED ENOBUFS "the destination port is congested because its reader is behind; try again when the socket is readable",
+    READ_TIMED_OUT ETIMEDOUT "no message came within the read time-out",
+    WRITE_TIMED_OUT ETIMEDOUT "the write time-out passed with messages unacknowledged; `rdsctl status` shows which peer is behind",
+    CONGESTION_TIMED_OUT ETIMEDOUT "the write time-out passed with the destination port congested; its reader is behind",
+    DAEMON_TIMED_OUT ETIMEDOUT "rdsd did not answer within the write time-out; check that it is running",
+    INTERRUPTED EINTR "a signal interrupted the call before it did anything; try again",
+    OVER_LIMIT EMSGSIZE "the message is longer than 1 MiB, which is RDS's limit; split it",
+    OVER_SEND_BUFFER EMSGSIZE "the message is longer than the send buffer; raise the buffer's size",
+    NOT_CONNECTED ENOTCONN "the socket has no default destination; connect it, or name one",
+    OTHER_LINK EINVAL "the destination is link-local on another interface than the socket's address; use the socket's scope",
+    TOS_FIXED EINVAL "the type of service cannot change once the socket has sent; set it first",
+    ZERO_TIMEOUT EINVAL "a time-out cannot be zero; use None to wait for ever, or non-blocking mode",
+    NO_ADDRESS EINVAL "the name has no address that this socket can use",
+    LOCK_HELD EDEADLK "this thread is already inside such a call on this socket; finish the in-place message first",
+    LOCK_LOST ENOTRECOVERABLE "a thread ended without finishing an in-place message; open a new socket",
+    HUNG_UP ECONNRESET "rdsd has stopped and this socket is gone with it; start rdsd and open a new socket",
+    DAMAGED EPROTO "the memory that the socket shares with rdsd was overwritten; open a new socket",
+}
+
+impl Error {
+    pub(crate) fn worded(errno: i32, text: String) -> Self {
+        Self { errno, cause: Cause::Worded(text.into()) }
+    }
+
+    pub(crate) fn refused(refusal: Refusal) -> Self {
+        Self { errno: refusal.errno(), cause: Cause::Refused(refusal) }
+    }
+
+    /// A hang-up for which the daemon gave a reason.
+    pub(crate) fn closed(reason: Refusal) -> Self {
+        Self { errno: Self::HUNG_UP.errno, cause: Cause::Closed(reason) }
+    }
+
+    pub(crate) fn system_call(name: &'static str, errno: i32) -> Self {
+        Self { errno, cause: Cause::SystemCall(name) }
+    }
+
+    /// The errno, such as `libc::ENOBUFS`.
+    pub fn errno(&self) -> i32 {
+        self.errno
+    }
+
+    /// The errno, in the form of [`io::Error::raw_os_error`]. It is never `None`.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        Some(self.errno)
+    }
+
+    /// The errno's kind, such as [`io::ErrorKind::WouldBlock`].
+    pub fn kind(&self) -> io::ErrorKind {
+        io::Error::from_raw_os_error(self.errno).kind()
+    }
+
+    /// Whether a non-blocking send was refused because its destination port is congested. Limits
+    /// give `ENOBUFS` as well, but this passes as soon as that port's reader catches up.
+    pub fn is_congestion(&self) -> bool {
+        self.errno == libc::ENOBUFS && matches!(self.cause, Cause::Fixed(_))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.cause {
+            Cause::Fixed(text) => f.write_str(text),
+            Cause::Worded(text) => f.write_str(text),
+            Cause::Refused(refusal) | Cause::Closed(refusal) => refusal.fmt(f),
+            Cause::SystemCall(name) => {
+                write!(f, "{name} failed: {}", io::Error::from_raw_os_error(self.errno))
+            }
+        }
+    }
+}
+
+/// `unwrap` and a failing `main` print this form, so it has the message too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let message = self.to_string();
+        f.debug_struct("Error").field("errno", &self.errno).field("message", &message).finish()
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.kind(), error)
+    }
+}

@@ -1,0 +1,180 @@
+//! The core that [`Socket`](crate::Socket), the C library and the preload library share. It is not
+//! a stable interface.
+//!
+//! A socket is a descriptor and an [`Endpoint`], its mapping. Duplicates of a descriptor share one
+//! endpoint, so each call brings its own descriptor in a [`Handle`]. All state is in the mapping,
+//! where forked processes share it. Sending and receiving allocate nothing and take no lock that is
+//! private to a process.
+
+mod attach;
+mod control;
+mod options;
+mod readiness;
+mod receive;
+mod routes;
+mod send;
+mod wait;
+
+use std::ops::Deref;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+pub(crate) use attach::open;
+pub use attach::{attach, is_rds_descriptor, reattach};
+pub use rds_proto::Host;
+pub use rds_proto::client::Binding;
+use rds_proto::client::{Board, Header, Mapping};
+pub use receive::{Arrival, Envelope, Loan, ReceiveFlags};
+pub use send::Reservation;
+
+use crate::sys::{Lock, Locked, SharedMemory};
+use crate::{Error, Result};
+
+/// A host and a port.
+pub type Address = (Host, u16);
+
+/// Whether a call may block.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// As the descriptor's `O_NONBLOCK` says, which is read only when it matters.
+    #[default]
+    Descriptor,
+    /// The same, but with this time-out in place of the socket's.
+    DescriptorFor(Duration),
+    /// It may not, as with `MSG_DONTWAIT`.
+    DontWait,
+    /// It may, until the socket's time-out.
+    Wait,
+}
+
+/// The library's bits of [`Options::flags`](rds_proto::client::Options::flags).
+mod flag {
+    /// Somebody may poll the descriptor, so its readiness must be kept true.
+    pub const WATCHED: u32 = 1 << 16;
+    pub const CONGESTION_MONITOR: u32 = 1 << 17;
+    pub const HUNG_UP: u32 = 1 << 18;
+    /// A copy of `O_NONBLOCK`, true for as long as only [`Socket`](crate::Socket) has the descriptor.
+    pub const NONBLOCKING: u32 = 1 << 19;
+}
+
+/// Indices into [`Header::library`]. Two versions of the library may share a socket across `exec`,
+/// so these never change.
+#[derive(Clone, Copy)]
+enum Word {
+    ReadTimeoutNanos = 0,
+    WriteTimeoutNanos = 1,
+    Tos = 2,
+    RequestedTransport = 3,
+    /// Odd while `connect` is writing the peer.
+    PeerSerial = 4,
+    /// When a sender last looked for a hang-up.
+    ProbedAtMillis = 5,
+    /// Which destination the next nudge is about.
+    RefusedDestination = 6,
+    /// The serial of the last token taken off the connection.
+    DiscardedToken = 16,
+}
+
+const FIRST_SPARE_WORD: usize = 32;
+
+/// One of the two rings.
+#[derive(Clone, Copy)]
+enum Side {
+    Send = 0,
+    Receive = 1,
+}
+
+/// A socket's mapping, and the board of its daemon.
+#[derive(Debug)]
+pub struct Endpoint {
+    memory: SharedMemory,
+    board: Arc<SharedMemory>,
+}
+
+impl Endpoint {
+    /// Joins the mapping to one of the socket's descriptors.
+    #[inline]
+    pub fn on<'a>(&'a self, fd: BorrowedFd<'a>) -> Handle<'a> {
+        Handle { endpoint: self, fd }
+    }
+
+    /// Words that start as zero and that forks share, for options that only the C layer has.
+    pub fn spare_words(&self) -> &[AtomicU64] {
+        &self.header().library[FIRST_SPARE_WORD..]
+    }
+
+    #[inline]
+    fn mapping(&self) -> Mapping<'_> {
+        Mapping::new(self.memory.span())
+    }
+
+    #[inline]
+    fn header(&self) -> &Header {
+        self.memory.span().overlay(0)
+    }
+
+    #[inline]
+    fn board(&self) -> &Board {
+        self.board.span().overlay(0)
+    }
+
+    #[inline]
+    fn word(&self, word: Word) -> &AtomicU64 {
+        &self.header().library[word as usize]
+    }
+
+    #[inline]
+    fn has(&self, flag: u32) -> bool {
+        self.header().options.flags.load(Relaxed) & flag != 0
+    }
+
+    fn set(&self, flag: u32, on: bool) {
+        let flags = &self.header().options.flags;
+        if self.has(flag) != on {
+            if on {
+                flags.fetch_or(flag, Relaxed)
+            } else {
+                flags.fetch_and(!flag, Relaxed)
+            };
+        }
+    }
+
+    #[inline]
+    fn lock_of(&self, side: Side) -> Lock<'_> {
+        Lock(match side {
+            Side::Send => &self.header().send_lock,
+            Side::Receive => &self.header().receive_lock,
+        })
+    }
+
+    #[inline]
+    fn lock(&self, side: Side) -> Result<Locked<'_>> {
+        self.lock_of(side).take(|| self.memory.has_leaked(side as usize))
+    }
+
+    /// Records that the daemon has hung up, and gives the error for it.
+    #[cold]
+    fn hung_up(&self) -> Error {
+        self.set(flag::HUNG_UP, true);
+        self.header().identity.closure().err().map_or(Error::HUNG_UP, Error::closed)
+    }
+}
+
+/// An [`Endpoint`] with one of its descriptors.
+#[derive(Clone, Copy, Debug)]
+pub struct Handle<'a> {
+    endpoint: &'a Endpoint,
+    fd: BorrowedFd<'a>,
+}
+
+impl Deref for Handle<'_> {
+    type Target = Endpoint;
+
+    #[inline]
+    fn deref(&self) -> &Endpoint {
+        self.endpoint
+    }
+}

@@ -1,0 +1,346 @@
+//! Receiving: messages, congestion notices, and the wait for them.
+
+use std::io::IoSliceMut;
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+use std::time::{Duration, SystemTime};
+
+use rds_proto::client::{Entry, Kind, Readiness};
+
+use super::readiness::Queued;
+use super::wait::{MOMENT, Waiter};
+use super::{Address, Endpoint, Handle, Host, Mode, Side, flag};
+use crate::sys::{Lent, Locked};
+use crate::{Error, Result};
+
+/// How to receive.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReceiveFlags {
+    /// Whether the call may block.
+    pub mode: Mode,
+    /// Leave the message queued.
+    pub peek: bool,
+    /// Give a congestion notice, if the monitor is on and has one, before any message.
+    pub notices: bool,
+}
+
+/// All about a message but its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// The whole payload's length, however much of it was copied.
+    pub length: usize,
+    /// The sender.
+    pub source: Address,
+    /// The time of arrival in Unix microseconds, or 0 if timestamps were off then.
+    pub arrived_micros: u64,
+}
+
+impl Envelope {
+    /// The sender.
+    #[inline]
+    pub fn source_address(&self) -> SocketAddr {
+        self.source.0.with_port(self.source.1)
+    }
+
+    /// The time of arrival, if timestamps were on then.
+    #[inline]
+    pub fn arrived(&self) -> Option<SystemTime> {
+        (self.arrived_micros != 0)
+            .then(|| SystemTime::UNIX_EPOCH + Duration::from_micros(self.arrived_micros))
+    }
+}
+
+/// What a receive gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrival {
+    /// A message, of which as much was copied as there was room for.
+    Message(Envelope),
+    /// The classes of ports (the port modulo 64) that are no longer congested.
+    Notice(u64),
+}
+
+/// The receive ring, locked.
+#[derive(Debug)]
+struct Reader<'a> {
+    handle: Handle<'a>,
+    read: u64,
+    /// Payload bytes passed since the last commit.
+    passed_bytes: u64,
+    locked: Locked<'a>,
+}
+
+enum Found<'a> {
+    Message(Reader<'a>, Entry<'a>),
+    Notice(u64),
+}
+
+impl<'a> Reader<'a> {
+    #[inline(always)]
+    fn new(handle: Handle<'a>, locked: Locked<'a>) -> Self {
+        let read = handle.header().receiving.read.load(Relaxed);
+        Self { handle, read, passed_bytes: 0, locked }
+    }
+
+    /// The next record, of any kind.
+    #[inline(always)]
+    fn next_record(&self) -> Result<Option<Entry<'a>>> {
+        let mapping = self.handle.endpoint.mapping();
+        let (tail, readiness) = mapping.header.delivered.tail.load();
+        if tail.position == self.read
+            || readiness == Readiness::Signalling && !self.token_has_landed()?
+        {
+            return Ok(None);
+        }
+        let entry = tail.check(self.read).and_then(|()| mapping.receive_ring.peek(self.read, tail));
+        entry.map_err(|_| Error::DAMAGED)
+    }
+
+    #[cold]
+    fn token_has_landed(&self) -> Result<bool> {
+        Ok(self.handle.discard_tokens(&self.locked, self.read)? != Queued::Nothing)
+    }
+
+    /// The next message, past any nudges.
+    #[inline(always)]
+    fn next_message(&mut self) -> Result<Option<Entry<'a>>> {
+        loop {
+            match self.next_record()? {
+                Some(entry) if entry.record.kind != Kind::Message => self.pass_nudge(&entry),
+                found => return Ok(found),
+            }
+        }
+    }
+
+    #[cold]
+    fn pass_nudge(&mut self, nudge: &Entry<'a>) {
+        if !self.handle.congestion_monitor() {
+            self.handle.header().interest.take_notice();
+        }
+        self.pass(nudge);
+        self.commit();
+    }
+
+    #[inline(always)]
+    fn pass(&mut self, entry: &Entry<'a>) {
+        self.read = entry.next;
+        self.passed_bytes += u64::from(entry.record.length);
+    }
+
+    /// Gives what was passed back to the daemon, and returns the payload bytes ever read.
+    #[inline(always)]
+    fn commit(&mut self) -> u64 {
+        let receiving = &self.handle.header().receiving;
+        let committed = receiving.read.load(Relaxed);
+        let before = receiving.read_bytes.at(committed);
+        let after = before + std::mem::take(&mut self.passed_bytes);
+        if self.read != committed {
+            receiving.read_bytes.prepare(before, after, self.read);
+            receiving.read.store(self.read, Release);
+        }
+        after
+    }
+
+    /// Commits, keeps `POLLIN` true, and calls the daemon if it waits for this much to be read.
+    ///
+    /// The message is already the caller's, so a failure here is left for the next call to meet.
+    #[inline(always)]
+    fn finish(&mut self) {
+        let read_bytes = self.commit();
+        let (handle, delivered) = (self.handle, &self.handle.endpoint.header().delivered);
+        fence(SeqCst);
+        if handle.has(flag::WATCHED) {
+            let _ = if delivered.tail.load().0.position == self.read {
+                handle.park_if_empty(&self.locked).map(drop)
+            } else {
+                handle.thin_tokens(&self.locked)
+            };
+        }
+        if self.read >= delivered.call_at_position.load(Relaxed)
+            || read_bytes >= delivered.call_at_bytes.load(Relaxed)
+        {
+            let _ = handle.ring_doorbell();
+        }
+    }
+}
+
+/// A message in the receive ring. It holds the receive lock, and dropping it consumes the message.
+#[derive(Debug)]
+pub struct Loan<'a> {
+    lent: Lent<'a>,
+    envelope: Envelope,
+    reader: Reader<'a>,
+}
+
+impl Loan<'_> {
+    /// The payload.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.lent.bytes()
+    }
+
+    /// The rest of the message.
+    #[inline]
+    pub fn envelope(&self) -> &Envelope {
+        &self.envelope
+    }
+}
+
+impl Drop for Loan<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.reader.finish();
+    }
+}
+
+impl Endpoint {
+    #[inline(always)]
+    fn envelope(&self, Entry { record, .. }: &Entry<'_>) -> Envelope {
+        let mut host = record.host;
+        if host.is_link_local() {
+            host = Host::new(host.ip(), self.binding().map_or(0, |binding| binding.host.scope()));
+        }
+        let (length, arrived_micros) = (record.length as usize, record.arrived_micros);
+        Envelope { length, source: (host, record.port), arrived_micros }
+    }
+}
+
+impl<'a> Handle<'a> {
+    /// Receives one message into `parts`. What does not fit is dropped, unless peeking.
+    #[inline]
+    pub fn receive(self, parts: &mut [IoSliceMut<'_>], flags: ReceiveFlags) -> Result<Arrival> {
+        let (mut reader, entry) = match self.find(flags)? {
+            Found::Message(reader, entry) => (reader, entry),
+            Found::Notice(classes) => return Ok(Arrival::Notice(classes)),
+        };
+        let mut rest = entry.payload.view();
+        for part in parts {
+            let length = part.len().min(rest.len());
+            rest.slice(0, length).copy_to(&mut part[..length]);
+            rest = rest.slice(length, rest.len() - length);
+        }
+        if !flags.peek {
+            reader.pass(&entry);
+        }
+        reader.finish();
+        Ok(Arrival::Message(self.envelope(&entry)))
+    }
+
+    /// Waits for one message, and takes as many more as are there, one to a buffer. Calls `report`
+    /// with each one's index, envelope and bytes copied, and returns how many there were.
+    #[inline]
+    pub fn receive_batch(
+        self,
+        buffers: &mut [impl AsMut<[u8]>],
+        mode: Mode,
+        mut report: impl FnMut(usize, Envelope, usize),
+    ) -> Result<usize> {
+        if buffers.is_empty() {
+            return Ok(0);
+        }
+        let (mut reader, mut entry) = self.find_message(mode)?;
+        let mut count = 0;
+        loop {
+            let buffer = buffers[count].as_mut();
+            let copied = buffer.len().min(entry.payload.len());
+            entry.payload.view().slice(0, copied).copy_to(&mut buffer[..copied]);
+            report(count, self.envelope(&entry), copied);
+            reader.pass(&entry);
+            count += 1;
+            match (count < buffers.len()).then(|| reader.next_record()) {
+                Some(Ok(Some(next))) if next.record.kind == Kind::Message => entry = next,
+                _ => break,
+            }
+        }
+        reader.finish();
+        Ok(count)
+    }
+
+    /// Waits as [`Handle::receive`] does, and gives the message in place.
+    #[inline]
+    pub fn borrow(self, mode: Mode) -> Result<Loan<'a>> {
+        let (mut reader, entry) = self.find_message(mode)?;
+        let lent = self.endpoint.memory.lend(Side::Receive as usize, entry.payload, &reader.locked);
+        reader.pass(&entry);
+        Ok(Loan { lent, envelope: self.envelope(&entry), reader })
+    }
+
+    /// Drops the nudges at the head of the ring.
+    pub(super) fn forget_nudges(self) {
+        if let Some(locked) = self.lock_receiving_within(Duration::ZERO) {
+            let mut reader = Reader::new(self, locked);
+            if reader.next_message().is_ok() {
+                reader.finish();
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn find_message(self, mode: Mode) -> Result<(Reader<'a>, Entry<'a>)> {
+        match self.find(ReceiveFlags { mode, peek: false, notices: false })? {
+            Found::Message(reader, entry) => Ok((reader, entry)),
+            Found::Notice(_) => unreachable!("no notice was asked for"),
+        }
+    }
+
+    #[inline(always)]
+    fn find(self, flags: ReceiveFlags) -> Result<Found<'a>> {
+        match self.look(flags.notices)? {
+            Some(found) => Ok(found),
+            None => self.find_slowly(flags),
+        }
+    }
+
+    #[inline(always)]
+    fn look(self, notices: bool) -> Result<Option<Found<'a>>> {
+        let mut reader = Reader::new(self, self.endpoint.lock(Side::Receive)?);
+        // Nudges go first: the daemon sets a notice before its nudge, so none is left unannounced.
+        let message = reader.next_message()?;
+        let interest = &self.header().interest;
+        if notices && self.congestion_monitor() && interest.notice() != 0 {
+            let classes = interest.take_notice();
+            reader.finish();
+            return Ok(Some(Found::Notice(classes)));
+        }
+        if message.is_none() {
+            reader.finish();
+        }
+        Ok(message.map(|entry| Found::Message(reader, entry)))
+    }
+
+    #[cold]
+    fn find_slowly(self, flags: ReceiveFlags) -> Result<Found<'a>> {
+        let header = self.endpoint.header();
+        let mut waiter = Waiter::new(self, &header.signals.readable, flags.mode);
+        let blocks = waiter.may_block()?;
+        loop {
+            if blocks {
+                if !waiter.pause(self.read_timeout())? {
+                    return Err(Error::READ_TIMED_OUT);
+                }
+            } else if !(self.has_backlog() && waiter.pause(Some(MOMENT))?) && self.gives_up()? {
+                return Err(Error::NO_MESSAGE);
+            }
+            if let Some(found) = self.look(flags.notices)? {
+                return Ok(found);
+            }
+        }
+    }
+
+    /// Whether the daemon holds messages that did not fit in the ring.
+    fn has_backlog(self) -> bool {
+        self.header().delivered.call_at_position.load(Relaxed) != u64::MAX
+    }
+
+    /// Leaves the descriptor such that the next message raises `POLLIN`, or returns false if one has
+    /// come meanwhile.
+    fn gives_up(self) -> Result<bool> {
+        // The hang-up is looked for first, so that it hides nothing that was delivered before it.
+        let connection = self.check_connection();
+        let reader = Reader::new(self, self.endpoint.lock(Side::Receive)?);
+        if !self.park_if_empty(&reader.locked)? && reader.next_record()?.is_some() {
+            return Ok(false);
+        }
+        connection.map(|()| true)
+    }
+}

@@ -1,0 +1,359 @@
+//! Sending: admission to the send ring, and the wait for it.
+
+use std::io::IoSlice;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use rds_proto::MAX_MESSAGE_BYTES;
+use rds_proto::client::{Placed, Record, Refusal, Tail, Verdict, port_class};
+
+use super::routes::fingerprint;
+use super::wait::{MOMENT, Waiter};
+use super::{Address, Endpoint, Handle, Host, Mode, Side, Word, flag};
+use crate::sys::{Lent, Locked};
+use crate::{Error, Result};
+
+/// [`Word::RefusedDestination`] when sends to more than one were refused.
+const SEVERAL_DESTINATIONS: u64 = 0;
+
+/// Why a message cannot go into the ring just now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Obstacle {
+    Congestion,
+    FullBuffer,
+    /// The daemon's next turn clears this.
+    FullRing,
+}
+
+/// The send ring, locked. Nothing placed through it counts until [`Writer::commit`].
+#[derive(Debug)]
+struct Writer<'a> {
+    handle: Handle<'a>,
+    tail: Tail,
+    committed_bytes: u64,
+    sent_bytes: u64,
+    gate_open: bool,
+    locked: Locked<'a>,
+}
+
+impl<'a> Writer<'a> {
+    #[inline(always)]
+    fn new(handle: Handle<'a>) -> Result<Self> {
+        let locked = handle.endpoint.lock(Side::Send)?;
+        let sending = &handle.header().sending;
+        let gate_open = sending.gate.enter();
+        let tail = sending.tail.load();
+        let sent_bytes = sending.sent_bytes.at(tail.position);
+        Ok(Self { handle, tail, committed_bytes: sent_bytes, sent_bytes, gate_open, locked })
+    }
+
+    #[inline(always)]
+    fn place(&self, record: &Record) -> std::result::Result<Placed<'a>, Obstacle> {
+        let endpoint = self.handle.endpoint;
+        let drained = &endpoint.header().drained;
+        // The credit is read first: the daemon marks a port before it credits what congested it.
+        let has_room = self.has_room();
+        if endpoint.is_congested((record.host, record.port)) {
+            return Err(Obstacle::Congestion);
+        }
+        if !has_room {
+            return Err(Obstacle::FullBuffer);
+        }
+        let read = drained.read.load(Acquire);
+        // The daemon closes a socket whose cursors are nonsense, which ends the wait.
+        if !self.gate_open || self.tail.check(read).is_err() {
+            return Err(Obstacle::FullRing);
+        }
+        endpoint.mapping().send_ring.place(self.tail, read, record).ok_or(Obstacle::FullRing)
+    }
+
+    #[inline(always)]
+    fn has_room(&self) -> bool {
+        let credited_bytes = self.handle.header().drained.credited_bytes.load(Acquire);
+        self.sent_bytes.saturating_sub(credited_bytes) < self.handle.send_buffer_bytes() as u64
+    }
+
+    #[inline(always)]
+    fn add(&mut self, placed: &Placed<'a>) {
+        self.tail = placed.tail;
+        self.sent_bytes += placed.payload.len() as u64;
+    }
+
+    #[inline(always)]
+    fn commit(self) -> Result<()> {
+        let handle = self.handle;
+        let sending = &handle.header().sending;
+        sending.sent_bytes.prepare(self.committed_bytes, self.sent_bytes, self.tail.position);
+        sending.tail.publish(self.tail);
+        drop(self);
+        handle.ring_doorbell()?;
+        if handle.has(flag::WATCHED) { handle.plug_if_full() } else { Ok(()) }
+    }
+}
+
+impl Drop for Writer<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.handle.header().sending.gate.leave();
+    }
+}
+
+/// Room for one message in the send ring. It holds the send lock, and dropping it sends nothing.
+#[derive(Debug)]
+pub struct Reservation<'a> {
+    lent: Lent<'a>,
+    record: Record,
+    placed: Placed<'a>,
+    writer: Writer<'a>,
+}
+
+impl Reservation<'_> {
+    /// The payload.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.lent.bytes()[..self.record.length as usize]
+    }
+
+    /// The payload, to be filled. It starts with whatever this socket sent there before.
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.lent.bytes_mut()[..self.record.length as usize]
+    }
+
+    /// Shortens the message. A greater length changes nothing.
+    #[inline]
+    pub fn truncate(&mut self, length: usize) {
+        self.record.length = length.min(self.record.length as usize) as u32;
+    }
+
+    /// Sends the message, and returns its length.
+    #[inline]
+    pub fn commit(self) -> Result<usize> {
+        let Self { lent, record, placed, mut writer } = self;
+        drop(lent);
+        writer.add(&writer.handle.endpoint.mapping().send_ring.shorten(&placed, &record));
+        writer.commit().map(|()| record.length as usize)
+    }
+}
+
+impl Endpoint {
+    /// Whether a send to `address` would be held back by congestion.
+    #[inline]
+    pub fn is_congested(&self, (host, port): Address) -> bool {
+        self.board().check(host, port) != Verdict::Clear
+    }
+
+    /// The payload bytes that are sent and neither acknowledged nor cancelled.
+    #[inline]
+    pub fn unacknowledged_bytes(&self) -> u64 {
+        let header = self.header();
+        let credited_bytes = header.drained.credited_bytes.load(Acquire);
+        self.header().sending.sent_bytes.at(self.send_position()).saturating_sub(credited_bytes)
+    }
+
+    /// A mark for all that has been sent so far.
+    #[inline]
+    pub fn send_position(&self) -> u64 {
+        self.header().sending.tail.load().position
+    }
+
+    /// Whether all that was sent before a [`Endpoint::send_position`] is acknowledged or cancelled.
+    pub fn is_settled(&self, position: u64) -> bool {
+        self.header().drained.settled.load(Acquire) >= position
+    }
+}
+
+impl<'a> Handle<'a> {
+    /// Sends the parts as one message, to the default destination if `to` is `None`.
+    #[inline]
+    pub fn send(self, parts: &[IoSlice<'_>], to: Option<Address>, mode: Mode) -> Result<usize> {
+        let length = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
+        let record = self.prepare(length, to, mode)?;
+        let (mut writer, placed) = self.admit(&record, mode)?;
+        let mut offset = 0;
+        for part in parts {
+            placed.payload.slice(offset, part.len()).copy_from(&**part);
+            offset += part.len();
+        }
+        writer.add(&placed);
+        writer.commit().map(|()| length)
+    }
+
+    /// Sends the first message as [`Handle::send`] does, and as many of the rest as can go at once.
+    /// Returns how many went.
+    #[inline]
+    pub fn send_batch<'m>(
+        self,
+        messages: impl IntoIterator<Item = (&'m [u8], Address)>,
+        mode: Mode,
+    ) -> Result<usize> {
+        let mut messages = messages.into_iter();
+        let Some((mut payload, to)) = messages.next() else { return Ok(0) };
+        let first = self.prepare(payload.len(), Some(to), mode)?;
+        let (local, longest) =
+            (self.local_host()?, self.send_buffer_bytes().min(MAX_MESSAGE_BYTES));
+        let (mut writer, mut placed) = self.admit(&first, mode)?;
+        let mut count = 0;
+        loop {
+            placed.payload.copy_from(payload);
+            writer.add(&placed);
+            count += 1;
+            let Some((next, (host, port))) = messages.next() else { break };
+            if next.len() > longest || !self.knows_route(local, host, first.tos) {
+                break;
+            }
+            let Ok(room) = writer.place(&Record { host, port, length: next.len() as u32, ..first })
+            else {
+                break;
+            };
+            (payload, placed) = (next, room);
+        }
+        writer.commit().map(|()| count)
+    }
+
+    /// Waits as [`Handle::send`] does, and gives room to write the message in place.
+    #[inline]
+    pub fn reserve(
+        self,
+        length: usize,
+        to: Option<Address>,
+        mode: Mode,
+    ) -> Result<Reservation<'a>> {
+        let record = self.prepare(length, to, mode)?;
+        let (writer, placed) = self.admit(&record, mode)?;
+        let lent = self.endpoint.memory.lend(Side::Send as usize, placed.payload, &writer.locked);
+        Ok(Reservation { lent, record, placed, writer })
+    }
+
+    /// Waits until all that was sent before this call is acknowledged or cancelled.
+    pub fn flush(self, mode: Mode) -> Result<()> {
+        let position = self.send_position();
+        let mut waiter = Waiter::new(self, &self.endpoint.header().signals.writable, mode);
+        if !self.is_settled(position) {
+            // A sender may have been killed before it rang.
+            self.ring_doorbell()?;
+        }
+        while !self.is_settled(position) {
+            if !waiter.may_block()? {
+                self.check_connection()?;
+                return Err(Error::NOT_FLUSHED);
+            }
+            if !waiter.pause(self.write_timeout())? {
+                return Err(Error::WRITE_TIMED_OUT);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn local_host(self) -> Result<Host> {
+        match self.binding() {
+            Some(binding) => Ok(binding.host),
+            None => Err(Error::refused(Refusal::NotBound)),
+        }
+    }
+
+    /// Makes every check that waiting cannot change, and gives the message's header.
+    #[inline(always)]
+    fn prepare(self, length: usize, to: Option<Address>, mode: Mode) -> Result<Record> {
+        let Some((host, port)) = to.or_else(|| self.peer()) else {
+            return Err(Error::NOT_CONNECTED);
+        };
+        let (local, tos) = (self.local_host()?, self.tos());
+        if length > MAX_MESSAGE_BYTES {
+            return Err(Error::OVER_LIMIT);
+        }
+        if length > self.send_buffer_bytes() {
+            return Err(Error::OVER_SEND_BUFFER);
+        }
+        self.probe_connection()?;
+        self.header().identity.stall().map_err(Error::refused)?;
+        if !self.knows_route(local, host, tos) {
+            self.find_route(local, host, tos, mode)?;
+        }
+        if self.header().interest.notice() != 0 {
+            self.forget_nudge_about((host, port));
+        }
+        Ok(Record { tos, ..Record::message(host, port, length as u32) })
+    }
+
+    #[inline(always)]
+    fn admit(self, record: &Record, mode: Mode) -> Result<(Writer<'a>, Placed<'a>)> {
+        let writer = Writer::new(self)?;
+        if let Ok(placed) = writer.place(record) {
+            return Ok((writer, placed));
+        }
+        drop(writer);
+        self.admit_slowly(record, mode)
+    }
+
+    #[cold]
+    fn admit_slowly(self, record: &Record, mode: Mode) -> Result<(Writer<'a>, Placed<'a>)> {
+        let header = self.endpoint.header();
+        let mut waiter = Waiter::new(self, &header.signals.writable, mode);
+        let blocks = waiter.may_block()?;
+        loop {
+            let writer = Writer::new(self)?;
+            let obstacle = match writer.place(record) {
+                Ok(placed) => return Ok((writer, placed)),
+                Err(obstacle) => obstacle,
+            };
+            let congested = obstacle == Obstacle::Congestion;
+            let needs_daemon = !blocks || waiter.is_about_to_sleep();
+            if congested && needs_daemon && !self.await_relief(&writer.locked, record, !blocks) {
+                continue;
+            }
+            drop(writer);
+            if needs_daemon {
+                self.ring_doorbell()?;
+            }
+            header.identity.stall().map_err(Error::refused)?;
+            if blocks {
+                if waiter.pause(self.write_timeout())? {
+                    continue;
+                }
+                return Err(if congested {
+                    Error::CONGESTION_TIMED_OUT
+                } else {
+                    Error::WRITE_TIMED_OUT
+                });
+            }
+            if congested {
+                header.options.enobufs.fetch_add(1, Relaxed);
+                return Err(Error::CONGESTED);
+            }
+            if obstacle == Obstacle::FullBuffer || !waiter.pause(Some(MOMENT))? {
+                header.options.ewouldblock.fetch_add(1, Relaxed);
+                self.plug_for_certain()?;
+                return Err(Error::SEND_BUFFER_FULL);
+            }
+        }
+    }
+
+    /// Asks to be woken, and perhaps nudged, when the destination is relieved. Returns false if it
+    /// already is.
+    fn await_relief(self, _locked: &Locked<'_>, record: &Record, wants_notice: bool) -> bool {
+        let Verdict::Congested { reliefs } = self.board().check(record.host, record.port) else {
+            return false;
+        };
+        let interest = &self.header().interest;
+        if wants_notice {
+            let (refused, this) =
+                (self.word(Word::RefusedDestination), fingerprint(record.host, record.port));
+            let is_first = !interest.is_waiting() && interest.notice() == 0;
+            let is_only = is_first || refused.load(Relaxed) == this;
+            refused.store(if is_only { this } else { SEVERAL_DESTINATIONS }, Relaxed);
+        }
+        interest.register(port_class(record.port), reliefs, wants_notice);
+        true
+    }
+
+    /// A nudge has done its work once the refused destination is tried again. A send elsewhere must
+    /// leave it, since the application may not have polled yet.
+    #[cold]
+    fn forget_nudge_about(self, (host, port): Address) {
+        let refused = self.word(Word::RefusedDestination).load(Relaxed);
+        if !self.congestion_monitor() && refused == fingerprint(host, port) {
+            self.forget_nudges();
+        }
+    }
+}
