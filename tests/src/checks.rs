@@ -68,7 +68,7 @@ pub fn congest(stack: &Stack, local: IpAddr, receiver: IpAddr) -> Endpoint {
     let mut message = Vec::new();
     let mut offer = |index| {
         script.write(index, &mut message);
-        socket.send_to(&message, target).map_err(|error| error.raw_os_error())
+        socket.send_to(&message, target).map_err(|error| crate::errno(&error))
     };
 
     socket.set_nonblocking(true);

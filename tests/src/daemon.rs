@@ -2,10 +2,12 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Permissions};
+use std::io::Read;
 use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
+use std::time::Instant;
 
 use nix::sys::signal::Signal;
 use rds_proto::admin::{Request, Session, Status};
@@ -13,7 +15,7 @@ use rds_proto::client::SOCKET_PATH_VARIABLE;
 use tempfile::TempDir;
 
 use crate::process::{send_signal, wait_for_state};
-use crate::{Host, Process, Usage, admin, built, wait_for};
+use crate::{Host, Process, Stack, Usage, admin, built, wait_for};
 
 /// How a [`Daemon`] is to be started.
 #[derive(Clone, Debug, Default)]
@@ -154,6 +156,11 @@ impl Daemon {
         self.directory.path()
     }
 
+    /// For binding sockets through this daemon.
+    pub fn stack(&self) -> Stack {
+        Stack::Rdsd(self.socket_path())
+    }
+
     /// A command that runs on the daemon's host, with `RDSD_SOCKET` set.
     pub fn client(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = match &self.builder.host {
@@ -167,6 +174,23 @@ impl Daemon {
     /// `rdsctl`, pointed at this daemon.
     pub fn rdsctl(&self) -> Command {
         self.client(built("rdsctl"))
+    }
+
+    /// Starts `rds-test-client` with these arguments, through `launcher` if that is not empty, and
+    /// waits until it has bound its socket.
+    #[track_caller]
+    pub fn test_client(&self, launcher: &[&str], arguments: &str) -> Process {
+        let program = built("rds-test-client");
+        let mut words = launcher.iter().map(OsStr::new).chain([program.as_os_str()]);
+        let mut command = Command::new(words.next().expect("a program"));
+        command
+            .args(words)
+            .args(arguments.split(' '))
+            .env(SOCKET_PATH_VARIABLE, self.socket_path());
+        let mut client = Process::spawn(command.stdout(Stdio::piped()));
+        let mut line = [0; b"bound\n".len()];
+        client.0.stdout.as_mut().expect("a pipe").read_exact(&mut line).expect("the client binds");
+        client
     }
 
     /// Its status, if it answers now.
@@ -221,10 +245,14 @@ impl Daemon {
         pid
     }
 
-    /// `kill -9` of the serving process. Returns once that is dead; a supervisor restarts it.
+    /// `kill -9` of the serving process. Waits until that is dead, and gives the signal's time.
     #[track_caller]
-    pub fn crash(&self) {
-        wait_for_state(self.signal(Signal::SIGKILL), "Z");
+    pub fn crash(&self) -> Instant {
+        let pid = self.status().pid;
+        let killed_at = Instant::now();
+        send_signal(pid, Signal::SIGKILL).expect("killing rdsd");
+        wait_for_state(pid, "Z");
+        killed_at
     }
 
     /// Sends SIGTERM to the process that was started, and waits for it to end.

@@ -5,13 +5,13 @@
 //! such call and does nothing before it that only the host can do.
 //!
 //! ```no_run
-//! use rds_tests::{Lab, Stack, checks};
+//! use rds_tests::{Daemon, Lab, checks};
 //!
 //! Lab::guests(2).run(|node| {
-//!     rds_tests::sh("modprobe rds_rdma");
+//!     let daemon = Daemon::builder().start();
 //!     node.barrier("started");
 //!     let peer = 3 - node.number();
-//!     checks::ping(&Stack::Kernel, node.ipv4(node.number()), node.ipv4(peer));
+//!     checks::ping(&daemon.stack(), node.ipv4(node.number()), node.ipv4(peer));
 //!     node.barrier("done");
 //! });
 //! ```

@@ -5,21 +5,24 @@
 
 pub mod admin;
 pub mod checks;
+mod cluster;
 mod daemon;
 mod guests;
 mod network;
 mod process;
+pub mod raw_client;
 mod stack;
 pub mod traffic;
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+pub use cluster::{Cluster, Member};
 pub use daemon::{Daemon, DaemonBuilder};
 pub use guests::{Lab, NATIVE, Node};
 pub use network::{Host, Network};
 pub use process::{Process, Usage, as_user, built, repository, run, sh};
-pub use stack::{Endpoint, Stack};
+pub use stack::{Endpoint, Stack, errno};
 
 /// How long a test waits for something that should happen at once. Emulated guests on a busy
 /// machine are slow, and speed is not what tests assert.

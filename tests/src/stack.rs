@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::sys::socket::{setsockopt, sockopt};
@@ -14,6 +15,8 @@ use crate::traffic::LARGEST_BYTES;
 pub enum Stack {
     /// The kernel's AF_RDS, in a guest that has loaded `rds_tcp` or `rds_rdma`.
     Kernel,
+    /// librds, through the daemon at this socket path.
+    Rdsd(PathBuf),
 }
 
 impl Stack {
@@ -34,6 +37,7 @@ impl Stack {
                 socket.bind(&address.into())?;
                 Endpoint::Kernel(socket.into())
             }
+            Self::Rdsd(path) => Endpoint::Rdsd(rds::Socket::options().daemon(path).bind(address)?),
         };
         endpoint.set_timeouts(PATIENCE);
         Ok(endpoint)
@@ -45,22 +49,41 @@ impl Stack {
 pub enum Endpoint {
     /// The kernel's, in the standard type that makes nearly the right system calls.
     Kernel(UdpSocket),
+    /// librds's.
+    Rdsd(rds::Socket),
 }
 
 macro_rules! on_either {
     ($endpoint:expr, $socket:ident => $call:expr) => {
         match $endpoint {
             Endpoint::Kernel($socket) => $call,
+            Endpoint::Rdsd($socket) => $call.map_err(io::Error::from),
         }
     };
 }
 
+/// The errno of an error from either stack.
+pub fn errno(error: &io::Error) -> Option<i32> {
+    let from_librds = error.get_ref().and_then(|inner| inner.downcast_ref::<rds::Error>());
+    from_librds.map(rds::Error::errno).or(error.raw_os_error())
+}
+
 impl Endpoint {
+    /// The librds socket, for the calls that only it has.
+    #[track_caller]
+    pub fn rds(&self) -> &rds::Socket {
+        match self {
+            Self::Rdsd(socket) => socket,
+            Self::Kernel(_) => panic!("a kernel socket"),
+        }
+    }
+
     /// Sends one message.
     pub fn send_to(&self, message: &[u8], target: SocketAddr) -> io::Result<usize> {
         match self {
             // `UdpSocket` would add MSG_NOSIGNAL, which AF_RDS refuses.
             Self::Kernel(socket) => socket2::SockRef::from(socket).send_to(message, &target.into()),
+            Self::Rdsd(socket) => Ok(socket.send_to(message, target)?),
         }
     }
 
@@ -86,6 +109,7 @@ impl Endpoint {
             Self::Kernel(socket) => {
                 setsockopt(socket, sockopt::RcvBufForce, &bytes).expect("SO_RCVBUF")
             }
+            Self::Rdsd(socket) => socket.set_recv_buffer_size(bytes).expect("SO_RCVBUF"),
         }
     }
 

@@ -5,6 +5,7 @@
 //! in one process.
 
 mod script;
+mod stream;
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
@@ -14,6 +15,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 pub use script::{LARGEST_BYTES, Script, Sizes};
+pub use stream::Stream;
 
 use crate::{Endpoint, Node, PATIENCE, Stack};
 
@@ -137,7 +139,9 @@ impl Flow {
         while !self.control.abandoned.load(Relaxed) {
             let (length, source) =
                 self.socket.recv_from(&mut buffer).map_err(|error| match error.kind() {
-                    ErrorKind::WouldBlock => format!("message {index} never came"),
+                    ErrorKind::WouldBlock | ErrorKind::TimedOut => {
+                        format!("message {index} never came")
+                    }
                     _ => format!("receiving message {index}: {error}"),
                 })?;
             if (source.ip(), source.port()) != (self.remote.ip(), self.remote.port()) {

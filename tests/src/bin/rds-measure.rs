@@ -1,0 +1,182 @@
+//! The times and rates that the guarantees name. `make soak` runs this on an otherwise idle
+//! machine; `docs/guarantees.md` has the results.
+
+use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use rds_proto::admin::SessionState;
+use rds_tests::traffic::{Exchange, Plan, Sizes};
+use rds_tests::{Cluster, Daemon, Member, Usage, checks, scale, seed, wait_until};
+
+fn main() {
+    idle_cpu();
+    system_calls();
+    resume_time();
+    dead_peer_detection();
+    neighbours_rate();
+}
+
+fn sorted(mut values: Vec<f64>) -> Vec<f64> {
+    values.sort_by(f64::total_cmp);
+    values
+}
+
+fn idle_cpu() {
+    let cluster = Cluster::start(Daemon::builder());
+    let [a, b] = &cluster.members;
+    let sockets: Vec<_> = (0..200).map(|_| a.bind(0)).collect();
+    sockets.iter().for_each(|socket| checks::ping_from(socket, b.ip()));
+    let pid = a.daemon.status().pid;
+    let (before, start) = (Usage::of(pid).cpu, Instant::now());
+    thread::sleep(Duration::from_secs(scale(1, 10)));
+    let share = (Usage::of(pid).cpu - before).div_duration_f64(start.elapsed());
+    println!("Idle daemon, 200 sockets and a live link: {:.3}% of a core", 100.0 * share);
+}
+
+/// Counts the system calls of both clients of a 64-byte stream. Only the calls that match `filter`
+/// stop in the tracer, so the others run at full speed.
+fn count_calls(from: &Member, to: &Member, messages: u32, filter: &str) -> [f64; 2] {
+    let (source, target) = (format!("{}:6000", from.ip()), format!("{}:6001", to.ip()));
+    let clients = [(to, "receive", &target, &source), (from, "send", &source, &target)];
+    let clients = clients.map(|(member, role, local, remote)| {
+        let summary = member.daemon.directory().join(role);
+        let output = summary.to_str().expect("a plain path");
+        let strace =
+            ["strace", "-f", "--seccomp-bpf", "-c", "-U", "calls", "-e", filter, "-o", output];
+        (
+            member.daemon.test_client(&strace, &format!("{role} {local} {remote} 64 {messages}")),
+            summary,
+        )
+    });
+    clients.map(|(mut client, summary)| {
+        assert!(client.wait().success());
+        // With no calls at all there is no table.
+        let table = std::fs::read_to_string(summary).expect("strace's summary");
+        let total = table.lines().find_map(|line| line.strip_suffix("total")).unwrap_or("0");
+        total.trim().parse::<f64>().expect("a count") / f64::from(messages)
+    })
+}
+
+fn system_calls() {
+    let cluster = Cluster::start(Daemon::builder());
+    let [a, b] = &cluster.members;
+    for (place, to) in [("TCP", b), ("one host", a)] {
+        let [[receiver, sender], [receiver_yields, sender_yields]] =
+            ["!sched_yield", "sched_yield"]
+                .map(|filter| count_calls(a, to, scale(100_000, 10_000_000), filter));
+        println!(
+            "System calls per 64-byte message, {place}: sender {sender:.5}, receiver {receiver:.5}; \
+             sched_yield apart: {sender_yields:.5} and {receiver_yields:.5}"
+        );
+    }
+}
+
+fn resume_time() {
+    let cluster = Cluster::start(Daemon::builder().supervised());
+    let [a, b] = &cluster.members;
+    let traffic = a.exchange(b, Plan::endless(2, Sizes::UpTo(64 << 10)));
+    let pinger = a.bind(0);
+    let mut random = fastrand::Rng::with_seed(seed());
+    let kill = |turn: usize| {
+        traffic.wait_for_progress();
+        thread::sleep(Duration::from_micros(random.u64(..50_000)));
+        let killed_at = [a, b][turn % 2].daemon.crash();
+        checks::ping_from(&pinger, b.ip());
+        killed_at.elapsed().as_secs_f64() * 1e3
+    };
+    let times = sorted((0..scale(4, 200)).map(kill).collect());
+    traffic.finish();
+    let (count, median, worst) = (times.len(), times[times.len() / 2], times[times.len() - 1]);
+    println!(
+        "From kill -9 to a round trip on TCP, {count} kills: median {median:.0} ms, worst {worst:.0} ms"
+    );
+}
+
+fn dead_peer_detection() {
+    let cluster = Cluster::<7>::start(Daemon::builder());
+    let [a, peers @ ..] = &cluster.members;
+    let detect = |(turn, peer): (u32, &Member)| {
+        // Each peer dies at another point of the heartbeat's period.
+        a.ping(peer);
+        thread::sleep(Duration::from_millis(230) * turn);
+        match turn % 2 {
+            0 => cluster.network.cut_off(&peer.host),
+            _ => peer.daemon.process.signal(Signal::SIGSTOP),
+        }
+        let died_at = Instant::now();
+        while a.daemon.session(peer.ip()).is_some_and(|session| session.state == SessionState::Up) {
+            assert!(died_at.elapsed() < rds_tests::PATIENCE, "a dead peer went unnoticed");
+            thread::sleep(Duration::from_millis(10));
+        }
+        died_at.elapsed().as_secs_f64()
+    };
+    let times = sorted(thread::scope(|scope| {
+        let threads: Vec<_> =
+            (0..).zip(peers).map(|peer| scope.spawn(move || detect(peer))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("a time")).collect()
+    }));
+    println!(
+        "A peer cut off or hung is found after {:.2} to {:.2} s",
+        times[0],
+        times[times.len() - 1]
+    );
+}
+
+fn rate(traffic: &Exchange) -> f64 {
+    let (before, start) = (traffic.totals().messages, Instant::now());
+    thread::sleep(Duration::from_millis(scale(100, 1000)));
+    (traffic.totals().messages - before) as f64 / start.elapsed().as_secs_f64()
+}
+
+/// Measures a busy pair alone and beside each nuisance, in turns.
+fn neighbours_rate() {
+    let cluster = Cluster::start(Daemon::builder());
+    let [a, b] = &cluster.members;
+    let traffic = a.exchange(b, Plan::endless(1, Sizes::Fixed(1024)));
+    let dead = (Ipv4Addr::new(198, 18, 0, 250), 9);
+
+    let stopped_receiver = || {
+        let (source, target) = (format!("{}:6000", a.ip()), format!("{}:6000", b.ip()));
+        let receiver = b.daemon.test_client(&[], &format!("receive {target} {source} 4096"));
+        receiver.signal(Signal::SIGSTOP);
+        let _sender = a.daemon.test_client(&[], &format!("send {source} {target} 4096"));
+        let is_congested =
+            |socket: &rds_proto::admin::Socket| socket.port == 6000 && socket.congested;
+        wait_until("congestion", || b.daemon.status().sockets.iter().any(is_congested));
+        rate(&traffic)
+    };
+    let dead_peer = |cancelling: bool| {
+        let (socket, done) = (a.bind(6001), AtomicBool::new(false));
+        socket.set_nonblocking(true);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(Relaxed) {
+                    while socket.rds().send_to(&[0; 4096], dead).is_ok() {}
+                    thread::sleep(Duration::from_millis(10));
+                    if cancelling || done.load(Relaxed) {
+                        socket.rds().cancel(dead).expect("cancel");
+                    }
+                }
+            });
+            let rate = rate(&traffic);
+            done.store(true, Relaxed);
+            rate
+        })
+    };
+    let nuisances: [(&str, &dyn Fn() -> f64); 3] = [
+        ("a stopped receiver", &stopped_receiver),
+        ("sends to a dead peer", &|| dead_peer(false)),
+        ("sends and cancels to a dead peer, 1 MiB every 10 ms", &|| dead_peer(true)),
+    ];
+    for (name, beside) in nuisances {
+        let ratios = sorted((0..scale(1, 5)).map(|_| beside() / rate(&traffic)).collect());
+        let (least, median, most) = (ratios[0], ratios[ratios.len() / 2], ratios[ratios.len() - 1]);
+        println!(
+            "A busy pair's rate beside {name}: {median:.2} of its own ({least:.2} to {most:.2})"
+        );
+    }
+    traffic.finish();
+}

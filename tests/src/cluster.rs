@@ -1,0 +1,67 @@
+//! Daemons on TCP, each on a host of its own.
+
+use std::net::IpAddr;
+
+use crate::traffic::{Exchange, Plan};
+use crate::{Daemon, DaemonBuilder, Endpoint, Host, Network, checks};
+
+/// A host and its daemon.
+#[derive(Debug)]
+pub struct Member {
+    /// The daemon, which serves the host's IPv4 and IPv6 addresses by TCP.
+    pub daemon: Daemon,
+    /// The host.
+    pub host: Host,
+}
+
+impl Member {
+    /// Starts `daemon` on `host`.
+    #[track_caller]
+    pub fn start(host: Host, daemon: DaemonBuilder) -> Self {
+        Self { daemon: daemon.on(&host).tcp(host.ipv4()).tcp(host.ipv6()).start(), host }
+    }
+
+    /// Its IPv4 address.
+    pub fn ip(&self) -> IpAddr {
+        self.host.ipv4()
+    }
+
+    /// A socket on its IPv4 address.
+    #[track_caller]
+    pub fn bind(&self, port: u16) -> Endpoint {
+        self.daemon.stack().bind((self.ip(), port).into())
+    }
+
+    /// Pings `other` and waits for the pong.
+    #[track_caller]
+    pub fn ping(&self, other: &Self) {
+        checks::ping(&self.daemon.stack(), self.ip(), other.ip());
+    }
+
+    /// Starts checked traffic with `other`, which may be this member.
+    pub fn exchange(&self, other: &Self, plan: Plan) -> Exchange {
+        Exchange::start(
+            (&self.daemon.stack(), self.ip()),
+            (&other.daemon.stack(), other.ip()),
+            plan,
+        )
+    }
+}
+
+/// N members on one network, in ascending order of address.
+#[derive(Debug)]
+pub struct Cluster<const N: usize> {
+    /// The members.
+    pub members: [Member; N],
+    /// Their network.
+    pub network: Network,
+}
+
+impl<const N: usize> Cluster<N> {
+    /// Starts the same daemon on each host.
+    #[track_caller]
+    pub fn start(daemon: DaemonBuilder) -> Self {
+        let (network, hosts) = Network::with_hosts();
+        Self { members: hosts.map(|host| Member::start(host, daemon.clone())), network }
+    }
+}

@@ -1,0 +1,138 @@
+//! A client that uses its connection and mapping directly, and so can break every rule.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::Acquire;
+
+use rds_proto::client::{MAPPING_BYTES, Mapping, Opening, Record, Refusal, Request, Role};
+use rds_proto::memory::Span;
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use socket2::Socket;
+
+use crate::{admin, wait_until};
+
+/// A file mapped shared and writable.
+#[derive(Debug)]
+pub struct Mapped {
+    start: NonNull<u8>,
+    length: usize,
+}
+
+// SAFETY: a mapping belongs to the process, not to a thread.
+unsafe impl Send for Mapped {}
+
+impl Mapped {
+    /// Maps the first `length` bytes.
+    pub fn new(file: &File, length: usize) -> io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let start = unsafe { mmap(ptr::null_mut(), length, access, MapFlags::SHARED, file, 0) }?;
+        Ok(Self { start: NonNull::new(start.cast()).expect("a mapping"), length })
+    }
+
+    /// Its bytes.
+    pub fn span(&self) -> Span<'_> {
+        // SAFETY: the bytes stay mapped and writable until the drop, and only spans reach them.
+        unsafe { Span::from_raw(self.start, self.length) }
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole mapping, and no span outlives the borrow that made it.
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.length) };
+    }
+}
+
+/// An attached socket, without librds.
+#[derive(Debug)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct RawClient {
+    pub connection: Socket,
+    pub mapping_file: File,
+    pub board_file: File,
+    pub memory: Mapped,
+}
+
+impl RawClient {
+    /// Attaches and binds.
+    #[track_caller]
+    pub fn bind(daemon: &Path, address: SocketAddr) -> Self {
+        let connection = admin::connect(daemon).expect("connecting");
+        admin::send(&connection, &Opening::prefix(Role::Attach), &[connection.as_fd()])
+            .expect("attaching");
+        let files = admin::answer(&connection).expect("attaching");
+        let [mapping_file, board_file] = files.try_into().expect("a mapping and a board");
+        let memory = Mapped::new(&mapping_file, MAPPING_BYTES).expect("mapping");
+        let client = Self { connection, mapping_file, board_file, memory };
+        let bind = Request::Bind { host: address.into(), port: address.port(), transport: None };
+        client.request(bind).expect("binding");
+        client
+    }
+
+    /// The mapping's parts.
+    pub fn mapping(&self) -> Mapping<'_> {
+        Mapping::new(self.memory.span())
+    }
+
+    /// Wakes the daemon, whether it asked for that or not.
+    pub fn ring(&self) {
+        let _ = self.connection.send_with_flags(&[0], libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+    }
+
+    /// Makes a control request and waits for the reply.
+    #[track_caller]
+    pub fn request(&self, request: Request) -> Result<(), Refusal> {
+        let mailbox = &self.mapping().header.mailbox;
+        mailbox.post(request);
+        self.ring();
+        wait_until("the reply to a request", || mailbox.is_idle());
+        mailbox.reply()
+    }
+
+    /// Puts a message in the send ring, with no regard for the send buffer, congestion or routes.
+    /// Says whether there was room.
+    pub fn push(&self, target: SocketAddr, payload: &[u8]) -> bool {
+        let Mapping { header, send_ring, .. } = self.mapping();
+        let record = Record::message(target.into(), target.port(), payload.len() as u32);
+        let entered = header.sending.gate.enter();
+        let (tail, read) = (header.sending.tail.load(), header.drained.read.load(Acquire));
+        let placed = entered.then(|| send_ring.place(tail, read, &record)).flatten();
+        if let Some(placed) = placed {
+            placed.payload.copy_from(payload);
+            header.sending.tail.publish(placed.tail);
+        }
+        header.sending.gate.leave();
+        header.signals.doorbell.ring(|| {
+            self.ring();
+            true
+        });
+        placed.is_some()
+    }
+
+    /// Waits for the daemon to hang up, and gives the reason that it left in the mapping.
+    #[track_caller]
+    pub fn wait_for_hang_up(&self) -> Option<Refusal> {
+        wait_for_end(&self.connection);
+        self.mapping().header.identity.closure().err()
+    }
+}
+
+/// Reads until the other side closes or resets a connection that has a read time-out.
+#[track_caller]
+pub fn wait_for_end(mut connection: impl Read) {
+    let start = std::time::Instant::now();
+    loop {
+        match connection.read(&mut [0; 16 << 10]) {
+            Ok(0) => return,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return,
+            Ok(_) => assert!(start.elapsed() < crate::PATIENCE, "the daemon does not hang up"),
+            Err(error) => panic!("waiting for the daemon to hang up: {error}"),
+        }
+    }
+}

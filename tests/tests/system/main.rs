@@ -1,0 +1,15 @@
+//! The daemon and librds together, under checked traffic. See `docs/testing.md`.
+
+mod crash_points;
+mod daemon_death;
+mod guest_faults;
+mod hostile_clients;
+mod hostile_peers;
+mod kernel_tcp;
+mod limits;
+mod link_faults;
+mod neighbours;
+mod scripted_peer;
+mod startup;
+mod support;
+mod transports;
