@@ -1,0 +1,81 @@
+//! Whether the daemon is there, and this user may use it.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+
+use nix::unistd::{Group, Uid, User};
+use rds_proto::admin::Status;
+
+use super::Findings;
+use crate::daemon::Daemon;
+
+const START: &str = "start it with `systemctl start rdsd` or `rdsd --supervise`; \
+                     if it has another socket, set RDSD_SOCKET";
+
+/// The status, if the daemon gives it.
+pub fn check(daemon: &Daemon, findings: &mut Findings) -> Option<Status> {
+    let path = daemon.path.display();
+    let status =
+        daemon.status().inspect_err(|error| explain(&daemon.path, error, findings)).ok()?;
+    findings
+        .ok("daemon", format!("rdsd {} answers at {path}, as pid {}", status.version, status.pid));
+    if status.version != env!("CARGO_PKG_VERSION") {
+        findings.warn(
+            "daemon",
+            format!("it is not of this rdsctl's version, {}", env!("CARGO_PKG_VERSION")),
+            "after an upgrade, run `systemctl restart rdsd`",
+        );
+    }
+    if !status.has_store {
+        findings.warn(
+            "daemon",
+            "it has no descriptor store, so a restart or a crash closes every socket",
+            "run it as rdsd.service, or with --supervise",
+        );
+    }
+    findings.ok("permissions", format!("{} may use it", user_name()));
+    Some(status)
+}
+
+fn user_name() -> String {
+    let uid = Uid::effective();
+    User::from_uid(uid).ok().flatten().map_or(format!("uid {uid}"), |user| user.name)
+}
+
+fn explain(socket: &Path, error: &rds::Error, findings: &mut Findings) {
+    let path = socket.display();
+    match (error.errno(), fs::metadata(socket)) {
+        (libc::EACCES, Ok(file)) => {
+            let (user, group) = (user_name(), Group::from_gid(file.gid().into()).ok().flatten());
+            let listed = group.as_ref().is_some_and(|group| group.mem.contains(&user));
+            let group = group.map_or(file.gid().to_string(), |group| group.name);
+            let fix = match file.gid() {
+                0 => "run rdsd in a group of its own, as rdsd.service does, and join that".into(),
+                _ if listed => format!("log in again: this session began before {user} joined {group}"),
+                _ => format!("as root, `usermod -aG {group} {user}`; then log in again"),
+            };
+            findings.fail("permissions", format!("{user} may not use {path}, which is for the group {group}"), fix);
+        }
+        (libc::EACCES, Err(_)) => findings.fail(
+            "permissions",
+            format!("{} may not enter a directory on the way to {path}", user_name()),
+            format!("`namei -l {path}` shows which; give it search permission"),
+        ),
+        (libc::EAFNOSUPPORT, Err(_)) => findings.fail("daemon", format!("there is no {path}"), START),
+        (libc::EAFNOSUPPORT, Ok(file)) if file.file_type().is_socket() => findings.fail(
+            "daemon",
+            format!("no rdsd listens at {path}: it has ended, and `journalctl -u rdsd` or its log says why"),
+            START,
+        ),
+        (libc::EAFNOSUPPORT, Ok(_)) => {
+            findings.fail("daemon", format!("{path} is not a socket"), "set RDSD_SOCKET to rdsd's socket");
+        }
+        (libc::ETIMEDOUT, _) => findings.fail(
+            "daemon",
+            format!("{path} is held open, but no daemon answers: it is stopped, or fails to restart"),
+            "run `rdsd --check`, and read `journalctl -u rdsd` or its log",
+        ),
+        _ => findings.fail("daemon", error.to_string(), "read `journalctl -u rdsd` or its log"),
+    }
+}

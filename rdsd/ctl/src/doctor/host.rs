@@ -1,0 +1,171 @@
+//! This host's kernel modules, HCAs, addresses and limits.
+
+use std::fs;
+use std::path::Path;
+
+use rds::Transport;
+use rds_proto::admin::Status;
+use rds_proto::units::rounded_size;
+use rds_proto::wire::TCP_PORT;
+
+use super::Findings;
+
+const RAISE_MEMLOCK: &str = "set LimitMEMLOCK=infinity with `systemctl edit rdsd`, or `ulimit -l unlimited` where rdsd starts";
+const CAP_IPC_LOCK: u64 = 1 << 14;
+
+/// The kernel's transports listen on the ports that rdsd needs.
+pub fn check_kernel_modules(status: Option<&Status>, findings: &mut Findings) {
+    let modules = [("rds_rdma", Transport::Rdma), ("rds_tcp", Transport::Tcp)];
+    let loaded = modules.iter().filter(|(name, _)| Path::new("/sys/module").join(name).exists());
+    let mut any = false;
+    for &(module, transport) in loaded {
+        any = true;
+        let text = format!("{module} is loaded, and holds the RDS port on {transport}");
+        let fix = format!(
+            "stop the programs that use it, run `rmmod {module}`, and put \
+             `install {module} /bin/false` in /etc/modprobe.d/rdsd.conf"
+        );
+        let wanted = status.is_some_and(|status| match transport {
+            Transport::Rdma => !status.devices.is_empty(),
+            _ => {
+                status.addresses.iter().any(|own| own.transport == transport)
+                    || status.problems.iter().any(|problem| problem.contains("TCP"))
+            }
+        });
+        if wanted { findings.fail("kernel", text, fix) } else { findings.warn("kernel", text, fix) }
+    }
+    if !any {
+        findings.ok("kernel", "no RDS module holds the ports");
+    }
+}
+
+pub fn check(status: &Status, findings: &mut Findings) {
+    check_devices(status, findings);
+    check_ports(status, findings);
+    check_addresses(status, findings);
+    check_memlock(status, findings);
+    for problem in &status.problems {
+        let has = |words: &str| problem.to_lowercase().contains(words);
+        if has("memlock") {
+            findings.fail("memlock", problem, RAISE_MEMLOCK);
+        } else if has("in use") {
+            let fix = format!(
+                "end what holds the port: `ss -tlnp sport = {TCP_PORT}` or `rdma resource show cm_id` \
+                 names it; rdsd then listens by itself"
+            );
+            findings.fail("listener", problem, fix);
+        } else if has("hugepages") {
+            findings.warn("memory", problem, "raise vm.nr_hugepages, or unset rdma.huge_pages");
+        } else {
+            findings.fail(
+                "daemon",
+                problem,
+                "`rdsctl events` shows when it began; rdsd goes on trying",
+            );
+        }
+    }
+}
+
+fn check_devices(status: &Status, findings: &mut Findings) {
+    let entries = fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    let unused: Vec<String> = (entries.map(|entry| entry.file_name().to_string_lossy().into()))
+        .filter(|name| status.devices.iter().all(|device| device.name != *name))
+        .collect();
+    if !status.devices.is_empty() {
+        let names: Vec<_> = status.devices.iter().map(|device| device.name.as_str()).collect();
+        findings.ok("devices", format!("rdsd uses {}", names.join(", ")));
+    } else if unused.is_empty() {
+        findings.ok("devices", "this host has no HCA");
+    }
+    if unused.is_empty() {
+        return;
+    }
+    let text = format!("the kernel has {}, which rdsd does not use", unused.join(", "));
+    if Path::new("/dev/infiniband/rdma_cm").exists() {
+        let fix = "unless rdma.enabled is false on purpose, install the HCA's user-space driver \
+                   (ibverbs-providers), check that rdsd may open /dev/infiniband/*, and restart rdsd";
+        findings.warn("devices", text, fix);
+    } else {
+        let text = text + ": there is no /dev/infiniband/rdma_cm";
+        findings.fail("devices", text, "run `modprobe rdma_ucm`, and restart rdsd");
+    }
+}
+
+fn check_ports(status: &Status, findings: &mut Findings) {
+    for device in &status.devices {
+        // A second port with no cable is common.
+        let spare = device.ports.iter().any(|port| port.state == "active");
+        for port in &device.ports {
+            let text = format!("{} port {} is {}", device.name, port.number, port.state);
+            let fix = match port.state.as_str() {
+                "active" => {
+                    findings.ok("ports", format!("{text}, MTU {}", port.mtu_bytes));
+                    continue;
+                }
+                "init" | "armed" => "start a subnet manager, such as opensm, on the fabric",
+                _ => {
+                    "check the cable, and `ip link set INTERFACE up`; `rdma link` names the interface"
+                }
+            };
+            if spare {
+                findings.warn("ports", text, fix)
+            } else {
+                findings.fail("ports", text, fix)
+            }
+        }
+    }
+}
+
+fn check_addresses(status: &Status, findings: &mut Findings) {
+    for transport in [Transport::Rdma, Transport::Tcp] {
+        let served = status.addresses.iter().filter(|own| own.transport == transport);
+        let served: Vec<_> = served.map(|own| own.address.to_string()).collect();
+        if !served.is_empty() {
+            findings.ok("addresses", format!("{transport}: {}", served.join(", ")));
+        }
+    }
+    for device in &status.devices {
+        let mut own =
+            status.addresses.iter().filter(|own| own.device.as_ref() == Some(&device.name));
+        if own.all(|own| own.scope != 0) {
+            findings.warn(
+                "addresses",
+                format!("{} serves no address, or only a link-local one", device.name),
+                "give its interface one with `ip address add`, and leave that out of `tcp`",
+            );
+        }
+    }
+    if status.addresses.iter().all(|own| own.transport == Transport::Local) {
+        findings.warn(
+            "addresses",
+            "no address has a transport, so only this host can be reached",
+            "add an HCA, or put tcp = [\"INTERFACE\"] in /etc/rdsd/rdsd.toml and reload (or use --tcp)",
+        );
+    }
+}
+
+fn check_memlock(status: &Status, findings: &mut Findings) {
+    if status.devices.is_empty() {
+        return;
+    }
+    let of_a_device =
+        |name: &str| status.devices.iter().any(|device| name.starts_with(&device.name));
+    let pools = status.pools.iter().filter(|pool| of_a_device(&pool.name));
+    let wanted: u64 = pools.map(|pool| pool.limit_bytes).sum();
+    match status.memlock_limit_bytes.filter(|_| !may_lock_anything(status.pid)) {
+        None => findings.ok("memlock", "unlimited"),
+        Some(limit) if limit >= wanted => findings.ok("memlock", rounded_size(limit)),
+        Some(limit) => {
+            let [limit, wanted] = [limit, wanted].map(rounded_size);
+            let text = format!("the limit is {limit}, and under load the pools grow to {wanted}");
+            findings.warn("memlock", text, RAISE_MEMLOCK);
+        }
+    }
+}
+
+fn may_lock_anything(pid: u32) -> bool {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .is_some_and(|mask| mask & CAP_IPC_LOCK != 0)
+}

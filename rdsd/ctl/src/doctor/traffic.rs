@@ -1,0 +1,151 @@
+//! Why traffic is slow, or does not flow.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use rds::Transport;
+use rds_proto::admin::{Session, SessionState, Status};
+use rds_proto::counters::Counter;
+use rds_proto::units::rounded_size;
+use rds_proto::wire::TCP_PORT;
+
+use super::{Findings, Flags};
+use crate::daemon::{Daemon, Peer, Route};
+use crate::interrupt::Interrupt;
+use crate::ping::Pinger;
+use crate::words;
+
+/// Of each kind. `rdsctl status` has the rest.
+const MOST_LISTED: usize = 5;
+
+pub fn check(status: &Status, findings: &mut Findings) {
+    let warnings = findings.warnings;
+    for socket in status.sockets.iter().filter(|socket| socket.congested).take(MOST_LISTED) {
+        let (at, unread) = (words::binding(socket), rounded_size(socket.receive_queue_bytes));
+        findings.warn(
+            "traffic",
+            format!(
+                "{at} is congested: {} has {unread} unread, and its senders wait",
+                words::owner(socket)
+            ),
+            "find why that process does not read, or give its socket a larger receive buffer",
+        );
+    }
+    for session in status.sessions.iter().filter(|s| s.congested_ports > 0).take(MOST_LISTED) {
+        let (remote, ports) =
+            (session.remote, words::counted(session.congested_ports.into(), "congested port"));
+        findings.warn(
+            "traffic",
+            format!("{remote} reports {ports}, and sends there wait"),
+            format!("run `rdsctl doctor` or `rds-info -n` on {remote} to find the slow reader"),
+        );
+    }
+    let waiting = |session: &Session| session.queued_messages + session.unacknowledged_messages;
+    let stuck = status.sessions.iter().filter(|s| s.state != SessionState::Up && waiting(s) > 0);
+    for session in stuck.take(MOST_LISTED) {
+        let (remote, messages) = (session.remote, words::counted(waiting(session), "message"));
+        let why = session.last_error.as_deref().unwrap_or("still connecting");
+        let text = format!("there is no link to {remote}, with {messages} waiting: {why}");
+        findings.warn("traffic", text, format!("run `rdsctl doctor {remote}`"));
+    }
+    let suspects = [
+        (
+            Counter::QuotaHits,
+            "met a limit",
+            "raise the one that the program's error names, under [limits]",
+        ),
+        (
+            Counter::PeersRefused,
+            "came from outside the allow-list",
+            "if `rdsctl events` names a friend, add it to allow_peers",
+        ),
+    ];
+    for (counter, what, fix) in suspects {
+        if let Some(&count @ 1..) = status.counters.get(counter.name()) {
+            findings.warn(
+                "traffic",
+                format!("{} {what} since rdsd started", words::counted(count, "request")),
+                fix,
+            );
+        }
+    }
+    if findings.warnings == warnings {
+        findings.ok("traffic", "nothing is congested, or waiting for a link");
+    }
+}
+
+pub fn check_peer(
+    daemon: &Daemon,
+    status: &Status,
+    peer: &Peer,
+    flags: &Flags,
+    findings: &mut Findings,
+) {
+    let route = match daemon.route(peer, flags.from.as_ref()) {
+        Ok(route) => route,
+        Err(error) => {
+            let fix = "check the address, `ip address` and `ip route`";
+            return findings.fail("peer", format!("{error:#}"), fix);
+        }
+    };
+    let (local, remote) = (route.local.ip(), route.remote.ip());
+    let mut pinger = Pinger::new(daemon, route, 0);
+    let mut ping = || pinger.ping(flags.timeout, &Interrupt::default());
+    // The first ping may include making the link.
+    match ping().and_then(|first| first.map_or(Ok(None), |_| ping())) {
+        Ok(Some(time)) => {
+            let how = daemon.session(route).filter(|session| session.transport != Transport::Local);
+            let how = how.map_or("on this host".into(), |session| {
+                format!("by {}; its RDS is {}", session.transport, session.peer.unwrap_or_default())
+            });
+            findings.ok("peer", format!("{remote} answers {local} in {}, {how}", words::latency(time)));
+        }
+        Ok(None) => explain_silence(daemon.session(route), route, findings),
+        Err(_) if !is_allowed(status, remote) => findings.fail(
+            "peer",
+            format!("{remote} is outside the allow-list, {}", status.allowed_peers.join(", ")),
+            "add it to allow_peers in /etc/rdsd/rdsd.toml, and reload",
+        ),
+        Err(error) if [libc::EADDRNOTAVAIL, libc::ENETUNREACH].contains(&error.errno()) => findings.fail(
+            "peer",
+            format!("the way to {remote} is from {local}, which has no transport to other hosts"),
+            format!("use the peer's address on the HCA's network, or add {local} to `tcp` (--tcp {local})"),
+        ),
+        Err(error) => findings.fail("peer", format!("cannot ping {remote}: {error}"), "see `rdsctl events`"),
+    }
+}
+
+fn is_allowed(status: &Status, peer: IpAddr) -> bool {
+    let admits = |network: &String| network.parse::<IpNet>().is_ok_and(|net| net.contains(&peer));
+    status.allowed_peers.is_empty() || status.allowed_peers.iter().any(admits)
+}
+
+fn explain_silence(session: Option<Session>, route: Route, findings: &mut Findings) {
+    let (local, remote) = (route.local.ip(), route.remote.ip());
+    let by_rdma = session.as_ref().is_some_and(|session| session.transport == Transport::Rdma);
+    let why = session.and_then(|session| session.last_error).unwrap_or("no reply".into());
+    let has = |phrases: &[&str]| phrases.iter().any(|phrase| why.to_lowercase().contains(phrase));
+    let fix = if has(&["memlock"]) {
+        "raise the memlock limit, as that says".into()
+    } else if by_rdma && has(&["nothing listens"]) {
+        format!(
+            "on {remote}, start rdsd or load rds_rdma; its address must not be listed under `tcp`"
+        )
+    } else if !by_rdma && has(&["refused", "nothing listens"]) {
+        format!(
+            "on {remote}, start rdsd with --tcp {remote}, or load rds_tcp: both ends must use TCP"
+        )
+    } else if has(&["refused", "reset", "closed", "hung up", "broken pipe"]) {
+        format!("it hangs up: on {remote}, add {local} to allow_peers, and read `rdsctl events`")
+    } else if by_rdma {
+        format!(
+            "check that `ping {remote}` works and that it uses RDMA too, that the MTUs match, and that \
+             firewalls pass UDP port 4791 (RoCE); then try rping"
+        )
+    } else {
+        format!(
+            "check that `ping {remote}` works, and that firewalls pass TCP port {TCP_PORT} both ways"
+        )
+    };
+    findings.fail("peer", format!("{remote} does not answer {local}: {why}"), fix);
+}

@@ -1,0 +1,202 @@
+//! `rdsctl top`.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rds_proto::admin::{Session, SessionState, Status};
+use rds_proto::counters::Counter;
+use rds_proto::text::plain;
+use rds_proto::units::rounded_size;
+use unicode_width::UnicodeWidthChar;
+
+use crate::daemon::Daemon;
+use crate::table::{Table, row};
+use crate::{print, status, words};
+
+#[derive(Debug, clap::Args)]
+pub struct Flags {
+    /// The time between updates
+    #[arg(short, long, value_name = "TIME", default_value = "1s")]
+    #[arg(value_parser = words::positive_duration)]
+    interval: Duration,
+
+    /// Stop after this many updates
+    #[arg(short = 'n', short_alias = 'c', long, value_name = "N")]
+    count: Option<u64>,
+}
+
+/// The lines of a frame that are not rows, and one for the cursor.
+const FRAME_LINES: usize = 9;
+const SESSION_FLOW: [Counter; 4] =
+    [Counter::MessagesSent, Counter::BytesSent, Counter::MessagesReceived, Counter::BytesReceived];
+const SOCKET_FLOW: [Counter; 4] = [
+    Counter::SocketMessagesSent,
+    Counter::SocketBytesSent,
+    Counter::SocketMessagesReceived,
+    Counter::SocketBytesReceived,
+];
+
+type Counts = BTreeMap<String, u64>;
+
+pub fn run(daemon: &Daemon, flags: &Flags) -> Result<()> {
+    let (mut before, mut then) = (daemon.status()?, Instant::now());
+    for _ in 0..flags.count.unwrap_or(u64::MAX) {
+        std::thread::sleep(flags.interval);
+        let (current, now) = (daemon.status()?, Instant::now());
+        if current.pid != before.pid {
+            // A restart counts from 0 again.
+            before = Status::default();
+        }
+        match terminal_size::terminal_size_of(std::io::stdout()) {
+            Some((columns, lines)) => {
+                let rows = usize::from(lines.0).saturating_sub(FRAME_LINES);
+                print(overwrite_screen(
+                    &frame(&before, &current, now - then, rows),
+                    columns.0.into(),
+                ))
+            }
+            None => print(frame(&before, &current, now - then, usize::MAX) + "\n"),
+        }?;
+        (before, then) = (current, now);
+    }
+    Ok(())
+}
+
+/// Draws over the last frame, since clearing first would flicker.
+fn overwrite_screen(frame: &str, columns: usize) -> String {
+    let mut screen = String::from("\x1b[H");
+    for line in frame.lines() {
+        let mut width = 0;
+        screen.extend(line.chars().take_while(|character| {
+            width += character.width().unwrap_or(0);
+            width < columns
+        }));
+        screen += "\x1b[K\n";
+    }
+    screen + "\x1b[J"
+}
+
+/// Messages and bytes out, then in, for each second.
+fn flow(counters: [Counter; 4], old: Option<&Counts>, new: &Counts, time: Duration) -> [u64; 4] {
+    counters.map(|counter| {
+        let read = |counts: &Counts| counts.get(counter.name()).copied().unwrap_or(0);
+        words::per_second(read(new).saturating_sub(old.map_or(0, read)), time)
+    })
+}
+
+fn cells([sent, sent_bytes, got, got_bytes]: [u64; 4]) -> Vec<String> {
+    row![
+        words::grouped(sent),
+        rounded_size(sent_bytes),
+        words::grouped(got),
+        rounded_size(got_bytes)
+    ]
+}
+
+/// What is in trouble comes first, and then the busiest.
+fn rank(in_trouble: bool, flow: [u64; 4]) -> impl Ord {
+    Reverse((in_trouble, flow[1] + flow[3], flow[0] + flow[2]))
+}
+
+fn frame(before: &Status, now: &Status, time: Duration, most_rows: usize) -> String {
+    let key = |session: &Session| (session.local, session.remote, session.tos);
+    let old: HashMap<_, _> = before.sessions.iter().map(|s| (key(s), &s.counters)).collect();
+    let rate = |s: &Session| flow(SESSION_FLOW, old.get(&key(s)).copied(), &s.counters, time);
+    let mut sessions: Vec<_> =
+        now.sessions.iter().map(|session| (session, rate(session))).collect();
+    sessions.sort_by_key(|&(s, flow)| (rank(s.state != SessionState::Up, flow), key(s)));
+
+    let old: HashMap<_, _> = before.sockets.iter().map(|s| (s.inode, &s.counters)).collect();
+    let mut sockets: Vec<_> = (now.sockets.iter())
+        .map(|s| (s, flow(SOCKET_FLOW, old.get(&s.inode).copied(), &s.counters, time)))
+        .collect();
+    sockets.sort_by_key(|&(s, flow)| (rank(s.congested, flow), s.address, s.port));
+
+    let session_rows = sessions.len().min(most_rows - sockets.len().min(most_rows / 2));
+    let session_table = Table::new(
+        &[
+            "LOCAL",
+            "REMOTE",
+            "STATE",
+            ">TX MSG/S",
+            ">TX/S",
+            ">RX MSG/S",
+            ">RX/S",
+            ">QUEUED",
+            ">UNACKED",
+            ">CONGESTED PORTS",
+        ],
+        sessions.iter().take(session_rows).map(|&(session, flow)| {
+            let names = row![session.local, status::remote(session), words::state(session.state)];
+            let [queued, unacknowledged] =
+                [session.queued_bytes, session.unacknowledged_bytes].map(rounded_size);
+            [names, cells(flow), row![queued, unacknowledged, session.congested_ports]].concat()
+        }),
+    );
+    let socket_table = Table::new(
+        &[
+            "SOCKET",
+            "PROCESS",
+            ">TX MSG/S",
+            ">TX/S",
+            ">RX MSG/S",
+            ">RX/S",
+            ">SEND Q",
+            ">RECV Q",
+            "",
+        ],
+        sockets.iter().take(most_rows - session_rows).map(|&(socket, flow)| {
+            let names = row![words::binding(socket), words::owner(socket)];
+            let [send, receive] =
+                [socket.send_queue_bytes, socket.receive_queue_bytes].map(rounded_size);
+            let mark = if socket.congested { "CONGESTED" } else { "" };
+            [names, cells(flow), row![send, receive, mark]].concat()
+        }),
+    );
+    let total = cells(flow(SOCKET_FLOW, Some(&before.counters), &now.counters, time));
+    let problem = now.problems.first().map(|text| format!("PROBLEM: {}", plain(text)));
+    format!(
+        "{}\nSockets send {} messages and {} a second, and receive {} and {}.\n{}\n\
+         Sessions: {}\n{session_table}\nSockets: {}\n{socket_table}",
+        status::headline(now),
+        total[0],
+        total[1],
+        total[2],
+        total[3],
+        problem.unwrap_or_default(),
+        sessions.len(),
+        sockets.len(),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use rds_proto::admin::Socket;
+
+    use super::*;
+
+    fn status(sent: [u64; 3]) -> Status {
+        let socket = |(port, sent): (u16, u64)| Socket {
+            address: Some([192, 0, 2, 1].into()),
+            port,
+            inode: port.into(),
+            congested: port == 3,
+            counters: [(Counter::SocketMessagesSent.name().into(), sent)].into(),
+            ..Socket::default()
+        };
+        Status { sockets: (1..).zip(sent).map(socket).collect(), ..Status::default() }
+    }
+
+    #[test]
+    fn rates_are_differences_and_a_small_screen_keeps_the_congested_and_the_busiest() {
+        let text =
+            frame(&status([900, 100, 0]), &status([910, 4100, 0]), Duration::from_secs(2), 2);
+        let rows: Vec<Vec<_>> = (text.lines().filter(|line| line.contains("192.0.2.1")))
+            .map(|line| line.split_whitespace().take(3).collect())
+            .collect();
+        assert_eq!(rows, [["192.0.2.1:3", "[0]", "0"], ["192.0.2.1:2", "[0]", "2,000"]]);
+        assert_eq!(text.lines().count(), FRAME_LINES - 1 + 2);
+    }
+}
