@@ -1,6 +1,8 @@
 # make demo   two daemons on loopback addresses, with checked traffic between them
 # make test   every check and test, those in guests included
 # make soak   the fault tests at their full counts, with the times and rates they measure
+# make deb    Debian packages, in target/debian
+# make install   for other distributions; takes PREFIX (/usr/local), LIBDIR and DESTDIR
 
 CARGO ?= cargo
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
@@ -10,7 +12,8 @@ NEED := packaging/need-packages
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
 LINT_PACKAGES := shellcheck python3 python3-venv
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers
-TEST_PACKAGES := $(GUEST_PACKAGES) util-linux nftables strace
+DEB_PACKAGES := dpkg-dev binutils
+TEST_PACKAGES := $(GUEST_PACKAGES) $(DEB_PACKAGES) lintian systemd git util-linux nftables strace
 
 # Tests make network namespaces, so they run as root. The build does not.
 ifneq ($(shell id -u),0)
@@ -25,19 +28,30 @@ PYTHON_TESTS = $(shell $(SOURCES) \( -name 'test_*.py' -o -name af_rds.py \) -pr
 TYPED_PYTHON_FILES = $(filter-out $(PYTHON_TESTS),$(PYTHON_FILES))
 VENV := $(TARGET_DIR)/venv
 
-.PHONY: build demo test lint test-packages test-programs soak clean
+.PHONY: build deb install demo test lint test-packages test-programs soak clean
 .NOTPARALLEL:
 
 build:
 	@$(NEED) $(BUILD_PACKAGES)
 	$(CARGO) build --locked --release --workspace
 
+# Both build first, unless BINARIES names a directory of programs that are built already.
+RELEASE = $(or $(BINARIES),$(TARGET_DIR)/release)
+
+deb: $(if $(BINARIES),,build)
+	@$(NEED) $(DEB_PACKAGES)
+	packaging/build-deb '$(RELEASE)' '$(TARGET_DIR)/debian'
+
+# `sudo make install` seldom has cargo, and then takes what `make` built.
+install: $(if $(BINARIES),,$(if $(shell command -v $(CARGO)),build))
+	DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' LIBDIR='$(LIBDIR)' packaging/install '$(RELEASE)'
+
 demo:
 	@$(NEED) $(BUILD_PACKAGES)
 	$(CARGO) build --locked -p rdsd -p rdsctl
 	@tests/demo $(TARGET_DIR)/debug
 
-test: test-packages lint test-programs
+test: test-packages lint test-programs $(TARGET_DIR)/tools/promtool
 	$(CARGO) test --locked --workspace --no-fail-fast $(AS_ROOT)
 
 lint: $(VENV)/installed
@@ -56,6 +70,10 @@ test-packages:
 # The programs and libraries that the system tests start.
 test-programs:
 	$(CARGO) build --locked --workspace --all-targets
+
+# Unpacked rather than installed, because its package would start a Prometheus server.
+$(TARGET_DIR)/tools/promtool:
+	@tests/fetch-promtool '$@'
 
 # Debian 12 has no ruff.
 $(VENV)/installed: tests/lint-requirements.txt
