@@ -64,6 +64,7 @@ fixed_errors! {
     NO_ADDRESS EINVAL "the name has no address that this socket can use",
     LOCK_HELD EDEADLK "this thread is already inside such a call on this socket; finish the in-place message first",
     LOCK_LOST ENOTRECOVERABLE "a thread ended without finishing an in-place message; open a new socket",
+    CLOSED EBADF "the descriptor was closed during the call",
     HUNG_UP ECONNRESET "rdsd has stopped and this socket is gone with it; start rdsd and open a new socket",
     DAMAGED EPROTO "the memory that the socket shares with rdsd was overwritten; open a new socket",
 }

@@ -23,6 +23,8 @@
 #[doc(hidden)]
 #[forbid(unsafe_code)]
 pub mod admin;
+#[doc(hidden)]
+pub mod c;
 #[forbid(unsafe_code)]
 mod error;
 #[doc(hidden)]

@@ -17,6 +17,9 @@ use crate::Transport;
 /// The value of [`Status::format`].
 pub const STATUS_FORMAT: u32 = 1;
 
+/// Bounds the reply to [`Request::Messages`], and the time for which it holds up traffic.
+pub const MAX_LISTED_MESSAGES: usize = 16_384;
+
 /// An admin request.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
@@ -26,6 +29,8 @@ pub enum Request {
     Status,
     /// The reply is a list of the [`Event`]s still held whose number is above `after`.
     Events { after: u64 },
+    /// The reply is a list of the queued [`Message`]s, at most [`MAX_LISTED_MESSAGES`] of them.
+    Messages { queue: Queue },
     /// Drops and redials every link to `peer`. The reply is the number of sessions with it.
     /// Needs root or the daemon's user.
     Reset { peer: IpAddr },
@@ -167,6 +172,31 @@ pub struct Socket {
     pub receive_queue_bytes: u64,
     pub congested: bool,
     pub counters: BTreeMap<String, u64>,
+}
+
+/// Where a message waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Queue {
+    /// In a session, not yet sent.
+    Unsent,
+    /// In a session, sent and awaiting an ack.
+    Unacknowledged,
+    /// At a socket.
+    Unread,
+}
+
+/// A queued message, without its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Message {
+    /// 0 once the message has reached its socket.
+    pub sequence: u64,
+    pub length: u32,
+    pub local: IpAddr,
+    pub local_port: u16,
+    pub remote: IpAddr,
+    pub remote_port: u16,
+    pub tos: u8,
 }
 
 /// A change of a link, a device or the daemon.

@@ -12,10 +12,11 @@ use rds_proto::client::{
     Answer, BOARD_MAGIC, Board, CLIENT_NAME_PREFIX, CONNECTION_SEND_BUFFER_BYTES, MAPPING_BYTES,
     MAPPING_MAGIC, Opening, Refusal, Role,
 };
+use serde::de::DeserializeOwned;
 
-use super::Endpoint;
+use super::{Endpoint, Handle};
 use crate::sys::{self, Descriptor, FileFacts, Lock, SharedMemory, UnixName};
-use crate::{Error, Result};
+use crate::{Error, Result, admin};
 
 /// How long a restarting daemon is waited for.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -35,7 +36,18 @@ pub fn attach(path: &Path) -> Result<(OwnedFd, Endpoint)> {
 
 /// Gets the mapping of a socket that came through `exec` or from another process.
 pub fn reattach(fd: BorrowedFd<'_>) -> Result<Endpoint> {
-    let ask = |path: &Path| map(open(path, Role::Reattach, &[], Some(fd))?.1);
+    ask_daemon_of(fd, |path| map(open(path, Role::Reattach, &[], Some(fd))?.1))
+}
+
+impl Handle<'_> {
+    /// Makes an admin request of the daemon that this socket belongs to.
+    pub fn query<T: DeserializeOwned>(self, request: &admin::Request) -> Result<T> {
+        self.check_connection()?;
+        ask_daemon_of(self.fd, |path| admin::query(path, request))
+    }
+}
+
+fn ask_daemon_of<T>(fd: BorrowedFd<'_>, ask: impl Fn(&Path) -> Result<T>) -> Result<T> {
     // The connection knows its daemon's path, unless that is relative or in another mount namespace.
     if let Some(peer) = UnixName::of_peer(fd)
         && let Some(path) = peer.bytes().split(|&byte| byte == 0).next()

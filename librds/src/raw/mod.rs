@@ -18,8 +18,8 @@ mod wait;
 use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 pub(crate) use attach::open;
@@ -48,6 +48,8 @@ pub enum Mode {
     DontWait,
     /// It may, until the socket's time-out.
     Wait,
+    /// It may, for this long.
+    WaitFor(Duration),
 }
 
 /// The library's bits of [`Options::flags`](rds_proto::client::Options::flags).
@@ -98,12 +100,18 @@ impl Endpoint {
     /// Joins the mapping to one of the socket's descriptors.
     #[inline]
     pub fn on<'a>(&'a self, fd: BorrowedFd<'a>) -> Handle<'a> {
-        Handle { endpoint: self, fd }
+        Handle { endpoint: self, fd, closing: None }
     }
 
     /// Words that start as zero and that forks share, for options that only the C layer has.
     pub fn spare_words(&self) -> &[AtomicU64] {
         &self.header().library[FIRST_SPARE_WORD..]
+    }
+
+    /// Has every blocked call on the socket, in any process, look at its condition again.
+    pub fn wake_sleepers(&self) {
+        let signals = &self.header().signals;
+        [&signals.readable, &signals.writable, &signals.control].into_iter().for_each(wait::wake);
     }
 
     #[inline]
@@ -168,6 +176,23 @@ impl Endpoint {
 pub struct Handle<'a> {
     endpoint: &'a Endpoint,
     fd: BorrowedFd<'a>,
+    closing: Option<&'a AtomicBool>,
+}
+
+impl<'a> Handle<'a> {
+    /// Ends every wait with `EBADF` once `closing` is set and [`Endpoint::wake_sleepers`] called.
+    #[inline]
+    pub fn until(self, closing: &'a AtomicBool) -> Self {
+        Self { closing: Some(closing), ..self }
+    }
+
+    fn check_not_closing(self) -> Result<()> {
+        if self.closing.is_some_and(|flag| flag.load(Relaxed)) {
+            Err(Error::CLOSED)
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Deref for Handle<'_> {

@@ -7,6 +7,7 @@ use std::sync::atomic::fence;
 use std::time::{Duration, SystemTime};
 
 use rds_proto::client::{Entry, Kind, Readiness};
+use rds_proto::memory::View;
 
 use super::readiness::Queued;
 use super::wait::{MOMENT, Waiter};
@@ -209,16 +210,28 @@ impl<'a> Handle<'a> {
     /// Receives one message into `parts`. What does not fit is dropped, unless peeking.
     #[inline]
     pub fn receive(self, parts: &mut [IoSliceMut<'_>], flags: ReceiveFlags) -> Result<Arrival> {
+        self.receive_with(flags, |mut rest| {
+            for part in parts {
+                let length = part.len().min(rest.len());
+                rest.slice(0, length).copy_to(&mut part[..length]);
+                rest = rest.slice(length, rest.len() - length);
+            }
+            Ok(())
+        })
+    }
+
+    /// Receives one message through `read`, under the receive lock. If that fails, it stays queued.
+    #[inline(always)]
+    pub fn receive_with<E: From<Error>>(
+        self,
+        flags: ReceiveFlags,
+        read: impl FnOnce(View<'_>) -> std::result::Result<(), E>,
+    ) -> std::result::Result<Arrival, E> {
         let (mut reader, entry) = match self.find(flags)? {
             Found::Message(reader, entry) => (reader, entry),
             Found::Notice(classes) => return Ok(Arrival::Notice(classes)),
         };
-        let mut rest = entry.payload.view();
-        for part in parts {
-            let length = part.len().min(rest.len());
-            rest.slice(0, length).copy_to(&mut part[..length]);
-            rest = rest.slice(length, rest.len() - length);
-        }
+        read(entry.payload.view())?;
         if !flags.peek {
             reader.pass(&entry);
         }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::client::{Placed, Record, Refusal, Tail, Verdict, port_class};
+use rds_proto::memory::Span;
 
 use super::routes::fingerprint;
 use super::wait::{MOMENT, Waiter};
@@ -167,15 +168,31 @@ impl<'a> Handle<'a> {
     #[inline]
     pub fn send(self, parts: &[IoSlice<'_>], to: Option<Address>, mode: Mode) -> Result<usize> {
         let length = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
+        self.send_with(length, to, mode, |payload| {
+            let mut offset = 0;
+            for part in parts {
+                payload.slice(offset, part.len()).copy_from(&**part);
+                offset += part.len();
+            }
+            Ok(())
+        })
+    }
+
+    /// Sends a message that `fill` writes, under the send lock. If that fails, nothing is sent.
+    #[inline(always)]
+    pub fn send_with<E: From<Error>>(
+        self,
+        length: usize,
+        to: Option<Address>,
+        mode: Mode,
+        fill: impl FnOnce(Span<'_>) -> std::result::Result<(), E>,
+    ) -> std::result::Result<usize, E> {
         let record = self.prepare(length, to, mode)?;
         let (mut writer, placed) = self.admit(&record, mode)?;
-        let mut offset = 0;
-        for part in parts {
-            placed.payload.slice(offset, part.len()).copy_from(&**part);
-            offset += part.len();
-        }
+        fill(placed.payload)?;
         writer.add(&placed);
-        writer.commit().map(|()| length)
+        writer.commit()?;
+        Ok(length)
     }
 
     /// Sends the first message as [`Handle::send`] does, and as many of the rest as can go at once.
@@ -226,7 +243,11 @@ impl<'a> Handle<'a> {
 
     /// Waits until all that was sent before this call is acknowledged or cancelled.
     pub fn flush(self, mode: Mode) -> Result<()> {
-        let position = self.send_position();
+        self.flush_to(self.send_position(), mode)
+    }
+
+    /// The same for all that was sent before a [`Endpoint::send_position`].
+    pub fn flush_to(self, position: u64, mode: Mode) -> Result<()> {
         let mut waiter = Waiter::new(self, &self.endpoint.header().signals.writable, mode);
         if !self.is_settled(position) {
             // A sender may have been killed before it rang.

@@ -50,6 +50,9 @@ impl<'a> Waiter<'a> {
             }
             self.mode = if nonblocking { Mode::DontWait } else { Mode::Wait };
         }
+        if let Mode::WaitFor(limit) = self.mode {
+            (self.mode, self.own_limit) = (Mode::Wait, Some(limit));
+        }
         Ok(self.mode == Mode::Wait)
     }
 
@@ -60,6 +63,7 @@ impl<'a> Waiter<'a> {
 
     /// Lets a little time pass, or returns false once the call has waited for `limit`.
     pub fn pause(&mut self, limit: Option<Duration>) -> Result<bool> {
+        self.handle.check_not_closing()?;
         let interruptible = self.interruptible && self.may_block()?;
         if interruptible && self.signals.is_none() {
             self.signals = Some(HeldSignals::all());
@@ -84,7 +88,9 @@ impl<'a> Waiter<'a> {
         if self.signals.take().is_some_and(HeldSignals::release) {
             return Err(Error::INTERRUPTED);
         }
-        match sys::sleep_on(&self.word.0, value, deadline.min(now + HANG_UP_CHECK)) {
+        let waking = sys::sleep_on(&self.word.0, value, deadline.min(now + HANG_UP_CHECK));
+        self.handle.check_not_closing()?;
+        match waking {
             Waking::Interrupted if interruptible => return Err(Error::INTERRUPTED),
             Waking::TimedOut => {
                 self.signals = interruptible.then(HeldSignals::all);

@@ -1,0 +1,106 @@
+/* librds: Reliable Datagram Sockets through rdsd.
+ *
+ * Each rds_ call has the arguments, results and errno of the call without the prefix on Linux's
+ * AF_RDS, and passes any other descriptor to that call. Options, control messages and their
+ * structures are those of <linux/rds.h>. docs/c-api.md lists every difference.
+ *
+ * A socket is one real descriptor, so poll, select and epoll can wait on it. For everything else,
+ * use the calls here.
+ *
+ * SPDX-License-Identifier: MIT OR Apache-2.0
+ */
+#ifndef LIBRDS_H
+#define LIBRDS_H
+
+#include <poll.h>
+#include <stddef.h>
+#include <sys/socket.h>
+#include <sys/types.h>
+#include <sys/uio.h>
+
+#include <linux/rds.h>
+#include <linux/sockios.h> /* which SIOCRDSSETTOS needs */
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct epoll_event;
+struct mmsghdr;
+struct timespec;
+
+/* rds_socket(AF_RDS, SOCK_SEQPACKET, 0) attaches to the daemon at $RDSD_SOCKET, by default
+ * /run/rdsd/rdsd.sock. If none answers it fails with EAFNOSUPPORT, and the first such failure in a
+ * process says why on standard error. */
+int rds_socket(int domain, int type, int protocol);
+int rds_close(int fd);
+int rds_dup(int fd);
+int rds_dup2(int fd, int target);
+int rds_dup3(int fd, int target, int flags);
+int rds_fcntl(int fd, int command, ...);
+int rds_ioctl(int fd, unsigned long request, ...);
+
+int rds_bind(int fd, const struct sockaddr *name, socklen_t length);
+int rds_connect(int fd, const struct sockaddr *name, socklen_t length);
+int rds_getsockname(int fd, struct sockaddr *name, socklen_t *length);
+int rds_getpeername(int fd, struct sockaddr *name, socklen_t *length);
+int rds_setsockopt(int fd, int level, int option, const void *value, socklen_t length);
+int rds_getsockopt(int fd, int level, int option, void *value, socklen_t *length);
+
+/* These fail with EOPNOTSUPP on an RDS socket, as in the kernel. */
+int rds_listen(int fd, int backlog);
+int rds_accept(int fd, struct sockaddr *name, socklen_t *length);
+int rds_shutdown(int fd, int how);
+
+ssize_t rds_send(int fd, const void *data, size_t length, int flags);
+ssize_t rds_sendto(int fd, const void *data, size_t length, int flags,
+                   const struct sockaddr *to, socklen_t to_length);
+ssize_t rds_sendmsg(int fd, const struct msghdr *message, int flags);
+int rds_sendmmsg(int fd, struct mmsghdr *messages, unsigned int count, int flags);
+ssize_t rds_write(int fd, const void *data, size_t length);
+ssize_t rds_writev(int fd, const struct iovec *parts, int count);
+
+ssize_t rds_recv(int fd, void *data, size_t length, int flags);
+ssize_t rds_recvfrom(int fd, void *data, size_t length, int flags,
+                     struct sockaddr *from, socklen_t *from_length);
+ssize_t rds_recvmsg(int fd, struct msghdr *message, int flags);
+int rds_recvmmsg(int fd, struct mmsghdr *messages, unsigned int count, int flags,
+                 struct timespec *timeout);
+ssize_t rds_read(int fd, void *data, size_t length);
+ssize_t rds_readv(int fd, const struct iovec *parts, int count);
+
+/* Plain poll and epoll_ctl work too, with two exceptions: EPOLLET needs rds_epoll_ctl to give an
+ * edge for each arrival, and an inherited socket needs one rds_ call before its first wait. */
+int rds_poll(struct pollfd *set, nfds_t count, int timeout_ms);
+int rds_epoll_ctl(int epoll, int operation, int fd, struct epoll_event *event);
+
+/* The rest have no counterpart in the kernel, and fail with ENOTSOCK on other descriptors. */
+
+/* Waits until the peers have acknowledged all that was sent before the call. Returns 0, or -1 with
+ * ETIMEDOUT after timeout_ms. A negative time-out waits for ever. */
+int rds_flush(int fd, int timeout_ms);
+
+/* The two callbacks below see a message where it lies in the socket's shared memory. They run
+ * under the socket's lock: be brief, make no call on that socket, return normally (no longjmp,
+ * exception or cancellation), and keep no pointer. */
+
+/* Writes all `length` bytes. Returns 0 to send them, or an errno to send nothing. */
+typedef int rds_fill_fn(void *context, void *data, size_t length);
+/* Reads a message. */
+typedef void rds_read_fn(void *context, const void *data, size_t length);
+
+/* rds_sendto without the copy. `fill` is called once, when there is room, or not at all. */
+ssize_t rds_send_in_place(int fd, size_t length, int flags,
+                          const struct sockaddr *to, socklen_t to_length,
+                          rds_fill_fn *fill, void *context);
+
+/* rds_recvfrom without the copy. Returns the message's whole length. For a notice, which carries
+ * no data, it returns 0 and does not call `reader`. */
+ssize_t rds_recv_in_place(int fd, int flags, struct sockaddr *from, socklen_t *from_length,
+                          rds_read_fn *reader, void *context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

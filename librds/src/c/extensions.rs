@@ -1,0 +1,143 @@
+//! The calls that libc lacks, and how two copies of this library share one table.
+//!
+//! A program may hold librds, perhaps linked statically, while the preload library holds a copy of
+//! its own. Then the preload's table is the only one: the other copy lists nothing, so its calls
+//! fall through to libc's names, which the preload serves. These few reach it by a table of
+//! pointers instead.
+
+use std::ffi::c_void;
+use std::ptr::{self, null_mut};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::time::Duration;
+
+use libc::{EBADF, EFAULT, ENOTSOCK, c_int, sockaddr, socklen_t};
+
+use super::call::{self, Limit, Trust};
+use super::errno::{self, Errno, Result};
+use super::{readiness, receive, send, sys};
+
+/// `rds_fill_fn`.
+pub type Fill = Option<unsafe extern "C" fn(*mut c_void, *mut c_void, usize) -> c_int>;
+/// `rds_read_fn`.
+pub type Read = Option<unsafe extern "C" fn(*mut c_void, *const c_void, usize)>;
+
+/// The preload library exports one as `rds_preload_extensions_v1`. The two copies may be of
+/// different versions, so this never changes: more calls need another name.
+#[repr(C)]
+pub struct Extensions {
+    pub(super) watch: extern "C" fn(c_int),
+    pub(super) flush: extern "C-unwind" fn(c_int, c_int) -> c_int,
+    pub(super) send_in_place: SendInPlace,
+    pub(super) receive_in_place: ReceiveInPlace,
+}
+
+type SendInPlace = unsafe extern "C-unwind" fn(
+    c_int,
+    usize,
+    c_int,
+    *const sockaddr,
+    socklen_t,
+    Fill,
+    *mut c_void,
+) -> isize;
+type ReceiveInPlace = unsafe extern "C-unwind" fn(
+    c_int,
+    c_int,
+    *mut sockaddr,
+    *mut socklen_t,
+    Read,
+    *mut c_void,
+) -> isize;
+
+static OWN: Extensions = Extensions::OF_THIS_COPY;
+
+impl Extensions {
+    pub const OF_THIS_COPY: Self = Self { watch, flush, send_in_place, receive_in_place };
+
+    /// The preload library's if it is loaded, otherwise this copy's.
+    pub(super) fn in_charge() -> &'static Self {
+        static FOUND: AtomicPtr<Extensions> = AtomicPtr::new(null_mut());
+        if FOUND.load(Relaxed).is_null() {
+            // SAFETY: the name ends in a NUL. `dlerror` clears a message that is not the program's.
+            let found = unsafe {
+                match libc::dlsym(libc::RTLD_DEFAULT, c"rds_preload_extensions_v1".as_ptr()) {
+                    missing if missing.is_null() => {
+                        libc::dlerror();
+                        (&raw const OWN).cast_mut()
+                    }
+                    preloaded => preloaded.cast(),
+                }
+            };
+            FOUND.store(found, Relaxed);
+        }
+        // SAFETY: it points to a constant in this library or in one that is never unloaded.
+        unsafe { &*FOUND.load(Relaxed) }
+    }
+
+    pub(super) fn is_preloaded() -> bool {
+        !ptr::eq(Self::in_charge(), &OWN)
+    }
+}
+
+fn finish(fd: c_int, outcome: Option<Result<usize>>) -> isize {
+    let foreign = || Err(Errno(if sys::identity(fd).is_some() { ENOTSOCK } else { EBADF }));
+    errno::size(outcome.unwrap_or_else(foreign))
+}
+
+extern "C" fn watch(fd: c_int) {
+    readiness::watch(fd);
+}
+
+extern "C-unwind" fn flush(fd: c_int, timeout_ms: c_int) -> c_int {
+    let limit = Limit::Own(timeout_ms.try_into().ok().map(Duration::from_millis));
+    let mut position = None;
+    let outcome = call::blocking(fd, Trust::Verify, limit, |socket, mode| {
+        socket.flush_to(*position.get_or_insert(socket.send_position()), mode)?;
+        Ok(0)
+    });
+    finish(fd, outcome) as c_int
+}
+
+unsafe extern "C-unwind" fn send_in_place(
+    fd: c_int,
+    length: usize,
+    flags: c_int,
+    to: *const sockaddr,
+    to_length: socklen_t,
+    fill: Fill,
+    context: *mut c_void,
+) -> isize {
+    // Kept apart, so that an ETIMEDOUT of the application's is not taken for the end of a slice.
+    let mut verdict = 0;
+    // SAFETY: the caller's promise. The payload is this call's alone while it holds the send lock.
+    let outcome = call::blocking(fd, Trust::Table, Limit::Send(flags), |socket, mode| unsafe {
+        let fill = fill.ok_or(Errno(EFAULT))?;
+        let to = send::destination(flags, send::optional_name(to, to_length)?)?;
+        socket.send_with(length, to, mode, |payload| {
+            verdict = fill(context, payload.as_ptr().cast(), length);
+            if verdict == 0 { Ok(()) } else { Err(Errno(libc::ECANCELED)) }
+        })
+    });
+    finish(fd, if verdict == 0 { outcome } else { Some(Err(Errno(verdict))) })
+}
+
+unsafe extern "C-unwind" fn receive_in_place(
+    fd: c_int,
+    flags: c_int,
+    from: *mut sockaddr,
+    from_room: *mut socklen_t,
+    read: Read,
+    context: *mut c_void,
+) -> isize {
+    // SAFETY: the caller's promise. The payload stays put while this call holds the receive lock.
+    let outcome = call::blocking(fd, Trust::Table, Limit::Receive(flags), |socket, mode| unsafe {
+        let read = read.ok_or(Errno(EFAULT))?;
+        let taken = receive::take(socket, mode, flags, None, |payload| {
+            read(context, payload.as_ptr().cast(), payload.len());
+            Ok(())
+        })?;
+        taken.write_sender(from, from_room)?;
+        Ok(taken.length)
+    });
+    finish(fd, outcome)
+}

@@ -1,0 +1,170 @@
+//! Sending in all its forms. Faults are reported in the kernel's order: the arguments' shape, flags,
+//! destination, binding, size, control messages, payload.
+
+use std::ffi::c_void;
+
+use libc::{
+    EINVAL, EMSGSIZE, ENOBUFS, ENOTCONN, EOPNOTSUPP, MSG_DONTWAIT, c_int, c_uint, iovec, mmsghdr,
+    msghdr, sockaddr, socklen_t,
+};
+
+use super::call::{self, Limit, Trust};
+use super::errno::{self, Errno, Result};
+use super::linux::MSG_CMSG_COMPAT;
+use super::user::{self, Buffers};
+use super::{address, control};
+use crate::MAX_MESSAGE_BYTES;
+use crate::raw::{Address, Handle, Mode};
+
+/// The kernel's default `optmem_max`.
+const MAX_CONTROL_BYTES: usize = 128 << 10;
+
+/// Checks the flags and the destination, which is `None` for the socket's peer.
+#[inline]
+pub(super) fn destination(flags: c_int, name: &[u8]) -> Result<Option<Address>> {
+    if flags & !MSG_DONTWAIT != 0 {
+        // Zero-copy is for sockets with SO_ZEROCOPY, which none here has.
+        let others = flags & !(MSG_DONTWAIT | libc::MSG_ZEROCOPY | MSG_CMSG_COMPAT);
+        return Err(Errno(if others == 0 { EINVAL } else { EOPNOTSUPP }));
+    }
+    if name.is_empty() { Ok(None) } else { address::unicast(name).map(Some) }
+}
+
+/// The argument of `sendto`.
+#[inline]
+pub(super) unsafe fn optional_name<'a>(
+    name: *const sockaddr,
+    length: socklen_t,
+) -> Result<&'a [u8]> {
+    // SAFETY: the caller's promise.
+    if name.is_null() { Ok(&[]) } else { unsafe { user::name(name, length) } }
+}
+
+#[inline(always)]
+fn transmit(
+    socket: Handle<'_>,
+    mode: Mode,
+    to: Option<Address>,
+    buffers: Buffers<'_>,
+    controls: &[u8],
+) -> Result<usize> {
+    let length = buffers.total_bytes;
+    let controls = if controls.is_empty() { Ok(()) } else { control::check_outgoing(controls) };
+    if let Err(fault) = controls.and_then(|()| buffers.check(length)) {
+        return Err(earlier_fault(socket, to, length).unwrap_or(fault));
+    }
+    socket.send_with(length, to, mode, |payload| {
+        buffers.gather(payload);
+        Ok(())
+    })
+}
+
+#[cold]
+fn earlier_fault(socket: Handle<'_>, to: Option<Address>, length: usize) -> Option<Errno> {
+    if socket.binding().is_none() || to.or_else(|| socket.peer()).is_none() {
+        return Some(Errno(ENOTCONN));
+    }
+    (length > socket.send_buffer_bytes().min(MAX_MESSAGE_BYTES)).then_some(Errno(EMSGSIZE))
+}
+
+/// `send` and `sendto`.
+#[inline]
+pub unsafe fn sendto(
+    fd: c_int,
+    data: *const c_void,
+    length: usize,
+    flags: c_int,
+    to: *const sockaddr,
+    to_length: socklen_t,
+    next: impl FnOnce() -> isize,
+) -> isize {
+    // SAFETY: the caller's promise.
+    call::blocking(fd, Trust::Table, Limit::Send(flags), |socket, mode| unsafe {
+        let to = destination(flags, optional_name(to, to_length)?)?;
+        transmit(socket, mode, to, Buffers::new(&user::single(data, length))?, &[])
+    })
+    .map_or_else(next, errno::size)
+}
+
+#[inline]
+pub unsafe fn sendmsg(
+    fd: c_int,
+    message: *const msghdr,
+    flags: c_int,
+    next: impl FnOnce() -> isize,
+) -> isize {
+    // SAFETY: the caller's promise.
+    unsafe { send_message(fd, message, flags) }.map_or_else(next, errno::size)
+}
+
+#[inline]
+unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> Option<Result<usize>> {
+    // SAFETY: the caller's promise.
+    call::blocking(fd, Trust::Table, Limit::Send(flags), |socket, mode| unsafe {
+        let message = user::read(message)?;
+        let name = user::bytes(message.msg_name, user::name_room(&message)?)?;
+        let buffers = user::buffers_of(&message)?;
+        if message.msg_controllen > MAX_CONTROL_BYTES {
+            return Err(Errno(ENOBUFS));
+        }
+        let controls = user::bytes(message.msg_control, message.msg_controllen)?;
+        transmit(socket, mode, destination(flags, name)?, buffers, controls)
+    })
+}
+
+#[inline]
+pub unsafe fn sendmmsg(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    next: impl FnOnce() -> c_int,
+) -> c_int {
+    let count = user::MAX_IOVECS.min(count as usize);
+    for index in 0..count {
+        let entry = messages.wrapping_add(index);
+        // SAFETY: the caller's promise. An entry starts with its header.
+        match unsafe { send_message(fd, entry.cast(), flags) } {
+            // SAFETY: the entry has just been read.
+            Some(Ok(length)) => unsafe { (&raw mut (*entry).msg_len).write_unaligned(length as _) },
+            None if index == 0 => return next(),
+            Some(Err(errno)) if index == 0 => return errno.report(),
+            _ => return index as c_int,
+        }
+    }
+    // With nothing to send, the real descriptor gives the right answer.
+    if count == 0 { next() } else { count as c_int }
+}
+
+#[inline]
+pub unsafe fn write(
+    fd: c_int,
+    data: *const c_void,
+    length: usize,
+    next: impl FnOnce() -> isize,
+) -> isize {
+    // SAFETY: the caller's promise.
+    call::blocking(fd, Trust::Verify, Limit::Send(0), |socket, mode| unsafe {
+        transmit(socket, mode, None, Buffers::new(&user::single(data, length))?, &[])
+    })
+    .map_or_else(next, errno::size)
+}
+
+/// `writev`, and `pwritev2` with its `RWF_` flags.
+#[inline]
+pub unsafe fn writev(
+    fd: c_int,
+    parts: *const iovec,
+    count: c_int,
+    flags: c_int,
+    next: impl FnOnce() -> isize,
+) -> isize {
+    call::blocking(fd, Trust::Verify, Limit::Send(user::message_flags(flags)), |socket, mode| {
+        // SAFETY: the caller's promise.
+        match unsafe { user::vector(parts, count) }? {
+            buffers if buffers.total_bytes == 0 => Ok(0),
+            buffers => transmit(socket, mode, None, buffers, &[]),
+        }
+    })
+    .map_or_else(next, errno::size)
+}
