@@ -14,6 +14,7 @@ LINT_PACKAGES := shellcheck python3 python3-venv
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers
 DEB_PACKAGES := dpkg-dev binutils
 TEST_PACKAGES := $(GUEST_PACKAGES) $(DEB_PACKAGES) lintian systemd git util-linux nftables strace
+TEST_PACKAGES += qperf libpython3.11-testsuite
 
 # Tests make network namespaces, so they run as root. The build does not.
 ifneq ($(shell id -u),0)

@@ -7,7 +7,17 @@ import socket
 import struct
 from ctypes import byref, c_int, create_string_buffer
 
-from af_rds import ADDR, ADDR6, SO_RDS_TRANSPORT, SOL_RDS, Case, libc, raw_name, size_t, sockaddr
+from af_rds import (
+    ADDR,
+    ADDR6,
+    SO_RDS_TRANSPORT,
+    SOL_RDS,
+    Case,
+    libc,
+    raw_name,
+    size_t,
+    sockaddr,
+)
 
 LINK_LOCAL = os.environ.get("RDS_TEST_LINK_LOCAL")
 NOT_UNICAST = ["0.0.0.0", "255.255.255.255", "224.0.0.1", "::", "ff02::1", "::ffff:0.0.0.0",

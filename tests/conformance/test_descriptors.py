@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import functools
 import os
 import select
 import signal
@@ -13,8 +14,24 @@ import sys
 from ctypes import byref
 from select import EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT, POLLIN, POLLOUT
 
-from af_rds import (LIBC, PATIENCE, PAUSE, RDS_CANCEL_SENT_TO, RDS_RECVERR, SILENT_ADDR, SOL_RDS,
-                    Case, Job, Pollfd, events, fork, libc, size_t, sockaddr, ticking)
+from af_rds import (
+    LIBC,
+    PATIENCE,
+    PAUSE,
+    RDS_CANCEL_SENT_TO,
+    RDS_RECVERR,
+    SILENT_ADDR,
+    SOL_RDS,
+    Case,
+    Job,
+    Pollfd,
+    events,
+    fork,
+    libc,
+    size_t,
+    sockaddr,
+    ticking,
+)
 
 CLOSE_RANGE_CLOEXEC = 4
 SYS_CLOSE = {"x86_64": 3, "aarch64": 57}
@@ -166,7 +183,7 @@ class Waiting(Case):
         for wait in (ppoll, checked_ppoll, pselect):
             tx, rx, to = self.pair()
             self.assert_next_is_fresh(tx, rx)
-            self.assert_goes_quiet(lambda: wait(rx, zero))
+            self.assert_goes_quiet(functools.partial(wait, rx, zero))
             Job(tx.sendto, b"x", to, delay=PAUSE)
             self.assertEqual(wait(rx, forever), 1)
 

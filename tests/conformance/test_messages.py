@@ -9,9 +9,25 @@ import time
 from ctypes import addressof, byref, c_int, create_string_buffer
 from socket import MSG_CTRUNC, MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, SOL_SOCKET
 
-from af_rds import (ADDR, MAX_MESSAGE, PATIENCE, PAUSE, RDS_CONG_MONITOR, SO_TIMESTAMP, SOL_RDS,
-                    Case, Iovec, Job, Msghdr, events, libc, message_vector, size_t, sockaddr,
-                    timeval)
+from af_rds import (
+    ADDR,
+    MAX_MESSAGE,
+    PATIENCE,
+    PAUSE,
+    RDS_CONG_MONITOR,
+    SO_TIMESTAMP,
+    SOL_RDS,
+    Case,
+    Iovec,
+    Job,
+    Msghdr,
+    events,
+    libc,
+    message_vector,
+    size_t,
+    sockaddr,
+    timeval,
+)
 
 MSG_WAITFORONE = 0x10000
 SO_TIMESTAMPNS = 35

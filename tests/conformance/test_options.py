@@ -9,10 +9,27 @@ import termios
 from ctypes import byref, c_int, create_string_buffer
 from socket import MSG_PEEK, SO_RCVBUF, SO_SNDBUF, SOCK_SEQPACKET, SOL_SOCKET
 
-from af_rds import (ADDR, ADDR6, AF_RDS, RDS_CANCEL_SENT_TO, RDS_CONG_MONITOR, RDS_INFO_SOCKETS,
-                    RDS_RECVERR, RDS_TRANS_TCP, SILENT_ADDR, SIOCRDSGETTOS, SIOCRDSSETTOS,
-                    SO_RDS_TRANSPORT, SO_SNDBUFFORCE, SOL_RDS, Case, info_table, libc, sockaddr,
-                    timeval)
+from af_rds import (
+    ADDR,
+    ADDR6,
+    AF_RDS,
+    RDS_CANCEL_SENT_TO,
+    RDS_CONG_MONITOR,
+    RDS_INFO_SOCKETS,
+    RDS_RECVERR,
+    RDS_TRANS_TCP,
+    SILENT_ADDR,
+    SIOCRDSGETTOS,
+    SIOCRDSSETTOS,
+    SO_RDS_TRANSPORT,
+    SO_SNDBUFFORCE,
+    SOL_RDS,
+    Case,
+    info_table,
+    libc,
+    sockaddr,
+    timeval,
+)
 
 RDS_TRANS_IB = 0
 SO_RCVBUFFORCE = 33
