@@ -70,6 +70,7 @@ impl RawClient {
         let [mapping_file, board_file] = files.try_into().expect("a mapping and a board");
         let memory = Mapped::new(&mapping_file, MAPPING_BYTES).expect("mapping");
         let client = Self { connection, mapping_file, board_file, memory };
+        client.mapping().header.signals.attached.store(1, std::sync::atomic::Ordering::SeqCst);
         let bind = Request::Bind { host: address.into(), port: address.port(), transport: None };
         client.request(bind).expect("binding");
         client

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -30,8 +30,17 @@ pub fn attach(path: &Path) -> Result<(OwnedFd, Endpoint)> {
     for room in [&header.send_lock, &header.receive_lock, &header.control_lock] {
         Lock(room).initialise()?;
     }
+    header.signals.attached.store(1, SeqCst);
+    take_answer(connection.borrow())?;
     sys::set_nonblocking(connection.borrow(), false)?;
     Ok((connection.into_owned(), endpoint))
+}
+
+/// Removes the answer, which would otherwise hold `POLLIN` up.
+fn take_answer(fd: BorrowedFd<'_>) -> Result<()> {
+    let take = || sys::receive(fd, &mut [0; Answer::BYTES], false);
+    // A hang-up is reported ahead of queued packets, once.
+    take().or_else(|_| take()).map(drop)
 }
 
 /// Gets the mapping of a socket that came through `exec` or from another process.
@@ -66,7 +75,8 @@ pub fn is_rds_descriptor(fd: RawFd) -> bool {
     UnixName::of(fd).is_some_and(|name| name.bytes().starts_with(CLIENT_NAME_PREFIX))
 }
 
-/// Sends an opening, and returns the connection and the files that the answer brought.
+/// Sends an opening, and returns the connection and the files that the answer brought. The answer
+/// stays queued.
 pub(crate) fn open<const FILES: usize>(
     path: &Path,
     role: Role,
@@ -132,9 +142,9 @@ fn exchange(
         && sys::now() < deadline
     {}
     let mut packet = [0; Answer::BYTES];
-    let received = match sys::receive_passed(fd, &mut packet) {
+    let received = match sys::peek_passed(fd, &mut packet) {
         // The kernel reports such a hang-up first, once.
-        Err(error) if error.errno() == libc::ECONNRESET => sys::receive_passed(fd, &mut packet),
+        Err(error) if error.errno() == libc::ECONNRESET => sys::peek_passed(fd, &mut packet),
         received => received,
     };
     match received? {

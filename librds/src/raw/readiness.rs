@@ -51,7 +51,7 @@ impl<'a> Handle<'a> {
     /// Says that `poll` or `select` has just reported `POLLIN`. If that was for the end of a
     /// congestion it is not reported again, as in Linux.
     pub fn reported_readable(self) {
-        if !self.congestion_monitor() && self.header().interest.notice() != 0 {
+        if !self.congestion_monitor() {
             self.forget_nudges();
         }
     }

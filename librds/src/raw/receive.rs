@@ -280,7 +280,15 @@ impl<'a> Handle<'a> {
 
     /// Drops the nudges at the head of the ring.
     pub(super) fn forget_nudges(self) {
-        if let Some(locked) = self.lock_receiving_within(Duration::ZERO) {
+        // A first look without the lock, which can at worst see a record that is being replaced.
+        let mapping = self.endpoint.mapping();
+        let read = mapping.header.receiving.read.load(Relaxed);
+        let (tail, _) = mapping.header.delivered.tail.load();
+        if let Ok(Some(head)) =
+            tail.check(read).and_then(|()| mapping.receive_ring.peek(read, tail))
+            && head.record.kind == Kind::Nudge
+            && let Some(locked) = self.lock_receiving_within(Duration::ZERO)
+        {
             let mut reader = Reader::new(self, locked);
             if reader.next_message().is_ok() {
                 reader.finish();

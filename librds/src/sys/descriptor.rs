@@ -223,15 +223,15 @@ pub(crate) fn send_passing(
     checked("sendmsg", returned).map(drop)
 }
 
-/// Takes a packet and the descriptors that come with it.
-pub(crate) fn receive_passed(
+/// Peeks at a packet, and gets copies of the descriptors that come with it.
+pub(crate) fn peek_passed(
     fd: BorrowedFd<'_>,
     packet: &mut [u8],
 ) -> Result<(usize, Vec<Descriptor>)> {
     let mut rights = Rights::empty();
     let mut part = libc::iovec { iov_base: packet.as_mut_ptr().cast(), iov_len: packet.len() };
     let mut message = rights.message(size_of::<Rights>(), &mut part);
-    let flags = libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC;
+    let flags = libc::MSG_DONTWAIT | libc::MSG_PEEK | libc::MSG_CMSG_CLOEXEC;
     // SAFETY: the message points at the packet and at `rights`, both writable for their lengths.
     let returned = unsafe { syscall(libc::SYS_recvmsg, number(fd), &raw mut message, flags) };
     let length = checked("recvmsg", returned)?;

@@ -184,3 +184,79 @@ impl Drop for HeldSignals {
         self.old_mask.apply(libc::SIG_SETMASK);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU64;
+
+    use super::*;
+
+    type Sleep = fn(&AtomicU32, u32, Duration) -> Waking;
+    const LONG: Duration = Duration::from_secs(60);
+    static HANDLED: [AtomicU64; 65] = [const { AtomicU64::new(0) }; 65];
+
+    extern "C" fn count(signal: c_int) {
+        HANDLED[signal as usize].fetch_add(1, Relaxed);
+    }
+
+    /// Tests share a process, so each takes a real-time signal of its own.
+    fn handle(offset: c_int, flags: c_int) -> c_int {
+        let signal = libc::SIGRTMIN() + offset;
+        // SAFETY: all zeros is a valid action, and the handler only touches an atomic.
+        unsafe {
+            let mut action: libc::sigaction = mem::zeroed();
+            (action.sa_sigaction, action.sa_flags) = (count as *const () as usize, flags);
+            assert_eq!(libc::sigaction(signal, &action, ptr::null_mut()), 0);
+        }
+        signal
+    }
+
+    /// Sleeps under a hail of signals, and is woken once five have been handled if `wakes`.
+    fn sleep_under(signal: c_int, sleep: Sleep, wakes: bool) -> Waking {
+        let (word, done) = (AtomicU32::new(0), AtomicBool::new(false));
+        // SAFETY: the call has no precondition.
+        let sleeper = unsafe { libc::pthread_self() };
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(Relaxed) {
+                    std::thread::sleep(Duration::from_millis(10));
+                    // SAFETY: the sleeper outlives this scope.
+                    unsafe { libc::pthread_kill(sleeper, signal) };
+                    if wakes && HANDLED[signal as usize].load(Relaxed) >= 5 {
+                        word.store(1, Relaxed);
+                        wake_all(&word);
+                    }
+                }
+            });
+            let waking = sleep(&word, 0, now() + LONG);
+            done.store(true, Relaxed);
+            waking
+        })
+    }
+
+    #[test]
+    fn only_a_handler_without_sa_restart_ends_a_sleep() {
+        for (offset, sleep) in [(0, sleep_on as Sleep), (2, sleep_without_waitv)] {
+            let (plain, restarting) = (handle(offset, 0), handle(offset + 1, libc::SA_RESTART));
+            assert_eq!(sleep_under(plain, sleep, false), Waking::Interrupted);
+            assert_eq!(sleep_under(restarting, sleep, true), Waking::Woken);
+            let soon = now() + Duration::from_millis(50);
+            assert_eq!(sleep(&AtomicU32::new(0), 0, soon), Waking::TimedOut);
+            assert!(now() >= soon);
+            assert_eq!(sleep(&AtomicU32::new(1), 0, now() + LONG), Waking::Woken);
+        }
+    }
+
+    #[test]
+    fn a_held_signal_is_handled_on_release_and_reported_if_it_interrupts() {
+        for (signal, interrupts) in [(handle(4, 0), true), (handle(5, libc::SA_RESTART), false)] {
+            let held = HeldSignals::all();
+            // SAFETY: the signal has a handler.
+            unsafe { libc::raise(signal) };
+            assert_eq!(HANDLED[signal as usize].load(Relaxed), 0);
+            assert!(!HeldSignals::all().release(), "the caller had blocked it");
+            assert_eq!(held.release(), interrupts);
+            assert_eq!(HANDLED[signal as usize].load(Relaxed), 1);
+        }
+    }
+}

@@ -11,7 +11,6 @@ use super::{
     TrimGate, WakeWord,
 };
 use crate::Host;
-use crate::memory::Span;
 
 /// The first word of a mapping: "rdsdmap" and the layout's version.
 pub const MAPPING_MAGIC: u64 = u64::from_le_bytes(*b"rdsdmap\x01");
@@ -180,6 +179,9 @@ pub struct Signals {
     pub control: WakeWord,
     /// Set by a client before it sends a plug, and cleared by the daemon when it removes the last.
     pub plugged: AtomicU32,
+    /// Set by the client once it has the mapping, before it takes the answer off the connection. A
+    /// recovered daemon that finds neither the answer queued nor this set knows that it never went.
+    pub attached: AtomicU32,
 }
 
 /// Room for a process-shared `pthread_mutex_t`. The daemon never touches it.
@@ -225,7 +227,7 @@ pub struct Mapping<'a> {
 impl<'a> Mapping<'a> {
     /// Panics if `bytes` is shorter than [`MAPPING_BYTES`] or not aligned to 64 bytes.
     #[inline]
-    pub fn new(bytes: Span<'a>) -> Self {
+    pub fn new(bytes: crate::memory::Span<'a>) -> Self {
         Self {
             header: bytes.overlay(0),
             send_ring: Ring::new(bytes.slice(SEND_RING_OFFSET, RING_BYTES)),
