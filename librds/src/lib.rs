@@ -19,6 +19,7 @@
 //!
 //! The library finds the daemon at [`daemon_path`]. It links no RDMA library and starts no thread.
 //! Payloads move through memory shared with the daemon, so a busy socket makes no system calls.
+//! The `tokio` feature adds an asynchronous socket, `rds::tokio::Socket`.
 
 #[doc(hidden)]
 #[forbid(unsafe_code)]
@@ -33,6 +34,9 @@ pub mod raw;
 #[forbid(unsafe_code)]
 mod socket;
 mod sys;
+#[cfg(feature = "tokio")]
+#[forbid(unsafe_code)]
+pub mod tokio;
 
 use std::path::PathBuf;
 

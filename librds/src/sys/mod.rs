@@ -16,6 +16,14 @@ pub(crate) use sleep::*;
 
 use crate::{Error, Result};
 
+#[cfg(feature = "tokio")]
+pub(crate) fn register_with_tokio(
+    socket: crate::Socket,
+) -> std::io::Result<tokio::io::unix::AsyncFd<crate::Socket>> {
+    // SAFETY: a `Socket` owns one descriptor for life, and the caller never lends it out mutably.
+    Ok(unsafe { tokio::io::unix::AsyncFd::register(socket) }?)
+}
+
 /// Turns what `libc::syscall` returned into a result.
 fn checked(name: &'static str, returned: libc::c_long) -> Result<usize> {
     usize::try_from(returned).map_err(|_| last_error(name))
