@@ -52,8 +52,15 @@ demo:
 	$(CARGO) build --locked -p rdsd -p rdsctl
 	@tests/demo $(TARGET_DIR)/debug
 
-test: test-packages lint test-programs $(TARGET_DIR)/tools/promtool
+test: test-packages lint test-programs test-loom $(TARGET_DIR)/tools/promtool
 	$(CARGO) test --locked --workspace --no-fail-fast $(AS_ROOT)
+
+# `make test-loom PREEMPTIONS=` tries every interleaving, which takes minutes.
+PREEMPTIONS := 3
+.PHONY: test-loom
+test-loom:
+	RUSTFLAGS="--cfg loom" $(if $(PREEMPTIONS),LOOM_MAX_PREEMPTIONS=$(PREEMPTIONS)) \
+		$(CARGO) test --locked -p rds-proto --test loom --target-dir $(TARGET_DIR)/loom
 
 lint: $(VENV)/installed
 	@$(NEED) $(BUILD_PACKAGES) $(LINT_PACKAGES)

@@ -1,4 +1,4 @@
-//! The protocol between rdsd and its clients. See `docs/protocols.md`.
+//! The protocol between rdsd and its clients. See `docs/client-protocol.md`.
 //!
 //! A client connects a `SOCK_SEQPACKET` socket and sends an [`Opening`]. The [`Answer`] brings two
 //! descriptors: the socket's mapping (a [`Header`] and two [`Ring`]s) and the read-only [`Board`].

@@ -155,6 +155,7 @@ impl Tail {
         let sound = write < MAX_POSITION
             && read <= write
             && (read | write).is_multiple_of(8)
+            && self.resolve(read) <= self.resolve(write)
             && self.used_bytes(read) <= LAP;
         if sound { Ok(()) } else { Err(RingError::Positions { read, write }) }
     }

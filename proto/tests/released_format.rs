@@ -1,0 +1,259 @@
+//! Version 1 of the client protocol, as released. Programs link the library statically and state
+//! outlives an upgrade, so a change that fails a test here breaks them. Only add to this file.
+#![cfg(all(not(loom), target_endian = "little"))]
+
+use std::mem::offset_of;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rds_proto::client::*;
+use rds_proto::memory::Span;
+use rds_proto::{Host, Transport};
+
+/// 192.0.2.1 in its mapped form.
+const IPV4_WORDS: [u64; 2] = [0, 0x0102_00c0_ffff_0000];
+
+fn ipv4() -> Host {
+    IpAddr::from([192, 0, 2, 1]).into()
+}
+
+/// The words of a new mapping that `change` leaves other than zero, by byte offset.
+fn written_by(change: impl FnOnce(Mapping<'_>)) -> Vec<(usize, u64)> {
+    let words: Vec<_> = (0..MAPPING_BYTES / 8 + 8).map(|_| AtomicU64::new(0)).collect();
+    let words = &words[words.as_ptr().align_offset(64)..];
+    change(Mapping::new(Span::from_words(words)));
+    let values = words.iter().enumerate().map(|(index, word)| (index * 8, word.load(Relaxed)));
+    values.filter(|&(_, value)| value != 0).collect()
+}
+
+macro_rules! assert_offsets {
+    ($type:ty { $($($field:ident).+: $offset:expr,)* }) => {
+        $(assert_eq!(offset_of!($type, $($field).+), $offset, stringify!($($field).+));)*
+    };
+}
+
+#[test]
+fn constants() {
+    assert_eq!(PROTOCOL_VERSION, 1);
+    assert_eq!(MAPPING_MAGIC.to_le_bytes(), *b"rdsdmap\x01");
+    assert_eq!(BOARD_MAGIC.to_le_bytes(), *b"rdsdbrd\x01");
+    assert_eq!(
+        (SEND_RING_OFFSET, RECEIVE_RING_OFFSET, RING_BYTES),
+        (0x1_0000, 0x41_0000, 0x40_0000)
+    );
+    assert_eq!((BELL_BYTES, PLUG_BYTES, CONNECTION_SEND_BUFFER_BYTES), (1, 4200, 16384));
+    assert_eq!((option::TIMESTAMPS, option::EDGE_TRIGGERED), (1, 2));
+    assert_eq!(CLIENT_NAME_PREFIX, b"\0rdsd-client:");
+    assert_eq!((DEFAULT_SOCKET_PATH, SOCKET_PATH_VARIABLE), ("/run/rdsd/rdsd.sock", "RDSD_SOCKET"));
+}
+
+#[test]
+fn header_layout() {
+    assert_offsets!(Header {
+        identity.magic: 0,
+        options.send_buffer_bytes: 64,
+        options.receive_buffer_bytes: 68,
+        options.flags: 72,
+        options.peer_port: 76,
+        options.peer_host: 80,
+        options.enobufs: 104,
+        options.ewouldblock: 112,
+        sending.tail: 128,
+        sending.sent_bytes: 144,
+        sending.gate: 168,
+        drained.read: 192,
+        drained.credited_bytes: 200,
+        drained.settled: 208,
+        delivered.tail: 256,
+        delivered.call_at_position: 280,
+        delivered.call_at_bytes: 288,
+        receiving.read: 320,
+        receiving.read_bytes: 328,
+        signals.doorbell: 384,
+        signals.readable: 392,
+        signals.writable: 396,
+        signals.control: 400,
+        signals.plugged: 404,
+        signals.attached: 408,
+        send_lock: 448,
+        receive_lock: 512,
+        control_lock: 576,
+        mailbox: 640,
+        interest: 832,
+        library: 1120,
+        routes: 1632,
+    });
+    assert_eq!(size_of::<Header>(), 18048);
+}
+
+#[test]
+fn board_layout() {
+    assert_offsets!(Board {
+        magic: 0,
+        congested_ports: 8,
+        hosts_used: 12,
+        reliefs: 16,
+        hosts_by_port: 272,
+        hosts: 131_344,
+        maps: 524_560,
+    });
+    assert_eq!(size_of::<Board>(), 134_746_112);
+}
+
+#[test]
+fn a_new_mapping() {
+    let expected = [
+        (0, MAPPING_MAGIC),
+        (64, 106_496 << 32 | 106_496),
+        (256, 1),
+        (280, u64::MAX),
+        (288, u64::MAX),
+        (384, 3),
+    ];
+    assert_eq!(written_by(|mapping| mapping.initialise()), expected);
+}
+
+#[test]
+fn private_words() {
+    let written = written_by(|Mapping { header, .. }| {
+        header.identity.set_binding(Binding {
+            host: ipv4(),
+            port: 4000,
+            transport: Transport::Tcp,
+        });
+        header.identity.set_stall(Err(Refusal::UserSendBytes));
+        header.identity.set_closure(Refusal::Corrupt);
+        header.sending.tail.publish(Tail { position: 80, skip_from: 40 });
+        header.sending.sent_bytes.prepare(5, 6, 80);
+        header.sending.gate.enter();
+        header.delivered.tail.park(0);
+        header.delivered.tail.publish(Tail { position: 96, skip_from: 48 }, false, |token| {
+            assert_eq!(token, Token { position: 96, serial: 1 });
+        });
+        header.signals.doorbell.sleep();
+        header.signals.doorbell.ring(|| true);
+        header.signals.readable.announce();
+        header.interest.register(3, 9, true);
+        header.interest.settle(|_| 10);
+        header.interest.register(1, 7, true);
+        header.interest.register(0, 6, false);
+    });
+    let expected = [
+        (8, 2 << 16 | 4000),
+        (24, IPV4_WORDS[1]),
+        (40, 25 << 32 | 22),
+        (128, 80),
+        (136, 40),
+        (144, 5),
+        (152, 6),
+        (160, 80),
+        (168, 1),
+        (256, 96),
+        (264, 48),
+        (272, 1),
+        (384, 3 << 32 | 3),
+        (392, 1),
+        (832, 3),
+        (840, 0b11),
+        (848, 0b10),
+        (856, 0b1000),
+        (864, 7 << 32 | 6),
+        (872, 9 << 32),
+    ];
+    assert_eq!(written, expected);
+}
+
+#[test]
+fn requests() {
+    let host = ipv4();
+    let bind = |transport| Request::Bind { host, port: 0x1234, transport };
+    let cases = [
+        (bind(None), 0x0_1234_0001),
+        (bind(Some(Transport::Rdma)), 0x1_1234_0001),
+        (bind(Some(Transport::Tcp)), 0x2_1234_0001),
+        (bind(Some(Transport::Local)), 0x3_1234_0001),
+        (Request::Route { host, tos: 0x56 }, 0x56_0000_0002),
+        (Request::Cancel { host, port: 0x1234 }, 0x1234_0003),
+    ];
+    for (request, fields) in cases {
+        let written = written_by(|Mapping { header, .. }| {
+            header.mailbox.post(request);
+            assert_eq!(header.mailbox.request(), Ok(request));
+            header.mailbox.answer(1, Err(Refusal::PortInUse));
+        });
+        assert_eq!(written, [(640, 1), (648, 1), (656, fields), (672, IPV4_WORDS[1]), (768, 13)]);
+    }
+    assert_eq!(
+        written_by(|mapping| mapping.header.mailbox.post(Request::Sync)),
+        [(640, 1), (656, 4)]
+    );
+}
+
+#[test]
+fn records() {
+    let link_local = Host::new("fe80::1".parse().unwrap(), 7);
+    let cases = [
+        (
+            Record {
+                tos: 0x56,
+                attachment_words: 2,
+                ..Record::message(link_local, 0x1234, 0x0a_bcde)
+            },
+            [0x0102_1234_560a_bcde, 7, 0x80fe, 1 << 56],
+        ),
+        (
+            Record { arrived_micros: 99, ..Record::message(ipv4(), 1, 5) },
+            [0x0100_0001_0000_0005, 1 << 63 | 99, IPV4_WORDS[0], IPV4_WORDS[1]],
+        ),
+        (
+            Record { kind: Kind::Nudge, ..Record::message(Host::default(), 0, 0) },
+            [2 << 56, 0, 0, 0],
+        ),
+    ];
+    for (record, words) in cases {
+        assert_eq!((record.encode(), Record::decode(words)), (words, Ok(record)));
+    }
+}
+
+#[test]
+fn padding_and_payload() {
+    let written = written_by(|mapping| {
+        let position = RING_BYTES as u64 - 16;
+        let record = Record::message(Host::default(), 0, 3);
+        let placed =
+            mapping.send_ring.place(Tail { position, skip_from: 0 }, 4096, &record).unwrap();
+        placed.payload.copy_from(&[1, 2, 3][..]);
+        assert_eq!(placed.tail.position, RING_BYTES as u64 + 40);
+    });
+    assert_eq!(written, [(0x1_0000, 1 << 56 | 3), (0x1_0020, 0x03_0201), (0x40_fff0, 0xff << 56)]);
+}
+
+#[test]
+fn packets() {
+    for (role, code) in [(Role::Attach, 1), (Role::Reattach, 2), (Role::Admin, 3)] {
+        let prefix = [b'R', b'D', b'S', b'D', 1, 0, code, 0];
+        assert_eq!(Opening::prefix(role), prefix);
+        assert_eq!(Opening::decode(&prefix), Ok(Opening { role, body: &[] }));
+    }
+    assert_eq!(Opening::decode(b"RDSD\x02\0\x01\0"), Err(Refusal::Version));
+    assert_eq!(Opening::decode(b"GET / HTTP"), Err(Refusal::Malformed));
+    assert_eq!(Answer(Ok(())).encode(), *b"RDSD\x01\0\0\0");
+    assert_eq!(Answer(Err(Refusal::Permission)).encode(), *b"RDSD\x01\0\x04\0");
+    assert_eq!(Answer::decode(b"RDSD\x01\0\xff\xff"), Answer(Err(Refusal::Unknown)));
+    assert_eq!(Token { position: 8, serial: 2 }.encode(), *b"\x08\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0");
+}
+
+#[test]
+fn refusal_codes() {
+    use Refusal::*;
+    #[rustfmt::skip]
+    let in_order = [
+        Unknown, Malformed, Version, Permission, UnknownSocket, Resources, InvalidAddress,
+        AlreadyBound, NotBound, NotLocal, NoTransport, OtherTransport, PortInUse, NoFreePort,
+        Unreachable, PeerNotAllowed, MixedFamilies, UserSockets, DaemonSockets, UserSessions,
+        DaemonSessions, UserSendBytes, DaemonSendBytes, OverflowBytes, Corrupt,
+    ];
+    for (code, refusal) in (1..).zip(in_order) {
+        assert_eq!((Refusal::encode(Err(refusal)), Refusal::decode(code)), (code, Err(refusal)));
+    }
+}
