@@ -29,7 +29,7 @@ PYTHON_TESTS = $(shell $(SOURCES) \( -name 'test_*.py' -o -name af_rds.py \) -pr
 TYPED_PYTHON_FILES = $(filter-out $(PYTHON_TESTS),$(PYTHON_FILES))
 VENV := $(TARGET_DIR)/venv
 
-.PHONY: build deb install demo test lint test-packages test-programs soak clean
+.PHONY: build deb install test-install demo test lint test-packages test-programs soak clean
 .NOTPARALLEL:
 
 build:
@@ -78,6 +78,10 @@ test-packages:
 # The programs and libraries that the system tests start.
 test-programs:
 	$(CARGO) build --locked --workspace --all-targets
+
+test-install:
+	@$(NEED) $(BUILD_PACKAGES) git
+	tests/install-from-git
 
 # Unpacked rather than installed, because its package would start a Prometheus server.
 $(TARGET_DIR)/tools/promtool:
