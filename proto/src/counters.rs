@@ -68,6 +68,7 @@ counters! {
     Socket SocketBytesReceived "socket_bytes_received" "Payload bytes delivered to sockets.",
     Socket Overflowed "messages_overflowed" "Messages that waited outside a full receive ring.",
     Socket Cancelled "messages_cancelled" "Messages cancelled, or given up when their linger time ended.",
+    Socket Unroutable "messages_unroutable" "Messages dropped because their destination had become unreachable.",
     Socket Stalls "stalls" "Times that a port became congested.",
     Socket Unstalls "unstalls" "Times that a port stopped being congested.",
     Socket Enobufs "send_enobufs" "Sends refused because the destination was congested.",

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rds_proto::counters::Counters;
+use rds_proto::session::Peer;
 use rds_proto::wire::{Header, Violation};
 use rds_proto::{Host, Transport, admin};
 
@@ -97,6 +98,11 @@ pub trait Link: Send {
 
     /// Called once the link has been quiet for about a second: gives back what a burst took.
     fn shrink(&mut self);
+
+    /// Stops sending, if the link can go on receiving until the peer closes its side too.
+    fn half_close(&mut self) -> bool {
+        false
+    }
 }
 
 /// A descriptor that several links of one worker share: its completion channel for one HCA.
@@ -148,6 +154,15 @@ pub trait Switchboard {
     /// Reports that an established link is dead or must go, as on DISCONNECTED or when its device
     /// is removed. The conductor takes it from its worker and drops it promptly.
     fn lost(&mut self, key: SessionKey, id: LinkId, error: LinkError);
+
+    /// What is at the other end of the session's link, if it has one that has spoken.
+    fn peer(&self, _key: SessionKey) -> Option<Peer> {
+        None
+    }
+
+    /// Reports that an admitted peer seems to have no link. The conductor tests the session's link
+    /// if there is one, and dials at once if not. This settles the admission.
+    fn knocked(&mut self, _key: SessionKey) {}
 
     /// Reports a request that was refused as malformed.
     fn violation(&mut self, remote: Host, violation: Violation);

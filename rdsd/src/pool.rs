@@ -24,7 +24,7 @@ pub enum Purpose {
     Send = 0,
     /// Messages that a receive ring could not take.
     Overflow = 1,
-    /// The daemon's own pings and pongs, which each session bounds for itself.
+    /// The daemon's own pings and pongs, whose account's `uid` is the session's slot.
     Control = 2,
 }
 
@@ -230,6 +230,11 @@ impl Block {
     pub fn bytes(&self) -> Span<'_> {
         let offset = self.pool.area.start + self.index as usize * BLOCK_BYTES;
         self.pool.file.bytes().slice(offset, BLOCK_BYTES)
+    }
+
+    /// Who pays for the block.
+    pub fn payer(&self) -> Account {
+        self.pool.ledger.lock().payers[self.index as usize].expect("a block in use has a payer")
     }
 
     /// Where the block starts within [`Pool::registrable`], if it lies there.

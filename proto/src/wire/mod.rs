@@ -42,7 +42,9 @@ pub enum Violation {
     FragmentLength { got: usize, expected: usize },
     #[error("a fragment of message {got} came in the middle of message {expected}")]
     FragmentMismatch { got: u64, expected: u64 },
-    #[error("the peer acknowledged message {ack}, beyond the last one sent ({sent})")]
+    #[error(
+        "the peer acknowledged message {ack}, which this link never carried (the last was {sent})"
+    )]
     AckBeyondSent { ack: u64, sent: u64 },
     #[error("sequence number {0} leaves no room for later ones")]
     Sequence(u64),

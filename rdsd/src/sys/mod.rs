@@ -1,5 +1,9 @@
 //! The daemon's few unsafe system interfaces, each behind a safe type.
 
+mod last_words;
 mod shared_file;
+mod socket;
 
+pub use last_words::{count_fatal_signals, stop_counting_fatal_signals};
 pub use shared_file::SharedFile;
+pub use socket::{has_unread_output, send_gathered};

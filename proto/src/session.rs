@@ -1,0 +1,501 @@
+//! The session machine: sequence numbers, acks, the hello and liveness.
+//!
+//! It decides and the caller acts. The caller keeps the messages in a log, rewinds to the oldest
+//! when a link comes up, and stores [`Durable`] together with each change that it describes,
+//! before any frame that tells of it leaves.
+
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use crate::Transport;
+use crate::wire::{
+    Extension, Extensions, FEATURE_PACKING, Header, Hello, MAP_BYTES, Violation, flag,
+};
+
+/// How long an ack that nobody asked for waits for a message to ride on.
+pub const ACK_DELAY: Duration = Duration::from_millis(2);
+/// The ports that fences come from. They are never given out as ephemeral ports.
+pub const FENCE_PORTS: RangeInclusive<u16> = 2..=1023;
+/// The lowest incarnation that a daemon may have.
+pub const MIN_INCARNATION: u64 = 2;
+
+const NO_INCARNATION: u64 = 0;
+const KERNEL_INCARNATION: u64 = 1;
+const MAX_SEQUENCE: u64 = 1 << 63;
+const FIRST_FENCE_PATIENCE: Duration = Duration::from_millis(500);
+const MAX_FENCES: usize = 16;
+
+/// What is at the other end of a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Peer {
+    /// It sent no hello.
+    Kernel,
+    /// It sent a hello with these features.
+    Rdsd {
+        /// See [`Hello::features`].
+        features: u32,
+    },
+}
+
+/// What must survive the daemon's death.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Durable {
+    /// The number that the next message logged gets.
+    pub next_sequence: u64,
+    /// The highest number ever given to a link.
+    pub started: u64,
+    /// One more than the number of the last message delivered; 0 before the first.
+    pub expected: u64,
+    /// Who sent that message.
+    pub peer_incarnation: u64,
+    /// Counts fences, so that a pong left over from before a crash matches no new one.
+    pub fences: u64,
+}
+
+impl Durable {
+    /// A new session's state.
+    ///
+    /// `first_sequence` should be above every number used towards this peer before. A kernel
+    /// remembers the old ones, and would take a resent message with a lower one for a duplicate.
+    pub fn new(first_sequence: u64) -> Self {
+        Self { next_sequence: first_sequence, ..Self::default() }
+    }
+}
+
+/// How long a link may stay silent.
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    /// Before its first frame.
+    pub greeting: Duration,
+    /// After that, with an rdsd peer. The verdict falls a little earlier.
+    pub peer: Duration,
+}
+
+/// Why the machine gives up on a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Silence {
+    /// See [`Patience::greeting`].
+    #[error("the peer connected but sent nothing")]
+    NoGreeting,
+    /// See [`Patience::peer`].
+    #[error("the peer stopped answering heartbeats")]
+    NoHeartbeat,
+}
+
+/// What the first frame of a link showed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Greeting {
+    /// What the peer is.
+    pub peer: Peer,
+    /// If the peer has lost its state: drop the messages up to this number. Its predecessor may
+    /// have delivered them, and they must not arrive twice.
+    pub abandon_through: Option<u64>,
+    /// Log a probe reply now: a kernel on TCP may be waiting for one since an earlier link.
+    pub owes_probe_reply: bool,
+}
+
+/// What a frame carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// Nothing more than its header said.
+    Nothing,
+    /// The peer's congestion map. Publish it before crediting any ack.
+    Map,
+    /// One message.
+    Message,
+    /// Several messages; see [`Unpacker`](crate::wire::Unpacker).
+    Packed,
+}
+
+/// What to do about a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reaction {
+    /// Set for the first frame of a link.
+    pub greeting: Option<Greeting>,
+    /// Messages up to this number have arrived.
+    pub acknowledged: Option<u64>,
+    /// What the payload is.
+    pub content: Content,
+}
+
+/// What to do with a message that has arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrival {
+    /// Deliver it, then call [`Session::delivered`] or [`Session::defer`].
+    Fresh,
+    /// Drop it: it was delivered before.
+    Duplicate,
+    /// Drop it unacknowledged: an earlier one was deferred.
+    Deferred,
+}
+
+#[derive(Debug)]
+struct Link {
+    transport: Transport,
+    peer: Option<Peer>,
+    hello_sent: bool,
+    /// Messages up to this number may have left on an earlier link.
+    resent_through: u64,
+    /// The first and the last number sent here.
+    sent: Option<(u64, u64)>,
+    /// The last number received here. Acks start over on each link, so none is ever stale.
+    received: u64,
+    ack_sent: u64,
+    ack_due: Option<Instant>,
+    deferring: bool,
+    /// The source port and number of each unanswered fence, oldest first.
+    fences: VecDeque<(u16, u64)>,
+    fence_due: Option<Instant>,
+    heard: Instant,
+    spoke: Instant,
+    asked: Instant,
+}
+
+impl Link {
+    /// A kernel neither sends nor takes acks on TCP. There a ping after the data, a fence, stands
+    /// in: its pong proves that all before it has arrived.
+    fn uses_fences(&self) -> bool {
+        self.transport == Transport::Tcp && self.peer == Some(Peer::Kernel)
+    }
+
+    fn has_heartbeats(&self) -> bool {
+        matches!(self.peer, Some(Peer::Rdsd { .. }))
+    }
+
+    fn take_ack(&mut self, now: Instant) -> u64 {
+        self.spoke = now;
+        self.ack_due = None;
+        self.ack_sent = if self.uses_fences() { 0 } else { self.received };
+        self.ack_sent
+    }
+
+    fn owe_ack_by(&mut self, deadline: Instant) {
+        if !self.uses_fences() {
+            self.ack_due = Some(self.ack_due.map_or(deadline, |due| due.min(deadline)));
+        }
+    }
+}
+
+/// The protocol state of one session.
+#[derive(Debug)]
+pub struct Session {
+    durable: Durable,
+    incarnation: u64,
+    patience: Patience,
+    /// The peer will send no number below this again.
+    peer_floor: u64,
+    link: Option<Link>,
+}
+
+impl Session {
+    /// Starts or recovers a session of the daemon with this `incarnation`.
+    pub fn new(durable: Durable, incarnation: u64, patience: Patience) -> Self {
+        Self { durable, incarnation, patience, peer_floor: 0, link: None }
+    }
+
+    /// What the caller must store.
+    #[inline]
+    pub fn durable(&self) -> &Durable {
+        &self.durable
+    }
+
+    /// Changes the time-outs.
+    pub fn set_patience(&mut self, patience: Patience) {
+        self.patience = patience;
+    }
+
+    /// What the peer is, once the link has shown it. No message may be sent before.
+    #[inline]
+    pub fn peer(&self) -> Option<Peer> {
+        self.link.as_ref()?.peer
+    }
+
+    /// Whether the peer reads packed frames.
+    pub fn may_pack(&self) -> bool {
+        matches!(self.peer(), Some(Peer::Rdsd { features }) if features & FEATURE_PACKING != 0)
+    }
+
+    /// Whether the peer is a kernel on TCP, which forgets a message once TCP has carried it. What
+    /// cannot be delivered must then stay unread instead of being deferred.
+    pub fn peer_never_resends(&self) -> bool {
+        self.link.as_ref().is_some_and(Link::uses_fences)
+    }
+
+    /// Whether the peer is known to have seen every ack, so that forgetting the session can let no
+    /// duplicate through.
+    pub fn is_forgettable(&self) -> bool {
+        self.peer_floor >= self.durable.expected
+    }
+
+    /// Numbers a message that is being logged.
+    #[inline]
+    pub fn assign_sequence(&mut self) -> u64 {
+        self.durable.next_sequence += 1;
+        self.durable.next_sequence - 1
+    }
+
+    /// A new link carries the session. Its first frame must be a map.
+    pub fn link_up(&mut self, transport: Transport, now: Instant) {
+        self.link = Some(Link {
+            transport,
+            peer: None,
+            hello_sent: false,
+            resent_through: self.durable.started,
+            sent: None,
+            received: 0,
+            ack_sent: 0,
+            ack_due: None,
+            deferring: false,
+            fences: VecDeque::new(),
+            fence_due: None,
+            heard: now,
+            spoke: now,
+            asked: now,
+        });
+    }
+
+    /// The link is gone.
+    pub fn link_down(&mut self) {
+        self.link = None;
+    }
+
+    /// Bytes have arrived, if not yet a whole frame.
+    pub fn handle_activity(&mut self, now: Instant) {
+        if let Some(link) = self.link.as_mut().filter(|link| link.peer.is_some()) {
+            link.heard = now;
+        }
+    }
+
+    /// Takes the header of a whole frame. Taking the same one again does no harm.
+    pub fn handle_header(&mut self, header: &Header, now: Instant) -> Result<Reaction, Violation> {
+        let mut reaction =
+            Reaction { greeting: None, acknowledged: None, content: Content::Nothing };
+        let Some(link) = &mut self.link else { return Ok(reaction) };
+        let (first, last) = link.sent.unwrap_or_default();
+        if header.ack != 0 && !(first..=last).contains(&header.ack) {
+            return Err(Violation::AckBeyondSent { ack: header.ack, sent: last });
+        }
+        if header.sequence >= MAX_SEQUENCE {
+            return Err(Violation::Sequence(header.sequence));
+        }
+        if link.peer.is_none() {
+            let greeting = greet(&mut self.durable, link, header)?;
+            if greeting.abandon_through.is_some() {
+                self.peer_floor = 0;
+            }
+            reaction.greeting = Some(greeting);
+        }
+        link.heard = now;
+        if header.ack != 0 && !link.uses_fences() {
+            reaction.acknowledged = Some(header.ack);
+        }
+        if header.flags == flag::CONGESTION_MAP {
+            if header.length as usize == MAP_BYTES {
+                reaction.content = Content::Map;
+            }
+            return Ok(reaction);
+        }
+        if header.has(flag::ACK_REQUIRED) {
+            link.owe_ack_by(now);
+        }
+        if header.is_ack_only() {
+            if let Some(Extension::Floor(floor)) = header.extensions.iter().next() {
+                self.peer_floor = floor;
+            }
+            return Ok(reaction);
+        }
+        link.owe_ack_by(now + ACK_DELAY);
+        let packed = header.has(flag::PACKED) && link.has_heartbeats();
+        reaction.content = if packed { Content::Packed } else { Content::Message };
+        Ok(reaction)
+    }
+
+    /// Judges one message of the frame with this `header`.
+    #[inline]
+    pub fn handle_message(&mut self, sequence: u64, header: &Header) -> Arrival {
+        let Some(link) = self.link.as_mut().filter(|link| !link.deferring) else {
+            return Arrival::Deferred;
+        };
+        // A kernel shows a restart only by a low number without the flag. An rdsd says so in its
+        // hello, so from one a low number is always old.
+        let may_be_old = header.has(flag::RETRANSMITTED) || link.has_heartbeats();
+        if sequence < self.durable.expected && may_be_old {
+            link.received = sequence;
+            return Arrival::Duplicate;
+        }
+        Arrival::Fresh
+    }
+
+    /// A fresh message is in its socket's queue, or had no socket.
+    #[inline]
+    pub fn delivered(&mut self, sequence: u64) {
+        self.durable.expected = sequence + 1;
+        if let Some(link) = &mut self.link {
+            link.received = sequence;
+        }
+    }
+
+    /// There is no room for a fresh message. Acks and maps go on, but no message is taken until
+    /// the caller resets the link, which makes the peer resend.
+    pub fn defer(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.deferring = true;
+        }
+    }
+
+    /// Takes a fresh pong. If it answers a fence, returns the number that it acknowledges.
+    pub fn handle_pong(&mut self, port: u16) -> Option<u64> {
+        let link = self.link.as_mut()?;
+        let index = link.fences.iter().position(|fence| fence.0 == port)?;
+        let (_, sequence) = link.fences.drain(..=index).next_back()?;
+        if link.fences.is_empty() {
+            link.fence_due = None;
+        }
+        Some(sequence)
+    }
+
+    /// Whether the link has yet to send its opening map.
+    pub fn owes_hello(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| !link.hello_sent)
+    }
+
+    /// The header of a map. Its ack is an old one, since a kernel acts on that before the map.
+    pub fn map_header(&mut self) -> Header {
+        let mut header =
+            Header { length: MAP_BYTES as u32, flags: flag::CONGESTION_MAP, ..Header::default() };
+        if let Some(link) = &mut self.link {
+            header.ack = link.ack_sent;
+            if !std::mem::replace(&mut link.hello_sent, true) {
+                let hello = Hello { features: FEATURE_PACKING, incarnation: self.incarnation };
+                header.extensions = Extensions::of([Extension::Hello(hello)]);
+            }
+        }
+        header
+    }
+
+    /// Adds the ack and flags to the `header` of a frame that holds the messages from its sequence
+    /// number through `last`. `ends_burst` says that no message waits behind them.
+    #[inline]
+    pub fn stamp(&mut self, header: &mut Header, last: u64, ends_burst: bool, now: Instant) {
+        let Some(link) = &mut self.link else { return };
+        header.ack = link.take_ack(now);
+        if header.sequence <= link.resent_through {
+            header.flags |= flag::RETRANSMITTED;
+        }
+        if link.uses_fences() {
+            header.flags &= !flag::ACK_REQUIRED;
+        } else if ends_burst && !link.has_heartbeats() {
+            // A kernel acknowledges only when asked.
+            header.flags |= flag::ACK_REQUIRED;
+        }
+        link.sent = Some((link.sent.map_or(header.sequence, |sent| sent.0), last));
+        self.durable.started = self.durable.started.max(last);
+    }
+
+    /// While the log is not empty: the source port of a ping to log next, if a fence is due.
+    pub fn poll_fence(&mut self, now: Instant, is_bound: impl Fn(u16) -> bool) -> Option<u16> {
+        let link = self.link.as_mut().filter(|link| link.uses_fences())?;
+        if link.fence_due.is_some_and(|due| now < due) {
+            return None;
+        }
+        // A socket's own pings must not be taken for fences, so its port is avoided.
+        let ports = FENCE_PORTS.cycle().skip(self.durable.fences as usize % FENCE_PORTS.len());
+        let mut candidates = ports.take(FENCE_PORTS.len()).enumerate();
+        let (skipped, port) = candidates.find(|&(_, port)| !is_bound(port))?;
+        self.durable.fences += skipped as u64 + 1;
+        // A pong can be suppressed, so try again, ever more slowly.
+        link.fence_due = Some(now + FIRST_FENCE_PATIENCE * (1 << link.fences.len().min(6)));
+        if link.fences.len() == MAX_FENCES {
+            link.fences.pop_front();
+        }
+        link.fences.push_back((port, self.durable.next_sequence));
+        Some(port)
+    }
+
+    /// The ping that [`Session::poll_fence`] just asked for could not be logged.
+    pub fn withdraw_fence(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.fences.pop_back();
+        }
+    }
+
+    /// The log is empty, so no fence needs repeating.
+    pub fn log_emptied(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.fence_due = None;
+        }
+    }
+
+    /// An ack frame or heartbeat, if one is due. `floor` gives the lowest number still logged.
+    #[inline]
+    pub fn poll_ack(
+        &mut self,
+        now: Instant,
+        floor: impl FnOnce() -> Option<u64>,
+    ) -> Option<Header> {
+        let interval = self.patience.peer / 3;
+        let link = self.link.as_mut()?;
+        let asks = link.has_heartbeats() && now >= link.heard.max(link.asked) + interval;
+        // A peer in the middle of sending a long message cannot hear an answer to its own asking.
+        let reassures = link.has_heartbeats() && now >= link.spoke + interval;
+        if !(asks || reassures || link.ack_due.is_some_and(|due| now >= due)) {
+            return None;
+        }
+        let mut header = Header { ack: link.take_ack(now), ..Header::default() };
+        if asks {
+            header.flags = flag::ACK_REQUIRED;
+            link.asked = now;
+        }
+        if link.has_heartbeats() {
+            let floor = floor().unwrap_or(self.durable.next_sequence);
+            header.extensions = Extensions::of([Extension::Floor(floor)]);
+        }
+        Some(header)
+    }
+
+    fn verdict_at(&self) -> Option<(Instant, Silence)> {
+        let link = self.link.as_ref()?;
+        match link.peer {
+            None => Some((link.heard + self.patience.greeting, Silence::NoGreeting)),
+            Some(Peer::Kernel) => None,
+            Some(Peer::Rdsd { .. }) => {
+                Some((link.heard + self.patience.peer * 9 / 10, Silence::NoHeartbeat))
+            }
+        }
+    }
+
+    /// Whether the link has been silent for too long. Call it after reading what has arrived.
+    pub fn check_silence(&self, now: Instant) -> Result<(), Silence> {
+        self.verdict_at().filter(|(at, _)| now >= *at).map_or(Ok(()), |(_, silence)| Err(silence))
+    }
+
+    /// When to poll again. A link that cannot send just now waits only for the peer's silence.
+    pub fn next_deadline(&self, can_send: bool) -> Option<Instant> {
+        let link = self.link.as_ref()?;
+        let quiet_since = link.heard.max(link.asked).min(link.spoke);
+        let heartbeat = link.has_heartbeats().then(|| quiet_since + self.patience.peer / 3);
+        let sends = [heartbeat, link.ack_due, link.fence_due].into_iter().filter(|_| can_send);
+        sends.chain([self.verdict_at().map(|(at, _)| at)]).flatten().min()
+    }
+}
+
+fn greet(durable: &mut Durable, link: &mut Link, header: &Header) -> Result<Greeting, Violation> {
+    let (peer, incarnation) = match header.extensions.iter().next() {
+        Some(Extension::Hello(hello)) if hello.incarnation < MIN_INCARNATION => {
+            return Err(Violation::Incarnation);
+        }
+        Some(Extension::Hello(Hello { features, incarnation })) => {
+            (Peer::Rdsd { features }, incarnation)
+        }
+        _ => (Peer::Kernel, KERNEL_INCARNATION),
+    };
+    let before = std::mem::replace(&mut durable.peer_incarnation, incarnation);
+    let restarted = before != NO_INCARNATION && before != incarnation;
+    if restarted {
+        durable.expected = 0;
+    }
+    link.peer = Some(peer);
+    let abandon_through = restarted.then_some(durable.started);
+    Ok(Greeting { peer, abandon_through, owes_probe_reply: link.uses_fences() })
+}

@@ -1,0 +1,111 @@
+//! The `rdsd` command.
+#![forbid(unsafe_code)]
+
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::process::ExitCode;
+use std::time::Duration;
+use std::{env, thread};
+
+use clap::{CommandFactory, Parser};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use rdsd::conductor::Conductor;
+use rdsd::config::{Config, DEFAULT_PATH, Flags, MAX_SHUTDOWN};
+use rdsd::service::{self, Manager};
+
+/// `EX_CONFIG`, after which `rdsd.service` does not restart.
+const BAD_CONFIGURATION: u8 = 78;
+/// What the supervisor allows its child beyond the longest flush.
+const TEARDOWN: Duration = Duration::from_secs(10);
+/// systemd restarts at once and for ever, so a daemon that cannot start sets the pace itself.
+const PAUSE_AFTER_FAILED_START: Duration = Duration::from_secs(1);
+
+fn main() -> ExitCode {
+    let flags = Flags::parse();
+    if let Some(shell) = flags.completions {
+        clap_complete::generate(shell, &mut Flags::command(), "rdsd", &mut io::stdout());
+        return ExitCode::SUCCESS;
+    }
+    if flags.check {
+        return check(&flags).unwrap_or(ExitCode::FAILURE);
+    }
+    service::start_logging();
+    raise_descriptor_limit();
+    let outcome = if flags.supervise {
+        let arguments = env::args_os().skip(1).filter(|word| word != "--supervise").collect();
+        service::supervise(arguments, MAX_SHUTDOWN + TEARDOWN)
+    } else {
+        serve(&flags)
+    };
+    outcome.unwrap_or_else(|error| {
+        tracing::error!("{error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn check(flags: &Flags) -> io::Result<ExitCode> {
+    let (mut out, mut errors) = (io::stdout(), io::stderr());
+    let config = match Config::load(flags) {
+        Ok(config) => config,
+        Err(mistakes) => return writeln!(errors, "{mistakes}").map(|()| BAD_CONFIGURATION.into()),
+    };
+    match config.file {
+        Some(_) => writeln!(out, "# The configuration is valid.")?,
+        None => writeln!(out, "# There is no {DEFAULT_PATH}, and none is needed.")?,
+    }
+    config.departures().iter().try_for_each(|line| writeln!(out, "{line}"))?;
+    config.doubts().iter().try_for_each(|doubt| writeln!(errors, "warning: {doubt}"))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Each socket takes two descriptors, and each link at least one.
+fn raise_descriptor_limit() {
+    let limit = Resource::RLIMIT_NOFILE;
+    if let Err(errno) = getrlimit(limit).and_then(|(_, hard)| setrlimit(limit, hard, hard)) {
+        tracing::warn!("cannot raise the limit on descriptors: {errno}");
+    }
+}
+
+fn serve(flags: &Flags) -> anyhow::Result<ExitCode> {
+    // A reload that comes during the start must wait, not kill.
+    SigSet::from(Signal::SIGHUP).thread_block()?;
+    rds_verbs::allow_destroy_after_unplug();
+    let (manager, inherited) = Manager::from_environment();
+    let paces_itself = manager.has_store() && env::var_os(service::RUN_VARIABLE).is_none();
+    let (conductor, mut config) = match start(flags, manager, inherited) {
+        Ok(started) => started,
+        Err(status) => {
+            if paces_itself && status != BAD_CONFIGURATION {
+                thread::sleep(PAUSE_AFTER_FAILED_START);
+            }
+            return Ok(status.into());
+        }
+    };
+    conductor.run(|running| {
+        config.settings.clone_from(running);
+        config.reload(flags)
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Logs why it cannot start, and gives the status to exit with.
+fn start(
+    flags: &Flags,
+    manager: Manager,
+    inherited: Vec<(String, OwnedFd)>,
+) -> Result<(Conductor, Config), u8> {
+    let config = Config::load(flags).map_err(|mistakes| {
+        mistakes.lines().for_each(|line| tracing::error!("{line}"));
+        // Giving up would end the store, and with it the clients that wait for a mended file.
+        if inherited.is_empty() { BAD_CONFIGURATION } else { 1 }
+    })?;
+    config.doubts().iter().for_each(|doubt| tracing::warn!("{doubt}"));
+    match Conductor::start(config.settings.clone(), manager, inherited) {
+        Ok(conductor) => Ok((conductor, config)),
+        Err(error) => {
+            tracing::error!("{error:#}");
+            Err(1)
+        }
+    }
+}

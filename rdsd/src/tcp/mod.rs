@@ -1,0 +1,6 @@
+//! RDS over TCP.
+
+mod connector;
+mod link;
+
+pub use connector::TcpConnector;
