@@ -1,7 +1,6 @@
 //! `kill -9`, SIGTERM, upgrades, and the loss of the state.
 
 use std::fs::{self, File};
-use std::io::Read;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::process::Command;
 use std::thread;
@@ -254,7 +253,7 @@ fn stored_state(daemon: &Daemon) -> File {
     };
     let path =
         descriptors.map(|entry| entry.unwrap().path()).find(is_state).expect("a stored state");
-    File::options().read(true).write(true).open(path).unwrap()
+    File::options().write(true).open(path).unwrap()
 }
 
 #[test]
@@ -264,16 +263,13 @@ fn state_of_an_unknown_layout_is_never_read() {
     let old = a.bind(4000);
     a.ping(b);
 
-    // The first word is a magic number that ends in the layout's version.
-    let mut state = stored_state(&a.daemon);
-    let mut magic = [0; 8];
-    state.read_exact(&mut magic).unwrap();
-    state.write_all_at(&[magic[7] + 1], 7).unwrap();
+    // In every layout, the second word is the version.
+    stored_state(&a.daemon).write_all_at(&999u64.to_ne_bytes(), 8).unwrap();
     a.daemon.crash();
 
     let status = a.daemon.status();
     assert!(status.sockets.is_empty(), "{:#?}", status.sockets);
-    assert!(a.daemon.log().contains("layout"), "{}", a.daemon.log());
+    assert!(a.daemon.log().contains("layout is version 999"), "{}", a.daemon.log());
     assert_every_call_fails(a, old.rds());
 
     // The new state is as good as any: it carries traffic, and survives.
