@@ -13,7 +13,7 @@ BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm
 LINT_PACKAGES := shellcheck python3 python3-venv
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers
 DEB_PACKAGES := dpkg-dev binutils
-TEST_PACKAGES := $(GUEST_PACKAGES) $(DEB_PACKAGES) lintian systemd git util-linux nftables strace
+TEST_PACKAGES := $(GUEST_PACKAGES) $(DEB_PACKAGES) lintian systemd git util-linux strace
 TEST_PACKAGES += qperf libpython3.11-testsuite
 
 # Tests make network namespaces, so they run as root. The build does not.
@@ -77,7 +77,17 @@ test-packages:
 
 # The programs and libraries that the system tests start.
 test-programs:
+	$(CARGO) build --locked --workspace --bin rdsd --features rdsd/crash-points
+	mv $(TARGET_DIR)/debug/rdsd $(TARGET_DIR)/debug/rdsd-crash-points
 	$(CARGO) build --locked --workspace --all-targets
+
+# The fault tests keep the dev profile's assertions. Many only wait, so six run at once. The
+# measurements come last, alone, on a release build.
+SOAK = RDS_TEST_SOAK=1 $(CARGO) test --locked --workspace $(AS_ROOT) --test system -- --nocapture
+soak: test-packages test-programs build
+	$(SOAK) --test-threads=6 --skip guest_faults:: --skip kernel_tcp::
+	$(SOAK) guest_faults::
+	RDS_TEST_SOAK=1 $(CARGO) run --locked --release $(AS_ROOT) --bin rds-measure
 
 test-install:
 	@$(NEED) $(BUILD_PACKAGES) git
