@@ -270,6 +270,7 @@ impl Conductor {
                 recovery::succeeded(&self.shared);
                 serde_json::to_vec(&self.status())
             }
+            Request::Messages { queue } => serde_json::to_vec(&self.messages(queue)),
             Request::Events { after } => serde_json::to_vec(&self.shared.events.after(after)),
             Request::Reset { peer }
                 if [0, nix::unistd::geteuid().as_raw()].contains(&client.uid()) =>

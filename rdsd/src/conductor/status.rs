@@ -1,7 +1,7 @@
 //! Gathers the daemon's status.
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use rds_proto::admin::{self, STATUS_FORMAT, SessionState, Status};
+use rds_proto::admin::{self, MAX_LISTED_MESSAGES, Queue, STATUS_FORMAT, SessionState, Status};
 use rds_proto::counters::{Counters, Scope};
 use rds_proto::{Host, Transport};
 
@@ -31,6 +31,20 @@ fn local_session(from: Host, to: Host, counters: &Counters) -> admin::Session {
 }
 
 impl Conductor {
+    pub(super) fn messages(&self, queue: Queue) -> Vec<admin::Message> {
+        let mut listed = Vec::new();
+        if queue == Queue::Unread {
+            for socket in self.shared.sockets.all() {
+                listed.extend(socket.unread_messages(MAX_LISTED_MESSAGES - listed.len()));
+            }
+        } else {
+            for session in self.shared.sessions.all() {
+                listed.extend(session.messages(queue, MAX_LISTED_MESSAGES - listed.len()));
+            }
+        }
+        listed
+    }
+
     pub(super) fn status(&self) -> Status {
         let (shared, settings) = (&self.shared, self.shared.settings());
         let pool = |name: &str, purpose, limit_bytes| admin::Pool {

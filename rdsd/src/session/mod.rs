@@ -278,6 +278,22 @@ impl Session {
         }
     }
 
+    /// The oldest messages of its unsent or its unacknowledged queue.
+    pub fn messages(&self, queue: admin::Queue, most: usize) -> Vec<admin::Message> {
+        let core = self.lock();
+        let messages = core.log.messages_where(queue == admin::Queue::Unacknowledged).take(most);
+        let describe = |message: send_log::Message| admin::Message {
+            sequence: message.sequence,
+            length: message.record.length as u32,
+            local: self.key.local.ip(),
+            local_port: message.envelope.source_port,
+            remote: self.key.remote.ip(),
+            remote_port: message.envelope.destination_port,
+            tos: self.key.tos,
+        };
+        messages.map(describe).collect()
+    }
+
     /// Who pays for this session's pings and pongs.
     fn control_account(&self) -> Account {
         Account { purpose: Purpose::Control, uid: self.slot as u32 }

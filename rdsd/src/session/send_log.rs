@@ -114,6 +114,16 @@ impl SendLog {
         self.log.records().filter(|record| !record.dead).map(|record| self.message(record))
     }
 
+    /// The live messages that the link has been given, or those that it has not.
+    pub fn messages_where(&self, sent: bool) -> impl Iterator<Item = Message> {
+        let cursor = self.cursor.max(self.log.head());
+        let (start, end) = if sent { (self.log.head(), cursor) } else { (cursor, self.log.tail()) };
+        std::iter::successors(self.log.get(start), |record| self.log.get(record.next))
+            .take_while(move |record| record.position < end)
+            .filter(|record| !record.dead)
+            .map(|record| self.message(record))
+    }
+
     /// The next live message that the link has not been given.
     #[inline]
     pub fn next_unsent(&mut self) -> Option<Message> {

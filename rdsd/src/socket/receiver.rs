@@ -7,12 +7,12 @@ use std::sync::atomic::fence;
 use std::time::SystemTime;
 
 use parking_lot::{ArcMutexGuard, RawMutex};
-use rds_proto::Host;
 use rds_proto::client::{
     Binding, Kind, MAX_BUFFER_BYTES, RECEIVE_RING_OFFSET, RING_BYTES, Record, Tail, Verdict, option,
 };
 use rds_proto::counters::Counter;
 use rds_proto::memory::View;
+use rds_proto::{Host, admin};
 
 use super::stored::field;
 use super::{KEPT_RING_BYTES, Load, Socket, SocketId, wake};
@@ -173,6 +173,32 @@ impl Socket {
         let receiver = self.receiver.lock();
         let read = self.mapping().header.receiving.read.load(Acquire);
         (self.unread_bytes(&receiver, read), receiver.stall.is_some())
+    }
+
+    /// The oldest messages that the client has not read.
+    pub fn unread_messages(&self, most: usize) -> Vec<admin::Message> {
+        let Some(binding) = self.binding().filter(|_| !self.is_closed()) else { return Vec::new() };
+        let (receiver, mapping) = (self.receiver.lock(), self.mapping());
+        // The client can write nonsense there, which only ends the list.
+        let entry_at = |position| {
+            receiver.tail.check(position).ok()?;
+            mapping.receive_ring.peek(position, receiver.tail).ok()?
+        };
+        let first = entry_at(mapping.header.receiving.read.load(Acquire));
+        let in_ring = std::iter::successors(first, |entry| entry_at(entry.next));
+        let overflow = &receiver.overflow;
+        let in_overflow = overflow.records().filter_map(|logged| header_of(overflow, &logged));
+        let records = in_ring.map(|entry| entry.record).chain(in_overflow);
+        let describe = |record: Record| admin::Message {
+            sequence: 0,
+            length: record.length,
+            local: binding.host.ip(),
+            local_port: binding.port,
+            remote: record.host.ip(),
+            remote_port: record.port,
+            tos: 0,
+        };
+        records.filter(|record| record.kind == Kind::Message).take(most).map(describe).collect()
     }
 
     pub(super) fn trim_receive_ring(&self) {
