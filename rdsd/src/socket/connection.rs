@@ -47,6 +47,9 @@ impl Socket {
             crash::step();
             let _ = next_packet(connection, MsgFlags::empty());
             self.plugged.store(false, SeqCst);
+            // A packet that is read before the worker next polls raises no event, and this one
+            // may have been rung after the worker's last look at the socket.
+            self.poke();
         }
         true
     }
