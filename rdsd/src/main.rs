@@ -82,6 +82,10 @@ fn serve(flags: &Flags) -> anyhow::Result<ExitCode> {
             return Ok(status.into());
         }
     };
+    if let Some(address) = config.metrics_listen {
+        let socket = config.settings.socket.clone();
+        service::serve_metrics(address, move || Ok(rds::admin::status(&socket)?))?;
+    }
     conductor.run(|running| {
         config.settings.clone_from(running);
         config.reload(flags)
