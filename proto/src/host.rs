@@ -1,7 +1,7 @@
 //! Addresses and the transports that serve them.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use serde::{Deserialize, Serialize};
 
@@ -10,8 +10,10 @@ use serde::{Deserialize, Serialize};
 /// Hosts of one family compare numerically, which decides who dials on TCP.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Host {
-    /// IPv6, or IPv4 in its mapped form.
-    octets: [u8; 16],
+    /// The halves of the IPv6 address, or of IPv4 in its mapped form. As numbers they stay in
+    /// registers, where an array of bytes would be copied through the stack with each message.
+    high: u64,
+    low: u64,
     scope: u32,
 }
 
@@ -19,17 +21,34 @@ impl Host {
     /// Makes a host. `scope` is an interface index, kept only for an IPv6 link-local address.
     #[inline]
     pub fn new(ip: IpAddr, scope: u32) -> Self {
-        let ip = match ip {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-            IpAddr::V6(ip) => ip,
-        };
-        Self { octets: ip.octets(), scope: if ip.is_unicast_link_local() { scope } else { 0 } }
+        match ip {
+            IpAddr::V4(ip) => Self::from_halves(0, 0xffff << 32 | u64::from(ip.to_bits()), 0),
+            IpAddr::V6(ip) => {
+                Self::from_halves((ip.to_bits() >> 64) as u64, ip.to_bits() as u64, scope)
+            }
+        }
+    }
+
+    #[inline]
+    fn from_halves(high: u64, low: u64, scope: u32) -> Self {
+        let host = Self { high, low, scope: 0 };
+        Self { scope: if host.is_link_local() { scope } else { 0 }, ..host }
+    }
+
+    /// Whether this is an IPv4 address.
+    #[inline]
+    pub fn is_ipv4(self) -> bool {
+        self.high == 0 && self.low >> 32 == 0xffff
     }
 
     /// The address, as IPv4 where it is one.
     #[inline]
     pub fn ip(self) -> IpAddr {
-        Ipv6Addr::from(self.octets).to_canonical()
+        if self.is_ipv4() {
+            Ipv4Addr::from_bits(self.low as u32).into()
+        } else {
+            Ipv6Addr::from_bits(u128::from(self.high) << 64 | u128::from(self.low)).into()
+        }
     }
 
     /// The interface index of a link-local address, otherwise 0.
@@ -40,7 +59,7 @@ impl Host {
     /// Whether this is an IPv6 link-local address.
     #[inline]
     pub fn is_link_local(self) -> bool {
-        Ipv6Addr::from(self.octets).is_unicast_link_local()
+        self.high >> 54 == 0xfe80 >> 6
     }
 
     /// Whether the address names exactly one host, as RDS requires.
@@ -63,15 +82,13 @@ impl Host {
     /// The form kept in shared memory: the address's bytes, then the scope.
     #[inline]
     pub fn to_words(self) -> [u64; 3] {
-        let [first, second]: [u64; 2] = zerocopy::transmute!(self.octets);
-        [first, second, self.scope.into()]
+        [self.high.to_be(), self.low.to_be(), self.scope.into()]
     }
 
     /// The inverse of [`Host::to_words`]. Any words give some host.
     #[inline]
     pub fn from_words([first, second, scope]: [u64; 3]) -> Self {
-        let octets: [u8; 16] = zerocopy::transmute!([first, second]);
-        Self::new(IpAddr::V6(octets.into()), scope as u32)
+        Self::from_halves(u64::from_be(first), u64::from_be(second), scope as u32)
     }
 }
 

@@ -14,7 +14,7 @@ use rds_proto::client::{
 };
 use serde::de::DeserializeOwned;
 
-use super::{Endpoint, Handle};
+use super::{BoardMemory, Endpoint, Handle};
 use crate::sys::{self, Descriptor, FileFacts, Lock, SharedMemory, UnixName};
 use crate::{Error, Result, admin};
 
@@ -186,7 +186,7 @@ fn map([mapping, board]: [Descriptor; 2]) -> Result<Endpoint> {
         return Err(Error::refused(Refusal::Malformed));
     }
     let endpoint = Endpoint {
-        memory: SharedMemory::map(mapping.borrow(), MAPPING_BYTES, true)?,
+        memory: SharedMemory::map(mapping.borrow(), true)?,
         board: map_board(board.borrow(), board_facts)?,
     };
     let magic =
@@ -198,9 +198,9 @@ fn map([mapping, board]: [Descriptor; 2]) -> Result<Endpoint> {
 }
 
 /// Maps a daemon's board once for all the sockets of this process.
-fn map_board(file: BorrowedFd<'_>, facts: FileFacts) -> Result<Arc<SharedMemory>> {
-    static BOARDS: Mutex<Vec<(FileFacts, Weak<SharedMemory>)>> = Mutex::new(Vec::new());
-    let map = || SharedMemory::map(file, size_of::<Board>(), false).map(Arc::new);
+fn map_board(file: BorrowedFd<'_>, facts: FileFacts) -> Result<Arc<BoardMemory>> {
+    static BOARDS: Mutex<Vec<(FileFacts, Weak<BoardMemory>)>> = Mutex::new(Vec::new());
+    let map = || SharedMemory::map(file, false).map(Arc::new);
     // After a fork the lock may belong to a thread that is gone. A second mapping does no harm.
     let Ok(mut boards) = BOARDS.try_lock() else { return map() };
     boards.retain(|(_, board)| board.strong_count() > 0);

@@ -26,7 +26,7 @@ pub(crate) use attach::open;
 pub use attach::{attach, is_rds_descriptor, reattach};
 pub use rds_proto::Host;
 pub use rds_proto::client::Binding;
-use rds_proto::client::{Board, Header, Mapping};
+use rds_proto::client::{Board, Header, MAPPING_BYTES, Mapping};
 pub use receive::{Arrival, Envelope, Loan, ReceiveFlags};
 pub use send::Reservation;
 
@@ -92,9 +92,11 @@ enum Side {
 /// A socket's mapping, and the board of its daemon.
 #[derive(Debug)]
 pub struct Endpoint {
-    memory: SharedMemory,
-    board: Arc<SharedMemory>,
+    memory: SharedMemory<MAPPING_BYTES>,
+    board: Arc<BoardMemory>,
 }
+
+type BoardMemory = SharedMemory<{ size_of::<Board>() }>;
 
 impl Endpoint {
     /// Joins the mapping to one of the socket's descriptors.

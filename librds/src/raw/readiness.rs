@@ -133,18 +133,15 @@ impl<'a> Handle<'a> {
     }
 
     /// Wakes the daemon if it is not polling this socket.
-    #[inline]
+    #[inline(always)]
     pub(super) fn ring_doorbell(self) -> Result<()> {
         let signals = &self.header().signals;
-        let mut outcome = Ok(());
+        let mut failure = None;
         signals.doorbell.ring(|| {
             let bytes = if signals.plugged.load(Relaxed) == 0 { BELL_BYTES } else { PLUG_BYTES };
-            self.send_packet(bytes).unwrap_or_else(|error| {
-                outcome = Err(error);
-                false
-            })
+            self.send_packet(bytes).map_err(|error| failure = Some(error)) == Ok(true)
         });
-        outcome
+        failure.map_or(Ok(()), Err)
     }
 
     /// Clears `POLLOUT` if the send buffer is full.

@@ -2,6 +2,7 @@
 
 use std::io::IoSliceMut;
 use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, SystemTime};
@@ -64,29 +65,30 @@ pub enum Arrival {
 /// The receive ring, locked.
 #[derive(Debug)]
 struct Reader<'a> {
-    handle: Handle<'a>,
+    endpoint: &'a Endpoint,
+    fd: BorrowedFd<'a>,
     read: u64,
     /// Payload bytes passed since the last commit.
     passed_bytes: u64,
     locked: Locked<'a>,
 }
 
-enum Found<'a> {
-    Message(Reader<'a>, Entry<'a>),
-    Notice(u64),
-}
-
 impl<'a> Reader<'a> {
     #[inline(always)]
     fn new(handle: Handle<'a>, locked: Locked<'a>) -> Self {
         let read = handle.header().receiving.read.load(Relaxed);
-        Self { handle, read, passed_bytes: 0, locked }
+        Self { endpoint: handle.endpoint, fd: handle.fd, read, passed_bytes: 0, locked }
+    }
+
+    #[inline(always)]
+    fn handle(&self) -> Handle<'a> {
+        self.endpoint.on(self.fd)
     }
 
     /// The next record, of any kind.
     #[inline(always)]
     fn next_record(&self) -> Result<Option<Entry<'a>>> {
-        let mapping = self.handle.endpoint.mapping();
+        let mapping = self.endpoint.mapping();
         let (tail, readiness) = mapping.header.delivered.tail.load();
         if tail.position == self.read
             || readiness == Readiness::Signalling && !self.token_has_landed()?
@@ -99,7 +101,7 @@ impl<'a> Reader<'a> {
 
     #[cold]
     fn token_has_landed(&self) -> Result<bool> {
-        Ok(self.handle.discard_tokens(&self.locked, self.read)? != Queued::Nothing)
+        Ok(self.handle().discard_tokens(&self.locked, self.read)? != Queued::Nothing)
     }
 
     /// The next message, past any nudges.
@@ -107,18 +109,18 @@ impl<'a> Reader<'a> {
     fn next_message(&mut self) -> Result<Option<Entry<'a>>> {
         loop {
             match self.next_record()? {
-                Some(entry) if entry.record.kind != Kind::Message => self.pass_nudge(&entry),
+                Some(entry) if entry.record.kind != Kind::Message => self.pass_nudge(entry.next),
                 found => return Ok(found),
             }
         }
     }
 
     #[cold]
-    fn pass_nudge(&mut self, nudge: &Entry<'a>) {
-        if !self.handle.congestion_monitor() {
-            self.handle.header().interest.take_notice();
+    fn pass_nudge(&mut self, next: u64) {
+        if !self.endpoint.congestion_monitor() {
+            self.endpoint.header().interest.take_notice();
         }
-        self.pass(nudge);
+        self.read = next;
         self.commit();
     }
 
@@ -131,7 +133,7 @@ impl<'a> Reader<'a> {
     /// Gives what was passed back to the daemon, and returns the payload bytes ever read.
     #[inline(always)]
     fn commit(&mut self) -> u64 {
-        let receiving = &self.handle.header().receiving;
+        let receiving = &self.endpoint.header().receiving;
         let committed = receiving.read.load(Relaxed);
         let before = receiving.read_bytes.at(committed);
         let after = before + std::mem::take(&mut self.passed_bytes);
@@ -148,7 +150,7 @@ impl<'a> Reader<'a> {
     #[inline(always)]
     fn finish(&mut self) {
         let read_bytes = self.commit();
-        let (handle, delivered) = (self.handle, &self.handle.endpoint.header().delivered);
+        let (handle, delivered) = (self.handle(), &self.endpoint.header().delivered);
         fence(SeqCst);
         if handle.has(flag::WATCHED) {
             let _ = if delivered.tail.load().0.position == self.read {
@@ -227,16 +229,31 @@ impl<'a> Handle<'a> {
         flags: ReceiveFlags,
         read: impl FnOnce(View<'_>) -> std::result::Result<(), E>,
     ) -> std::result::Result<Arrival, E> {
-        let (mut reader, entry) = match self.find(flags)? {
-            Found::Message(reader, entry) => (reader, entry),
-            Found::Notice(classes) => return Ok(Arrival::Notice(classes)),
-        };
-        read(entry.payload.view())?;
-        if !flags.peek {
-            reader.pass(&entry);
+        let mut waiter = None;
+        loop {
+            // The reader is never moved: that would cost a small receive much of its time.
+            {
+                let mut reader = Reader::new(self, self.endpoint.lock(Side::Receive)?);
+                // Nudges go first. The daemon sets a notice before its nudge, so none is missed.
+                let message = reader.next_message()?;
+                let interest = &self.header().interest;
+                if flags.notices && self.congestion_monitor() && interest.notice() != 0 {
+                    let classes = interest.take_notice();
+                    reader.finish();
+                    return Ok(Arrival::Notice(classes));
+                }
+                if let Some(entry) = message {
+                    read(entry.payload.view())?;
+                    if !flags.peek {
+                        reader.pass(&entry);
+                    }
+                    reader.finish();
+                    return Ok(Arrival::Message(self.envelope(&entry)));
+                }
+                reader.finish();
+            }
+            self.wait_for_more(flags.mode, &mut waiter)?;
         }
-        reader.finish();
-        Ok(Arrival::Message(self.envelope(&entry)))
     }
 
     /// Waits for one message, and takes as many more as are there, one to a buffer. Calls `report`
@@ -298,54 +315,31 @@ impl<'a> Handle<'a> {
 
     #[inline(always)]
     fn find_message(self, mode: Mode) -> Result<(Reader<'a>, Entry<'a>)> {
-        match self.find(ReceiveFlags { mode, peek: false, notices: false })? {
-            Found::Message(reader, entry) => Ok((reader, entry)),
-            Found::Notice(_) => unreachable!("no notice was asked for"),
-        }
-    }
-
-    #[inline(always)]
-    fn find(self, flags: ReceiveFlags) -> Result<Found<'a>> {
-        match self.look(flags.notices)? {
-            Some(found) => Ok(found),
-            None => self.find_slowly(flags),
-        }
-    }
-
-    #[inline(always)]
-    fn look(self, notices: bool) -> Result<Option<Found<'a>>> {
-        let mut reader = Reader::new(self, self.endpoint.lock(Side::Receive)?);
-        // Nudges go first: the daemon sets a notice before its nudge, so none is left unannounced.
-        let message = reader.next_message()?;
-        let interest = &self.header().interest;
-        if notices && self.congestion_monitor() && interest.notice() != 0 {
-            let classes = interest.take_notice();
-            reader.finish();
-            return Ok(Some(Found::Notice(classes)));
-        }
-        if message.is_none() {
-            reader.finish();
-        }
-        Ok(message.map(|entry| Found::Message(reader, entry)))
-    }
-
-    #[cold]
-    fn find_slowly(self, flags: ReceiveFlags) -> Result<Found<'a>> {
-        let header = self.endpoint.header();
-        let mut waiter = Waiter::new(self, &header.signals.readable, flags.mode);
-        let blocks = waiter.may_block()?;
+        let mut waiter = None;
         loop {
-            if blocks {
-                if !waiter.pause(self.read_timeout())? {
-                    return Err(Error::READ_TIMED_OUT);
-                }
-            } else if !(self.has_backlog() && waiter.pause(Some(MOMENT))?) && self.gives_up()? {
-                return Err(Error::NO_MESSAGE);
+            let mut reader = Reader::new(self, self.endpoint.lock(Side::Receive)?);
+            if let Some(entry) = reader.next_message()? {
+                return Ok((reader, entry));
             }
-            if let Some(found) = self.look(flags.notices)? {
-                return Ok(found);
-            }
+            reader.finish();
+            drop(reader);
+            self.wait_for_more(mode, &mut waiter)?;
         }
+    }
+
+    /// Returns when it is time to look again, or gives the receive's error.
+    #[cold]
+    fn wait_for_more(self, mode: Mode, waiter: &mut Option<Waiter<'a>>) -> Result<()> {
+        let readable = &self.endpoint.header().signals.readable;
+        let waiter = waiter.get_or_insert_with(|| Waiter::new(self, readable, mode));
+        if waiter.may_block()? {
+            if !waiter.pause(self.read_timeout())? {
+                return Err(Error::READ_TIMED_OUT);
+            }
+        } else if !(self.has_backlog() && waiter.pause(Some(MOMENT))?) && self.gives_up()? {
+            return Err(Error::NO_MESSAGE);
+        }
+        Ok(())
     }
 
     /// Whether the daemon holds messages that did not fit in the ring.

@@ -17,7 +17,7 @@ const NONBLOCKING_PATIENCE: Duration = Duration::from_millis(50);
 const WAYS: usize = 8;
 
 /// Mixes a host and a small number into 64 bits.
-#[inline]
+#[inline(always)]
 pub(super) fn fingerprint(host: Host, extra: u16) -> u64 {
     let fold = |word: u64, key: u64| {
         let product = u128::from(word) * u128::from(key);
@@ -31,7 +31,7 @@ pub(super) fn fingerprint(host: Host, extra: u16) -> u64 {
 
 impl Endpoint {
     /// The slots in which a route may be remembered, and its tag, which is never 0.
-    #[inline]
+    #[inline(always)]
     fn route_set(&self, host: Host, tos: u8) -> (&[AtomicU32; WAYS], u32) {
         let print = fingerprint(host, tos.into());
         let (sets, _) = self.header().routes.as_chunks();
@@ -39,7 +39,7 @@ impl Endpoint {
     }
 
     /// Whether a send from `local` to `host` needs no checking.
-    #[inline]
+    #[inline(always)]
     pub(super) fn knows_route(&self, local: Host, host: Host, tos: u8) -> bool {
         host == local || {
             let (set, tag) = self.route_set(host, tos);
@@ -60,7 +60,7 @@ impl Handle<'_> {
         if !host.is_unicast() {
             return Err(Error::refused(Refusal::InvalidAddress));
         }
-        if host.ip().is_ipv4() != local.ip().is_ipv4() {
+        if host.is_ipv4() != local.is_ipv4() {
             return Err(Error::refused(Refusal::MixedFamilies));
         }
         if host.is_link_local() && local.is_link_local() && host.scope() != local.scope() {

@@ -28,7 +28,7 @@ enum Obstacle {
 /// The send ring, locked. Nothing placed through it counts until [`Writer::commit`].
 #[derive(Debug)]
 struct Writer<'a> {
-    handle: Handle<'a>,
+    endpoint: &'a Endpoint,
     tail: Tail,
     committed_bytes: u64,
     sent_bytes: u64,
@@ -38,18 +38,18 @@ struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     #[inline(always)]
-    fn new(handle: Handle<'a>) -> Result<Self> {
-        let locked = handle.endpoint.lock(Side::Send)?;
-        let sending = &handle.header().sending;
+    fn new(endpoint: &'a Endpoint) -> Result<Self> {
+        let locked = endpoint.lock(Side::Send)?;
+        let sending = &endpoint.header().sending;
         let gate_open = sending.gate.enter();
         let tail = sending.tail.load();
         let sent_bytes = sending.sent_bytes.at(tail.position);
-        Ok(Self { handle, tail, committed_bytes: sent_bytes, sent_bytes, gate_open, locked })
+        Ok(Self { endpoint, tail, committed_bytes: sent_bytes, sent_bytes, gate_open, locked })
     }
 
     #[inline(always)]
     fn place(&self, record: &Record) -> std::result::Result<Placed<'a>, Obstacle> {
-        let endpoint = self.handle.endpoint;
+        let endpoint = self.endpoint;
         let drained = &endpoint.header().drained;
         // The credit is read first: the daemon marks a port before it credits what congested it.
         let has_room = self.has_room();
@@ -69,8 +69,8 @@ impl<'a> Writer<'a> {
 
     #[inline(always)]
     fn has_room(&self) -> bool {
-        let credited_bytes = self.handle.header().drained.credited_bytes.load(Acquire);
-        self.sent_bytes.saturating_sub(credited_bytes) < self.handle.send_buffer_bytes() as u64
+        let credited_bytes = self.endpoint.header().drained.credited_bytes.load(Acquire);
+        self.sent_bytes.saturating_sub(credited_bytes) < self.endpoint.send_buffer_bytes() as u64
     }
 
     #[inline(always)]
@@ -80,21 +80,17 @@ impl<'a> Writer<'a> {
     }
 
     #[inline(always)]
-    fn commit(self) -> Result<()> {
-        let handle = self.handle;
-        let sending = &handle.header().sending;
+    fn commit(&self) {
+        let sending = &self.endpoint.header().sending;
         sending.sent_bytes.prepare(self.committed_bytes, self.sent_bytes, self.tail.position);
         sending.tail.publish(self.tail);
-        drop(self);
-        handle.ring_doorbell()?;
-        if handle.has(flag::WATCHED) { handle.plug_if_full() } else { Ok(()) }
     }
 }
 
 impl Drop for Writer<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.handle.header().sending.gate.leave();
+        self.endpoint.header().sending.gate.leave();
     }
 }
 
@@ -105,6 +101,7 @@ pub struct Reservation<'a> {
     record: Record,
     placed: Placed<'a>,
     writer: Writer<'a>,
+    handle: Handle<'a>,
 }
 
 impl Reservation<'_> {
@@ -129,10 +126,12 @@ impl Reservation<'_> {
     /// Sends the message, and returns its length.
     #[inline]
     pub fn commit(self) -> Result<usize> {
-        let Self { lent, record, placed, mut writer } = self;
+        let Self { lent, record, placed, mut writer, handle } = self;
         drop(lent);
-        writer.add(&writer.handle.endpoint.mapping().send_ring.shorten(&placed, &record));
-        writer.commit().map(|()| record.length as usize)
+        writer.add(&handle.endpoint.mapping().send_ring.shorten(&placed, &record));
+        writer.commit();
+        drop(writer);
+        handle.announce_send().map(|()| record.length as usize)
     }
 }
 
@@ -188,10 +187,24 @@ impl<'a> Handle<'a> {
         fill: impl FnOnce(Span<'_>) -> std::result::Result<(), E>,
     ) -> std::result::Result<usize, E> {
         let record = self.prepare(length, to, mode)?;
-        let (mut writer, placed) = self.admit(&record, mode)?;
-        fill(placed.payload)?;
-        writer.add(&placed);
-        writer.commit()?;
+        // This is `admit` with the writer left where it is made: moving it through the stack costs
+        // a small send much of its time.
+        let mut waiter = None;
+        loop {
+            let obstacle = {
+                let mut writer = Writer::new(self.endpoint)?;
+                match writer.place(&record) {
+                    Ok(placed) => {
+                        fill(placed.payload)?;
+                        writer.add(&placed);
+                        break writer.commit();
+                    }
+                    Err(obstacle) => obstacle,
+                }
+            };
+            self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
+        }
+        self.announce_send()?;
         Ok(length)
     }
 
@@ -224,7 +237,9 @@ impl<'a> Handle<'a> {
             };
             (payload, placed) = (next, room);
         }
-        writer.commit().map(|()| count)
+        writer.commit();
+        drop(writer);
+        self.announce_send().map(|()| count)
     }
 
     /// Waits as [`Handle::send`] does, and gives room to write the message in place.
@@ -238,7 +253,7 @@ impl<'a> Handle<'a> {
         let record = self.prepare(length, to, mode)?;
         let (writer, placed) = self.admit(&record, mode)?;
         let lent = self.endpoint.memory.lend(Side::Send as usize, placed.payload, &writer.locked);
-        Ok(Reservation { lent, record, placed, writer })
+        Ok(Reservation { lent, record, placed, writer, handle: self })
     }
 
     /// Waits until all that was sent before this call is acknowledged or cancelled.
@@ -276,9 +291,15 @@ impl<'a> Handle<'a> {
     /// Makes every check that waiting cannot change, and gives the message's header.
     #[inline(always)]
     fn prepare(self, length: usize, to: Option<Address>, mode: Mode) -> Result<Record> {
-        let Some((host, port)) = to.or_else(|| self.peer()) else {
-            return Err(Error::NOT_CONNECTED);
+        // As words the address stays in registers where the two cases meet.
+        let (words, port) = match to {
+            Some((host, port)) => (host.to_words(), port),
+            None => match self.peer() {
+                Some((host, port)) => (host.to_words(), port),
+                None => return Err(Error::NOT_CONNECTED),
+            },
         };
+        let host = Host::from_words(words);
         let (local, tos) = (self.local_host()?, self.tos());
         if length > MAX_MESSAGE_BYTES {
             return Err(Error::OVER_LIMIT);
@@ -298,74 +319,81 @@ impl<'a> Handle<'a> {
     }
 
     #[inline(always)]
-    fn admit(self, record: &Record, mode: Mode) -> Result<(Writer<'a>, Placed<'a>)> {
-        let writer = Writer::new(self)?;
-        if let Ok(placed) = writer.place(record) {
-            return Ok((writer, placed));
-        }
-        drop(writer);
-        self.admit_slowly(record, mode)
+    fn announce_send(self) -> Result<()> {
+        self.ring_doorbell()?;
+        if self.has(flag::WATCHED) { self.plug_if_full() } else { Ok(()) }
     }
 
-    #[cold]
-    fn admit_slowly(self, record: &Record, mode: Mode) -> Result<(Writer<'a>, Placed<'a>)> {
-        let header = self.endpoint.header();
-        let mut waiter = Waiter::new(self, &header.signals.writable, mode);
-        let blocks = waiter.may_block()?;
+    #[inline(always)]
+    fn admit(self, record: &Record, mode: Mode) -> Result<(Writer<'a>, Placed<'a>)> {
+        let mut waiter = None;
         loop {
-            let writer = Writer::new(self)?;
+            let writer = Writer::new(self.endpoint)?;
             let obstacle = match writer.place(record) {
                 Ok(placed) => return Ok((writer, placed)),
                 Err(obstacle) => obstacle,
             };
-            let congested = obstacle == Obstacle::Congestion;
-            let needs_daemon = !blocks || waiter.is_about_to_sleep();
-            if congested && needs_daemon && !self.await_relief(&writer.locked, record, !blocks) {
-                continue;
-            }
             drop(writer);
-            if needs_daemon {
-                self.ring_doorbell()?;
+            self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
+        }
+    }
+
+    /// Returns when it is time to try again, or gives the send's error.
+    #[cold]
+    fn wait_out(
+        self,
+        obstacle: Obstacle,
+        to: Address,
+        mode: Mode,
+        waiter: &mut Option<Waiter<'a>>,
+    ) -> Result<()> {
+        let header = self.endpoint.header();
+        let waiter =
+            waiter.get_or_insert_with(|| Waiter::new(self, &header.signals.writable, mode));
+        let blocks = waiter.may_block()?;
+        let congested = obstacle == Obstacle::Congestion;
+        if !blocks || waiter.is_about_to_sleep() {
+            if congested && !self.await_relief(to, !blocks)? {
+                return Ok(());
             }
-            header.identity.stall().map_err(Error::refused)?;
-            if blocks {
-                if waiter.pause(self.write_timeout())? {
-                    continue;
-                }
+            self.ring_doorbell()?;
+        }
+        header.identity.stall().map_err(Error::refused)?;
+        if blocks {
+            if !waiter.pause(self.write_timeout())? {
                 return Err(if congested {
                     Error::CONGESTION_TIMED_OUT
                 } else {
                     Error::WRITE_TIMED_OUT
                 });
             }
-            if congested {
-                header.options.enobufs.fetch_add(1, Relaxed);
-                return Err(Error::CONGESTED);
-            }
-            if obstacle == Obstacle::FullBuffer || !waiter.pause(Some(MOMENT))? {
-                header.options.ewouldblock.fetch_add(1, Relaxed);
-                self.plug_for_certain()?;
-                return Err(Error::SEND_BUFFER_FULL);
-            }
+        } else if congested {
+            header.options.enobufs.fetch_add(1, Relaxed);
+            return Err(Error::CONGESTED);
+        } else if obstacle == Obstacle::FullBuffer || !waiter.pause(Some(MOMENT))? {
+            header.options.ewouldblock.fetch_add(1, Relaxed);
+            self.plug_for_certain()?;
+            return Err(Error::SEND_BUFFER_FULL);
         }
+        Ok(())
     }
 
     /// Asks to be woken, and perhaps nudged, when the destination is relieved. Returns false if it
     /// already is.
-    fn await_relief(self, _locked: &Locked<'_>, record: &Record, wants_notice: bool) -> bool {
-        let Verdict::Congested { reliefs } = self.board().check(record.host, record.port) else {
-            return false;
+    fn await_relief(self, (host, port): Address, wants_notice: bool) -> Result<bool> {
+        let _locked = self.lock(Side::Send)?;
+        let Verdict::Congested { reliefs } = self.board().check(host, port) else {
+            return Ok(false);
         };
         let interest = &self.header().interest;
         if wants_notice {
-            let (refused, this) =
-                (self.word(Word::RefusedDestination), fingerprint(record.host, record.port));
+            let (refused, this) = (self.word(Word::RefusedDestination), fingerprint(host, port));
             let is_first = !interest.is_waiting() && interest.notice() == 0;
             let is_only = is_first || refused.load(Relaxed) == this;
             refused.store(if is_only { this } else { SEVERAL_DESTINATIONS }, Relaxed);
         }
-        interest.register(port_class(record.port), reliefs, wants_notice);
-        true
+        interest.register(port_class(port), reliefs, wants_notice);
+        Ok(true)
     }
 
     /// A nudge has done its work once the refused destination is tried again. A send elsewhere must

@@ -145,11 +145,11 @@ impl Socket {
     }
 
     /// The first of the addresses that is of the socket's family, or else the first.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn destination(&self, address: impl ToSocketAddrs) -> Result<Address> {
         let mut candidates = resolve(address)?.map(split);
         let Some(first) = candidates.next() else { return Err(Error::NO_ADDRESS) };
-        let fits = |(host, _): &Address| host.ip().is_ipv4() == self.binding.host.ip().is_ipv4();
+        let fits = |(host, _): &Address| host.is_ipv4() == self.binding.host.is_ipv4();
         Ok(if fits(&first) { first } else { candidates.find(fits).unwrap_or(first) })
     }
 

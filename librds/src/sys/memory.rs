@@ -11,43 +11,45 @@ use rds_proto::memory::Span;
 use super::{Locked, last_error};
 use crate::Result;
 
-/// A shared mapping of a whole file that is sealed against shrinking.
+/// A shared mapping of a whole file that is sealed against shrinking. Its size is a constant, so
+/// that bounds checks on its parts cost nothing.
 #[derive(Debug)]
-pub(crate) struct SharedMemory {
+pub(crate) struct SharedMemory<const BYTES: usize> {
     start: NonNull<u8>,
-    bytes: usize,
     /// For the send and the receive ring, whether a [`Lent`] exists or was leaked.
     lent: [AtomicBool; 2],
     mapped_by_pid: u32,
 }
 
 // SAFETY: the memory is reached only through `Span`, which is made for concurrent use, and `Lent`.
-unsafe impl Send for SharedMemory {}
+unsafe impl<const BYTES: usize> Send for SharedMemory<BYTES> {}
 // SAFETY: as above.
-unsafe impl Sync for SharedMemory {}
+unsafe impl<const BYTES: usize> Sync for SharedMemory<BYTES> {}
 
-impl SharedMemory {
-    /// Maps the first `bytes` of `file`. Storing into a mapping that is not `writable` faults.
-    pub fn map(file: BorrowedFd<'_>, bytes: usize, writable: bool) -> Result<Self> {
+impl<const BYTES: usize> SharedMemory<BYTES> {
+    /// Maps the first `BYTES` of `file`. Storing into a mapping that is not `writable` faults.
+    pub fn map(file: BorrowedFd<'_>, writable: bool) -> Result<Self> {
         let access = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
         // SAFETY: a new mapping at an address of the kernel's choice disturbs no other memory.
         let start = unsafe {
-            libc::mmap(ptr::null_mut(), bytes, access, libc::MAP_SHARED, file.as_raw_fd(), 0)
+            libc::mmap(ptr::null_mut(), BYTES, access, libc::MAP_SHARED, file.as_raw_fd(), 0)
         };
         let mapped = NonNull::new(start).filter(|_| start != libc::MAP_FAILED);
         let mapped = mapped.ok_or_else(|| last_error("mmap"))?;
         // A core dump would bring every page of these sparse files into being.
         // SAFETY: the range is the new mapping, and the advice does not change its contents.
-        unsafe { libc::madvise(start, bytes, libc::MADV_DONTDUMP) };
+        unsafe { libc::madvise(start, BYTES, libc::MADV_DONTDUMP) };
         let (lent, mapped_by_pid) = (Default::default(), std::process::id());
-        Ok(Self { start: mapped.cast(), bytes, lent, mapped_by_pid })
+        Ok(Self { start: mapped.cast(), lent, mapped_by_pid })
     }
 
     #[inline]
     pub fn span(&self) -> Span<'_> {
+        // SAFETY: a mapping starts at a page.
+        unsafe { std::hint::assert_unchecked(self.start.addr().get().is_multiple_of(4096)) };
         // SAFETY: the mapping lasts as long as `self`. The only plain references into it are those
         // of a `Lent`, whose lock keeps every other user away from those bytes.
-        unsafe { Span::from_raw(self.start, self.bytes) }
+        unsafe { Span::from_raw(self.start, BYTES) }
     }
 
     /// Whether this process may still hold a reference into a ring, though its lock's holder has
@@ -65,12 +67,12 @@ impl SharedMemory {
     }
 }
 
-impl Drop for SharedMemory {
+impl<const BYTES: usize> Drop for SharedMemory<BYTES> {
     fn drop(&mut self) {
         // A leaked guard leaves its mutex on the thread's robust list, which libc writes through.
         if !(self.has_leaked(0) || self.has_leaked(1)) {
             // SAFETY: this is our own mapping, and whatever points into it borrows `self`.
-            unsafe { libc::munmap(self.start.as_ptr().cast(), self.bytes) };
+            unsafe { libc::munmap(self.start.as_ptr().cast(), BYTES) };
         }
     }
 }

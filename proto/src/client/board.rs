@@ -61,14 +61,13 @@ impl Board {
         {
             return Verdict::Clear;
         }
-        self.search(host, port)
+        self.search(host.to_words(), port)
     }
 
-    fn search(&self, host: Host, port: u16) -> Verdict {
+    fn search(&self, wanted: [u64; 3], port: u16) -> Verdict {
         // The count is read before the bit: a relief that the bit misses then shows in the count.
         let reliefs = self.reliefs[port_class(port)].load(Relaxed);
         fence(Acquire);
-        let wanted = host.to_words();
         let used = self.hosts_used.load(Relaxed) as usize;
         let congested = self.hosts.iter().zip(&self.maps).take(used).any(|(owner, map)| {
             owner.each_ref().map(|word| word.load(Relaxed)) == wanted

@@ -88,7 +88,7 @@ impl Record {
     }
 
     /// Checks and reads a header.
-    #[inline]
+    #[inline(always)]
     pub fn decode([fields, stamp, first, second]: [u64; Self::WORDS]) -> Result<Self, RingError> {
         let kind = match (fields >> 56) as u8 {
             1 => Kind::Message,
@@ -207,7 +207,7 @@ impl<'a> Ring<'a> {
     /// Writes `record`'s header after `tail`, or returns `None` if the ring is too full.
     ///
     /// An empty ring takes any record. `read` must have passed [`Tail::check`].
-    #[inline]
+    #[inline(always)]
     pub fn place(self, mut tail: Tail, read: u64, record: &Record) -> Option<Placed<'a>> {
         let bytes = record.ring_bytes();
         if read == tail.position && tail.position % LAP >= RESTART_BYTES {
@@ -227,12 +227,13 @@ impl<'a> Ring<'a> {
     }
 
     /// Cuts an unpublished record down to `record`, which must be no longer than it was.
+    #[inline]
     pub fn shorten(self, placed: &Placed<'a>, record: &Record) -> Placed<'a> {
         assert!(placed.start + record.ring_bytes() as u64 <= placed.tail.position);
         self.write_header(placed.start, placed.tail.skip_from, record)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_header(self, start: u64, skip_from: u64, record: &Record) -> Placed<'a> {
         let room = self.rest_of_lap(start);
         let header: &[AtomicU64; Record::WORDS] = room.overlay(0);
@@ -248,7 +249,7 @@ impl<'a> Ring<'a> {
     /// The record at `read`, or `None` if the ring is empty. Each field is loaded once.
     ///
     /// `tail` must have passed [`Tail::check`].
-    #[inline]
+    #[inline(always)]
     pub fn peek(self, read: u64, tail: Tail) -> Result<Option<Entry<'a>>, RingError> {
         if read == tail.position {
             return Ok(None);
