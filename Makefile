@@ -62,12 +62,31 @@ test-loom:
 	RUSTFLAGS="--cfg loom" $(if $(PREEMPTIONS),LOOM_MAX_PREEMPTIONS=$(PREEMPTIONS)) \
 		$(CARGO) test --locked -p rds-proto --test loom --target-dir $(TARGET_DIR)/loom
 
+FUZZ_SECONDS := 600
+FUZZ_MANIFEST := --manifest-path tests/fuzz/Cargo.toml
+FUZZ_DIR := $(abspath $(TARGET_DIR))/fuzz
+.PHONY: fuzz
+fuzz: $(TARGET_DIR)/tools/bin/cargo-fuzz
+	@$(NEED) g++
+	for target in wire private_data client; do \
+		mkdir -p '$(FUZZ_DIR)'/corpus/$$target && \
+		$< fuzz run --fuzz-dir tests/fuzz --target-dir '$(FUZZ_DIR)' --sanitizer none \
+			--debug-assertions $$target '$(FUZZ_DIR)'/corpus/$$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -verbosity=0 -print_final_stats=1 || exit; \
+	done
+
+$(TARGET_DIR)/tools/bin/cargo-fuzz:
+	$(CARGO) install --locked --debug --root $(TARGET_DIR)/tools cargo-fuzz
+
 lint: $(VENV)/installed
 	@$(NEED) $(BUILD_PACKAGES) $(LINT_PACKAGES)
 	@{ $(CARGO) fmt --version && $(CARGO) clippy --version; } >/dev/null 2>&1 || \
 		rustup component add rustfmt clippy
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
+	$(CARGO) fmt $(FUZZ_MANIFEST) --check
+	@# Nothing is linked, so libFuzzer itself need not be built.
+	$(CARGO) clippy --locked $(FUZZ_MANIFEST) --target-dir '$(FUZZ_DIR)' --no-default-features -- -D warnings
 	shellcheck $(SHELL_SCRIPTS)
 	$(if $(PYTHON_FILES),$(VENV)/bin/ruff check $(PYTHON_FILES))
 	$(if $(TYPED_PYTHON_FILES),$(VENV)/bin/mypy --strict $(TYPED_PYTHON_FILES))
@@ -84,7 +103,7 @@ test-programs:
 # The fault tests keep the dev profile's assertions. Many only wait, so six run at once. The
 # measurements come last, alone, on a release build.
 SOAK = RDS_TEST_SOAK=1 $(CARGO) test --locked --workspace $(AS_ROOT) --test system -- --nocapture
-soak: test-packages test-programs build
+soak: test-packages test-programs build fuzz
 	$(SOAK) --test-threads=6 --skip guest_faults:: --skip kernel_tcp::
 	$(SOAK) guest_faults::
 	RDS_TEST_SOAK=1 $(CARGO) run --locked --release $(AS_ROOT) --bin rds-measure
