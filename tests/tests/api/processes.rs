@@ -1,0 +1,172 @@
+//! What a socket owes to the process around it: signals, forks, and no hidden cost.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::io::IoSlice;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet, Signal};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, fork};
+use rds::raw::{self, Mode};
+
+use super::*;
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises hold as they are.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn sending_and_receiving_allocate_nothing() {
+    let daemon = start();
+    let (sender, receiver) = (bind(&daemon), try_bind(&daemon, "127.0.0.2:0").unwrap());
+    let (to, (_full, congested)) = (receiver.local_addr().unwrap(), congested(&daemon, &sender));
+    let before = ALLOCATIONS.get();
+    for _ in 0..100 {
+        sender.send_to(b"x", to).unwrap();
+        receiver.recv_from(&mut [0]).unwrap();
+        sender.reserve_to(1, to).unwrap().send().unwrap();
+        receiver.recv_in_place().unwrap();
+    }
+    sender.flush().unwrap();
+    sender.set_read_timeout(Some(PAUSE)).unwrap();
+    sender.recv(&mut []).unwrap_err();
+    sender.set_nonblocking(true).unwrap();
+    sender.recv(&mut []).unwrap_err();
+    sender.send_to(b"x", congested).unwrap_err();
+    assert_eq!(ALLOCATIONS.get(), before);
+}
+
+/// Runs `call` while this thread gets `signal` every few milliseconds.
+fn under_signals<T>(signal: Signal, flags: SaFlags, call: impl FnOnce() -> T) -> T {
+    extern "C" fn nothing(_: libc::c_int) {}
+    let action = SigAction::new(SigHandler::Handler(nothing), flags, SigSet::empty());
+    // SAFETY: the handler does nothing, and each test has a signal of its own.
+    let target =
+        unsafe { signal::sigaction(signal, &action).map(|_| libc::pthread_self()) }.unwrap();
+    let done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(Relaxed) {
+                // SAFETY: the target outlives this scope.
+                unsafe { libc::pthread_kill(target, signal as libc::c_int) };
+                thread::sleep(Duration::from_millis(5));
+            }
+        });
+        let outcome = call();
+        done.store(true, Relaxed);
+        outcome
+    })
+}
+
+#[test]
+fn a_signal_interrupts_a_wait_and_nothing_is_sent() {
+    let daemon = start();
+    let sender = bind(&daemon);
+    let (receiver, to) = congested(&daemon, &sender);
+    let calls = || [sender.recv(&mut []), sender.send_to(b"interrupted", to)];
+    for outcome in under_signals(Signal::SIGUSR1, SaFlags::empty(), calls) {
+        assert_fails(outcome, libc::EINTR, "a signal interrupted");
+    }
+    next(&receiver);
+    sender.send_to(b"next", to).unwrap();
+    assert_eq!(next(&receiver), b"next");
+}
+
+#[test]
+fn sa_restart_resumes_a_wait() {
+    let daemon = start();
+    let (sender, receiver, to) = pair(&daemon);
+    let receive =
+        || under_signals(Signal::SIGUSR2, SaFlags::SA_RESTART, || receiver.recv(&mut [0; 8]));
+    assert_eq!(blocked_until(receive, || _ = sender.send_to(b"late", to)).unwrap(), 4);
+}
+
+/// Runs `work` in a child that is killed at its end, with whatever it returned still held.
+fn in_killed_child<T>(work: impl FnOnce() -> T) {
+    // SAFETY: the child only uses sockets, which neither allocates nor takes a private lock.
+    match unsafe { fork() }.unwrap() {
+        ForkResult::Child => {
+            let _held = work();
+            let _ = signal::raise(Signal::SIGKILL);
+        }
+        ForkResult::Parent { child } => {
+            assert_eq!(
+                waitpid(child, None),
+                Ok(WaitStatus::Signaled(child, Signal::SIGKILL, false))
+            );
+        }
+    }
+}
+
+#[test]
+fn a_child_shares_the_socket_and_its_death_inside_a_call_harms_nothing() {
+    let daemon = start();
+    let (sender, receiver, to) = pair(&daemon);
+    in_killed_child(|| {
+        let _ = (sender.connect(to), sender.send(b"sent"), sender.set_read_timeout(Some(PAUSE)));
+        (sender.reserve(100), receiver.recv_in_place())
+    });
+    assert_eq!(sender.read_timeout().unwrap(), Some(PAUSE));
+    sender.send(b"after").unwrap();
+    assert_eq!([next(&receiver), next(&receiver)], [&b"sent"[..], b"after"]);
+}
+
+#[test]
+fn a_descriptor_alone_gets_its_mapping_back() {
+    let daemon = start();
+    let (sender, receiver, to) = pair(&daemon);
+    sender.send_to(b"queued", to).unwrap();
+    let fd = receiver.as_fd().try_clone_to_owned().unwrap();
+    drop(receiver);
+    let endpoint = raw::reattach(fd.as_fd()).unwrap();
+    let handle = endpoint.on(fd.as_fd());
+    let loan = handle.borrow(Mode::Descriptor).unwrap();
+    handle.send(&[IoSlice::new(loan.bytes())], Some(loan.envelope().source), Mode::Wait).unwrap();
+    assert_eq!(next(&sender), b"queued");
+
+    let (stranger, _) = std::os::unix::net::UnixStream::pair().unwrap();
+    assert!(!raw::is_rds_descriptor(stranger.as_raw_fd()) && !raw::is_rds_descriptor(-1));
+}
+
+#[test]
+fn sockets_share_one_board_and_keep_no_other_descriptor() {
+    let daemon = start();
+    let sockets = [(); 3].map(|()| bind(&daemon));
+    // Other tests have daemons too, so only this one's files count.
+    let memfds = |pid: &str, access: &str| -> Vec<String> {
+        let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+        let lines = maps.lines().filter(|line| line.contains("/memfd:") && line.contains(access));
+        lines.map(|line| line.split_whitespace().nth(4).unwrap().to_owned()).collect()
+    };
+    let files = memfds(&daemon.process.pid().to_string(), " r");
+    let mapped = |access| memfds("self", access).iter().filter(|file| files.contains(file)).count();
+    assert_eq!((mapped(" rw-s "), mapped(" r--s ")), (3, 1));
+    let open = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let is_memfd = |link: &std::path::Path| link.to_string_lossy().starts_with("/memfd:");
+    let memfds_open =
+        open.filter(|entry| entry.path().read_link().is_ok_and(|link| is_memfd(&link)));
+    let mut inodes = memfds_open.filter_map(|entry| rustix::fs::stat(entry.path()).ok());
+    assert!(!inodes.any(|facts| files.contains(&facts.st_ino.to_string())));
+    drop(sockets);
+    assert_eq!((mapped(" rw-s "), mapped(" r--s ")), (0, 0));
+}
