@@ -87,10 +87,13 @@ fn qperf_measures_latency_and_bandwidth() {
     let mut client = preloaded(&near, "qperf");
     let output =
         run(client.arg(hosts[1].ipv4().to_string()).args(["-t", "1", "rds_lat", "rds_bw"]));
-    for figure in ["latency", "recv_bw"] {
-        let line = output.lines().find(|line| line.trim_start().starts_with(figure));
-        let value = line.and_then(|line| line.split_whitespace().nth(2)?.parse::<f64>().ok());
-        assert!(value.is_some_and(|value| value > 0.0), "no {figure} in {output}");
+    // The bandwidth is one figure if both ends saw the same, and otherwise two.
+    for names in [&["latency"][..], &["bw", "recv_bw"]] {
+        let value = output.lines().find_map(|line| {
+            let (name, value) = line.split_once('=')?;
+            names.contains(&name.trim()).then(|| value.split_whitespace().next()?.parse().ok())?
+        });
+        assert!(value.is_some_and(|value: f64| value > 0.0), "no {names:?} in {output}");
     }
     assert!(far.counter("messages_received") > 0);
 }
