@@ -125,7 +125,7 @@ const SOCKET: &str = "rdsd.sock";
 const CONFIGURATION: &str = "rdsd.toml";
 const LOG: &str = "log";
 
-/// A running rdsd, killed when dropped. A failing test prints its log, and a panic in that log
+/// A running rdsd, killed when dropped. A failing test prints its status and log, and a panic in that log
 /// fails the test, so that a supervisor cannot hide one.
 #[derive(Debug)]
 pub struct Daemon {
@@ -273,6 +273,12 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
+        if std::thread::panicking() && self.process.ended().is_none() {
+            self.process.signal(Signal::SIGCONT);
+            let status = self.try_status().unwrap_or_default();
+            status.sessions.iter().take(8).for_each(|session| println!("{session:?}"));
+            status.sockets.iter().take(32).for_each(|socket| println!("{socket:?}"));
+        }
         self.process.kill();
         let log = self.log();
         let panicked = log.find("panicked at");

@@ -22,7 +22,7 @@ pub use daemon::{Daemon, DaemonBuilder};
 pub use guests::{Lab, NATIVE, Node};
 pub use network::{Host, Network};
 pub use process::{Process, Usage, as_user, built, repository, run, sh};
-pub use stack::{Endpoint, Stack, errno};
+pub use stack::{Endpoint, Stack, close_now, errno};
 
 /// How long a test waits for something that should happen at once. Emulated guests on a busy
 /// machine are slow, and speed is not what tests assert.

@@ -124,6 +124,12 @@ impl RawClient {
     }
 }
 
+impl Drop for RawClient {
+    fn drop(&mut self) {
+        crate::close_now(&self.connection);
+    }
+}
+
 /// Reads until the other side closes or resets a connection that has a read time-out.
 #[track_caller]
 pub fn wait_for_end(mut connection: impl Read) {

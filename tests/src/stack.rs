@@ -1,7 +1,8 @@
 //! One socket type over both implementations of RDS, so that a check runs on either.
 
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{Shutdown, SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -51,6 +52,20 @@ pub enum Endpoint {
     Kernel(UdpSocket),
     /// librds's.
     Rdsd(rds::Socket),
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if let Self::Rdsd(socket) = self {
+            close_now(socket);
+        }
+    }
+}
+
+/// Ends a socket that is about to be closed. A process that another test is just starting holds a
+/// copy of every descriptor until its `exec`, which would keep the socket's port taken meanwhile.
+pub fn close_now(socket: &impl AsFd) {
+    let _ = socket2::SockRef::from(socket).shutdown(Shutdown::Both);
 }
 
 macro_rules! on_either {

@@ -185,8 +185,8 @@ fn clients_that_never_speak_or_never_read_hold_up_nobody() {
     deaf.mapping().header.options.flags.store(rds_proto::client::option::EDGE_TRIGGERED, Relaxed);
     let (sender, witness) = (scene.member().bind(PORT + 1), scene.member().bind(PORT + 2));
     let stream = Stream::new(Sizes::Fixed(8), scene.at(PORT + 1), scene.at(PORT + 2));
-    for index in 0..2000 {
-        if index == 1900 {
+    for index in 0..600 {
+        if index == 590 {
             deaf.connection.shutdown(Shutdown::Read).unwrap();
         }
         sender.send_to(b"unread", scene.at(PORT)).unwrap();

@@ -215,7 +215,7 @@ fn a_peer_that_is_silent_in_the_handshake_is_dropped_and_gets_no_data() {
 
     // At last a daemon answers there.
     scene.higher.sh("ip route add blackhole 198.18.0.200/32");
-    drop(listener);
+    rds_tests::close_now(&listener);
     let late = Member::start(scene.higher.clone(), Daemon::builder());
     let receiver = late.bind(PORT);
     scene.higher.sh("ip route del blackhole 198.18.0.200/32");

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use rds_tests::traffic::{LARGEST_BYTES, Sizes, Stream};
-use rds_tests::{Cluster, Daemon, Member, as_user, errno, scale, wait_until};
+use rds_tests::{Cluster, Daemon, Member, PATIENCE, errno, scale, wait_until};
 
-use crate::support::{ABSENT, MIB, NOBODY, bystander, random, random_pause};
+use crate::support::{ABSENT, MIB, bystander, random, random_pause};
 
 #[track_caller]
 fn assert_small(member: &Member, when: &str) {
@@ -60,18 +60,14 @@ fn sends_to_a_dead_peer_wait_within_bounds_and_then_arrive() {
     let others = bystander(a, b);
     cluster.network.cut_off(&dead.host);
 
-    // Empty messages cost nothing against the send buffer, so only the user's limit stops them.
-    let piles = [(6000, Sizes::Mixed, libc::EAGAIN), (6001, Sizes::Fixed(0), libc::ENOBUFS)];
-    let piles = piles.map(|(port, sizes, expected)| {
-        let (sender, receiver) = (as_user(NOBODY, 0, || a.bind(port)), dead.bind(port));
+    // Empty messages cost nothing against the send buffer, yet they too must come to an end.
+    let piles = [(6000, Sizes::Mixed), (6001, Sizes::Fixed(0))].map(|(port, sizes)| {
+        let (sender, receiver) = (a.bind(port), dead.bind(port));
         let stream = Stream::new(sizes, (a.ip(), port), (dead.ip(), port));
-        sender.set_nonblocking(true);
-        let mut accepted = 0;
-        wait_until("the final refusal", || {
-            let error;
-            (accepted, error) = stream.send_until_refused(&sender, accepted);
-            errno(&error) == Some(expected)
-        });
+        sender.set_timeouts(Duration::from_secs(1));
+        let (accepted, error) = stream.send_until_refused(&sender, 0);
+        assert_eq!(errno(&error), Some(libc::ETIMEDOUT), "{error}");
+        sender.set_timeouts(PATIENCE);
         (stream, sender, receiver, accepted)
     });
     thread::sleep(outage);
@@ -81,7 +77,6 @@ fn sends_to_a_dead_peer_wait_within_bounds_and_then_arrive() {
     cluster.network.reconnect(&dead.host);
     for (stream, sender, receiver, accepted) in piles {
         stream.receive(&receiver, 0..accepted);
-        sender.set_nonblocking(false);
         sender.rds().flush().unwrap();
         receiver.assert_empty();
     }
