@@ -72,7 +72,7 @@ fuzz: $(TARGET_DIR)/tools/bin/cargo-fuzz
 		mkdir -p '$(FUZZ_DIR)'/corpus/$$target && \
 		$< fuzz run --fuzz-dir tests/fuzz --target-dir '$(FUZZ_DIR)' --sanitizer none \
 			--debug-assertions $$target '$(FUZZ_DIR)'/corpus/$$target -- \
-			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -verbosity=0 -print_final_stats=1 || exit; \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -verbosity=0 -print_funcs=0 -print_final_stats=1 || exit; \
 	done
 
 $(TARGET_DIR)/tools/bin/cargo-fuzz:

@@ -7,8 +7,12 @@ use std::io::IoSlice;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet, Signal};
+use nix::sys::signal::{
+    self, SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify, Signal,
+};
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::sys::wait::{WaitStatus, waitpid};
+use nix::time::ClockId;
 use nix::unistd::{ForkResult, fork};
 use rds::raw::{self, Mode};
 
@@ -56,13 +60,18 @@ fn sending_and_receiving_allocate_nothing() {
     assert_eq!(ALLOCATIONS.get(), before);
 }
 
-/// Runs `call` while this thread gets `signal` every few milliseconds.
-fn under_signals<T>(signal: Signal, flags: SaFlags, call: impl FnOnce() -> T) -> T {
+fn handle(signal: Signal, flags: SaFlags) {
     extern "C" fn nothing(_: libc::c_int) {}
     let action = SigAction::new(SigHandler::Handler(nothing), flags, SigSet::empty());
     // SAFETY: the handler does nothing, and each test has a signal of its own.
-    let target =
-        unsafe { signal::sigaction(signal, &action).map(|_| libc::pthread_self()) }.unwrap();
+    unsafe { signal::sigaction(signal, &action) }.unwrap();
+}
+
+/// Runs `call` while this thread gets `signal` every few milliseconds.
+fn under_signals<T>(signal: Signal, flags: SaFlags, call: impl FnOnce() -> T) -> T {
+    handle(signal, flags);
+    // SAFETY: the call has no precondition.
+    let target = unsafe { libc::pthread_self() };
     let done = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -90,6 +99,24 @@ fn a_signal_interrupts_a_wait_and_nothing_is_sent() {
     next(&receiver);
     sender.send_to(b"next", to).unwrap();
     assert_eq!(next(&receiver), b"next");
+}
+
+#[test]
+fn a_signal_during_the_spin_is_not_slept_through() {
+    let daemon = start();
+    let socket = bind(&daemon);
+    socket.set_read_timeout(Some(PAUSE)).unwrap();
+    handle(Signal::SIGALRM, SaFlags::empty());
+    let (signal, thread_id) = (Signal::SIGALRM, nix::unistd::gettid().as_raw());
+    let event = SigEvent::new(SigevNotify::SigevThreadId { signal, thread_id, si_value: 0 });
+    let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, event).unwrap();
+    // The timer fires long before the spin can end. On a busy machine it may also fire before the
+    // call has begun, so this tries again.
+    wait_until("an interrupted spin", || {
+        let soon = Expiration::OneShot(Duration::from_micros(30).into());
+        timer.set(soon, TimerSetTimeFlags::empty()).unwrap();
+        socket.recv(&mut []).unwrap_err().errno() == libc::EINTR
+    });
 }
 
 #[test]
