@@ -1,5 +1,5 @@
 //! `setsockopt`, `getsockopt` and `ioctl`: their pointers and lengths. The meanings are in
-//! [`settings`] and [`info`].
+//! `settings` and `info`.
 
 use std::ffi::c_void;
 
