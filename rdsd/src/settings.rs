@@ -133,8 +133,9 @@ impl Default for Settings {
             },
             rdma: Rdma {
                 enabled: true,
-                send_queue_depth: 256,
-                receive_queue_depth: 512,
+                // Drivers add one entry and round up to a power of two.
+                send_queue_depth: 63,
+                receive_queue_depth: 255,
                 send_pool_bytes: 64 << 20,
                 receive_pool_bytes: 256 << 20,
                 registered_log_bytes: 2 << 20,
