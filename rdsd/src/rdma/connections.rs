@@ -1,7 +1,6 @@
-//! The CM's side of every link: the handshake in both roles, and then the id until the link goes.
+//! The CM's handshake, in both roles.
 
 use std::collections::HashMap;
-use std::sync::mpsc;
 use std::time::Instant;
 
 use rds_proto::Host;
@@ -12,7 +11,8 @@ use rds_verbs::{
 
 use super::crossing::{self, Progress, Verdict};
 use super::devices::Devices;
-use super::link::{Farewell, RdmaLink};
+use super::established::Established;
+use super::link::RdmaLink;
 use super::listeners::service_address;
 use super::next_token;
 use crate::link::{Admission, LinkError, LinkId, SessionKey, Surroundings, Switchboard};
@@ -74,13 +74,6 @@ struct Attempt {
     held: Option<Request>,
 }
 
-/// A link that a worker has.
-struct Established {
-    key: SessionKey,
-    cm: CmId,
-    reported_lost: bool,
-}
-
 enum Outcome {
     Pending(Step),
     Established(Box<RdmaLink>),
@@ -90,8 +83,7 @@ enum Outcome {
 pub struct Connections {
     attempts: HashMap<SessionKey, Attempt>,
     attempt_keys: HashMap<LinkId, SessionKey>,
-    established: HashMap<LinkId, Established>,
-    dropped: (mpsc::Sender<LinkId>, mpsc::Receiver<LinkId>),
+    pub established: Established,
 }
 
 impl Connections {
@@ -99,8 +91,7 @@ impl Connections {
         Self {
             attempts: HashMap::new(),
             attempt_keys: HashMap::new(),
-            established: HashMap::new(),
-            dropped: mpsc::channel(),
+            established: Established::new(),
         }
     }
 
@@ -111,15 +102,15 @@ impl Connections {
 
     /// The established links on a device.
     pub fn count_on(&self, device: DeviceId) -> usize {
-        let is_on = |link: &&Established| link.cm.device().is_some_and(|(on, _)| on == device);
-        self.established.values().filter(is_on).count()
+        let places = self.established.live().filter_map(|(_, _, place)| place);
+        places.filter(|&(on, _)| on == device).count()
     }
 
     /// The CM id of an attempt or a link.
     pub fn cm(&self, id: LinkId) -> Option<&CmId> {
         match self.attempt_keys.get(&id) {
             Some(key) => self.attempts.get(key).map(|attempt| &attempt.cm),
-            None => self.established.get(&id).map(|link| &link.cm),
+            None => self.established.cm(id),
         }
     }
 
@@ -205,7 +196,11 @@ impl Connections {
     /// Handles a CM event of an attempt or a link.
     pub fn event(&mut self, id: LinkId, event: CmEventKind, scene: &mut Scene) {
         if let Some(reason) = failure(&event) {
-            return self.end(id, &reason, scene);
+            self.end(id, &reason, scene);
+            if matches!(event, CmEventKind::Disconnected) {
+                self.established.finish(id);
+            }
+            return;
         }
         let key = self.attempt_keys.get(&id).copied();
         let Some((key, attempt)) = key.and_then(|key| Some((key, self.remove(key)?))) else {
@@ -240,9 +235,7 @@ impl Connections {
             }
             Ok(Outcome::Established(mut link)) => {
                 held.into_iter().for_each(|request| refuse(request.cm));
-                let (dropped, wake) = (self.dropped.0.clone(), scene.around.wake.clone());
-                link.farewell = Some(Farewell { id, dropped, wake });
-                self.established.insert(id, Established { key, cm, reported_lost: false });
+                link.farewell = Some(self.established.insert(id, key, cm, &scene.around.wake));
                 scene.board.established(key, id, link);
             }
             Err(error) => {
@@ -258,10 +251,8 @@ impl Connections {
             if let Some((worker, held)) = self.remove(key).map(|ours| (ours.worker, ours.held)) {
                 self.give_up(key, worker, held, LinkError::lost(reason), scene);
             }
-        } else if let Some(link) = self.established.get_mut(&id)
-            && !std::mem::replace(&mut link.reported_lost, true)
-        {
-            scene.board.lost(link.key, id, LinkError::lost(reason));
+        } else {
+            self.established.report_lost(id, reason, scene.board);
         }
     }
 
@@ -277,9 +268,8 @@ impl Connections {
             attempt.held.take_if(|request| affected(key, request.cm.device()));
             ids.extend(affected(key, attempt.cm.device()).then_some(attempt.id));
         }
-        let links =
-            self.established.iter().filter(|(_, link)| affected(link.key, link.cm.device()));
-        ids.extend(links.map(|(&id, _)| id));
+        let links = self.established.live().filter(|&(_, key, place)| affected(key, place));
+        ids.extend(links.map(|(id, ..)| id));
         ids.into_iter().for_each(|id| self.end(id, reason, scene));
     }
 
@@ -310,14 +300,6 @@ impl Connections {
             self.end(id, reason, scene);
         }
         self.attempts.values().map(|attempt| attempt.deadline).min()
-    }
-
-    /// Disconnects and destroys the ids of links that have been dropped.
-    pub fn reap(&mut self) {
-        for link in self.dropped.1.try_iter().filter_map(|id| self.established.remove(&id)) {
-            // It fails if the peer or the device was first, and then there is nobody to tell.
-            let _ = link.cm.disconnect();
-        }
     }
 
     fn insert(&mut self, key: SessionKey, attempt: Attempt) {

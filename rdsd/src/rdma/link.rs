@@ -2,7 +2,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::mpsc;
 
 use mio::{Registry, Token};
 use rds_proto::Transport;
@@ -10,27 +9,12 @@ use rds_proto::counters::Counters;
 use rds_proto::wire::Violation;
 use rds_verbs::{CompletionError, QueuePair};
 
-use super::Wake;
 use super::notifier::Channel;
 use super::receiver::{Fault, Receiver};
+use super::remains::{Farewell, Remains};
 use super::sender::Sender;
 use crate::link::{FrameSink, Link, LinkError, LinkId};
 use crate::outbox::Outbox;
-
-/// Tells the connector, when dropped, that a link's CM id can go.
-pub struct Farewell {
-    pub id: LinkId,
-    pub dropped: mpsc::Sender<LinkId>,
-    pub wake: Wake,
-}
-
-impl Drop for Farewell {
-    fn drop(&mut self) {
-        if self.dropped.send(self.id).is_ok() {
-            (self.wake)();
-        }
-    }
-}
 
 /// A queue pair with the frames it has from the pools, from before it connects until it is dropped.
 pub struct RdmaLink {
@@ -117,16 +101,17 @@ impl Link for RdmaLink {
 }
 
 impl Drop for RdmaLink {
-    /// The sender's blocks and the farewell go after this, when the HCA reads them no more.
     fn drop(&mut self) {
         self.sender.pool.give(self.sender.free.drain(..));
-        match self.pair.take().map(QueuePair::into_buffers) {
-            Some(Ok((sends, receives))) => {
-                self.sender.pool.give(sends);
-                self.receiver.pool.give(receives);
-            }
-            Some(Err(error)) => tracing::debug!(device = &*self.device, "{error}"),
-            None => {}
+        let remains = Remains {
+            id: self.id,
+            pair: self.pair.take(),
+            send_pool: self.sender.pool.clone(),
+            receive_pool: self.receiver.pool.clone(),
+            _blocks: std::mem::take(&mut self.sender.blocks),
+        };
+        if let Some(farewell) = self.farewell.take() {
+            farewell.send(remains);
         }
     }
 }

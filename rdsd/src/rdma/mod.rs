@@ -6,6 +6,7 @@
 mod connections;
 mod crossing;
 mod devices;
+mod established;
 mod frames;
 mod hca;
 mod link;
@@ -13,6 +14,7 @@ mod listeners;
 mod memlock;
 mod notifier;
 mod receiver;
+mod remains;
 mod sender;
 
 use std::os::fd::AsRawFd;
@@ -125,6 +127,7 @@ impl RdmaConnector {
     fn vacate(&mut self, device: DeviceId, why: &str, now: Instant, board: &mut dyn Switchboard) {
         let reason = format!("{} {why}", self.devices.name(device));
         self.listeners.close_device(device);
+        self.connections.established.finish_device(device);
         self.step(now, board, |connections, scene| {
             connections.end_where(
                 |_, place| place.is_some_and(|(on, _)| on == device),
@@ -248,13 +251,13 @@ impl Connector for RdmaConnector {
     }
 
     fn poll(&mut self, now: Instant, board: &mut dyn Switchboard) -> Option<Instant> {
-        self.connections.reap();
         self.devices.open().for_each(hca::Hca::refill);
         self.drain_cm(now, board);
         for event in self.devices.take_events() {
             self.async_event(event, now, board);
         }
-        self.step(now, board, Connections::expire)
+        let handshakes = self.step(now, board, Connections::expire);
+        handshakes.into_iter().chain(self.connections.established.reap(now)).min()
     }
 
     fn reconfigure(&mut self, settings: Arc<Settings>) {
@@ -269,6 +272,6 @@ impl Connector for RdmaConnector {
 
 impl Drop for RdmaConnector {
     fn drop(&mut self) {
-        self.connections.reap();
+        self.connections.established.reap(Instant::now());
     }
 }

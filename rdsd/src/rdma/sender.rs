@@ -32,7 +32,7 @@ pub struct Sender {
     log: Option<Arc<MemoryRegion>>,
     pub free: Vec<Buffer>,
     /// Blocks that the HCA may be reading, each with the number of its last request.
-    blocks: VecDeque<(Block, u64)>,
+    pub blocks: VecDeque<(Block, u64)>,
     current: Option<Current>,
     /// Requests are numbered from 1. These are the newest that have reached each state.
     pushed: u64,
@@ -184,7 +184,7 @@ impl Sender {
     }
 }
 
-/// Consumes the header that the outbox starts with.
+/// Consumes the header that the outbox starts with. It has its checksum already.
 fn begin(outbox: &mut Outbox) -> Result<Current, LinkError> {
     let mut bytes = [0; HEADER_BYTES];
     if let Some(part) = outbox.parts().next() {
@@ -192,5 +192,5 @@ fn begin(outbox: &mut Outbox) -> Result<Current, LinkError> {
     }
     outbox.consume(HEADER_BYTES);
     let header = Header::decode(&bytes).map_err(LinkError::lost)?;
-    Ok(Current { header: header.encode_with_checksum(), remaining_bytes: header.length as usize })
+    Ok(Current { header: bytes, remaining_bytes: header.length as usize })
 }

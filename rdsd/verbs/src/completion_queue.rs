@@ -33,9 +33,10 @@ impl CompletionError {
         self.status == Status::IBV_WC_REM_ACCESS_ERR
     }
 
-    /// The peer sent more than a receive buffer holds.
+    /// The peer sent more than a receive buffer holds. Ask this only of a receive.
     pub fn is_too_long(self) -> bool {
-        self.status == Status::IBV_WC_LOC_LEN_ERR
+        // Soft-RoCE blames the work request.
+        matches!(self.status, Status::IBV_WC_LOC_LEN_ERR | Status::IBV_WC_LOC_QP_OP_ERR)
     }
 
     /// The cause in words.
