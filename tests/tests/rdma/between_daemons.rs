@@ -1,0 +1,136 @@
+//! rdsd to rdsd.
+
+use std::net::IpAddr;
+
+use rds_tests::traffic::{self, End, Plan, Sizes};
+use rds_tests::{Daemon, Lab, Node, checks, ip, sh, wait_until};
+
+use crate::support::{
+    First, add_addresses, first_messages, other, resources, wait_until_served, wait_until_up,
+};
+
+/// On a busy machine an emulated guest stalls for longer than a peer is usually given.
+const PATIENT: &str = "[timeouts]\npeer = \"60s\"\nconnect = \"60s\"";
+
+#[test]
+fn every_byte_arrives() {
+    Lab::guests(2).nics(2).run(|node| {
+        let unused = resources();
+        for workers in [1, 3] {
+            let mut daemon = Daemon::builder().workers(workers).config(PATIENT).start();
+            node.barrier("started");
+            both_families(node, &daemon);
+            two_hcas_together(node, &daemon);
+            assert_eq!(daemon.counter("link_errors"), 0, "{}", daemon.log());
+            assert_eq!(daemon.status().problems, [""; 0]);
+            node.barrier("stopping");
+            assert!(daemon.terminate().success());
+            wait_until("every verbs object to be freed", || resources() == unused);
+        }
+        tightest_settings(node);
+        huge_pages(node);
+        many_peers_under_the_usual_memlock_limit(node);
+    });
+}
+
+fn both_families(node: &Node, daemon: &Daemon) {
+    let stack = daemon.stack();
+    for address in [Node::ipv4, Node::ipv6] {
+        let (local, remote) = (address(node, node.number()), address(node, other(node)));
+        first_messages(node, &stack, local, remote, First::Both);
+        let totals = traffic::between_nodes(node, &stack, local, remote, Plan::mixed(2, 18));
+        let small = Plan { sizes: Sizes::UpTo(300), ..Plan::mixed(16, 100) };
+        let small = traffic::between_nodes(node, &stack, local, remote, small);
+        println!("{local}: {totals}; from 16 sockets {small}");
+        checks::ping_and_congestion_between_nodes(node, &stack, local, remote);
+        wait_until_up(daemon, remote, "rxe0", "rdsd");
+    }
+    let links = daemon.status().devices.into_iter().map(|device| (device.name, device.links));
+    assert_eq!(links.collect::<Vec<_>>(), [("rxe0".into(), 2), ("rxe1".into(), 0)]);
+    assert!(daemon.counter("doorbells") < daemon.counter("work_requests"), "nothing was chained");
+    node.barrier("one queue pair for each pair of addresses");
+}
+
+fn two_hcas_together(node: &Node, daemon: &Daemon) {
+    let pairs = [Node::ipv4, Node::second_ipv4]
+        .map(|address| (address(node, node.number()), address(node, other(node))));
+    let mut ends =
+        pairs.map(|(local, remote)| End::bind(&daemon.stack(), local, remote, Plan::mixed(1, 20)));
+    node.barrier("bound on both HCAs");
+    ends.iter_mut().for_each(End::start);
+    for ((end, (_, remote)), device) in ends.iter_mut().zip(pairs).zip(["rxe0", "rxe1"]) {
+        println!("{device}: {}", end.finish());
+        wait_until_up(daemon, remote, device, "rdsd");
+    }
+    node.barrier("checked on both HCAs");
+}
+
+fn exchange(node: &Node, daemon: &Daemon) {
+    let (local, remote) = (node.ipv4(node.number()), node.ipv4(other(node)));
+    traffic::between_nodes(node, &daemon.stack(), local, remote, Plan::mixed(1, 16));
+}
+
+/// One end has the shallowest queues and copies all payload; the other asks for the impossible.
+fn tightest_settings(node: &Node) {
+    let tight = node.number() == 1;
+    let settings = if tight {
+        "send_queue_depth = 16\nreceive_queue_depth = 16\nregistered_log = 0\n\
+         send_pool = \"256K\"\nreceive_pool = \"256K\""
+    } else {
+        "send_queue_depth = 16\nreceive_queue_depth = 65536"
+    };
+    let daemon = Daemon::builder().config(&format!("[rdma]\n{settings}")).start();
+    exchange(node, &daemon);
+    let device = daemon.status().devices.remove(0);
+    if tight {
+        assert_eq!(device.registered_bytes, 512 << 10);
+    } else {
+        assert!(device.receive_queue_depth < 65536);
+        assert!(daemon.log().contains("on this device, not 65536"), "{}", daemon.log());
+    }
+    node.barrier("tight settings checked");
+}
+
+/// Only one end has any.
+fn huge_pages(node: &Node) {
+    let reserved = if node.number() == 1 { 16 } else { 0 };
+    sh(&format!("echo {reserved} >/proc/sys/vm/nr_hugepages"));
+    let daemon = Daemon::builder().config("[rdma]\nhuge_pages = true").start();
+    exchange(node, &daemon);
+    let free: u32 = sh("awk '/HugePages_Free/ {print $2}' /proc/meminfo").trim().parse().unwrap();
+    let complains = daemon.status().problems.iter().any(|text| text.contains("vm.nr_hugepages"));
+    assert_eq!((free < reserved, complains), (reserved > 0, reserved == 0));
+    node.barrier("huge pages checked");
+}
+
+/// A busy link must leave enough for those that come after it.
+fn many_peers_under_the_usual_memlock_limit(node: &Node) {
+    const PEERS: u64 = 24;
+    let peers: Vec<IpAddr> =
+        (0..PEERS).map(|index| ip(&format!("198.18.0.{}", 100 + index))).collect();
+    let launcher = ["prlimit", "--memlock=8388608", "setpriv", "--bounding-set=-ipc_lock"];
+    let daemon = Daemon::builder().through(&launcher).start();
+    assert_eq!(daemon.status().memlock_limit_bytes, Some(8 << 20));
+    exchange(node, &daemon);
+    if node.number() == 2 {
+        add_addresses("eth0", peers.iter().copied());
+        peers.iter().for_each(|&peer| wait_until_served(&daemon, peer, "rxe0"));
+    }
+    node.barrier("many addresses");
+    if node.number() == 1 {
+        let frame_bytes = || -> u64 {
+            let pools = daemon.status().pools.into_iter();
+            pools.filter(|pool| pool.name.starts_with("rxe0")).map(|pool| pool.used_bytes).sum()
+        };
+        let socket = daemon.stack().bind((node.ipv4(1), 0).into());
+        let (before, resident) = (frame_bytes(), daemon.usage().resident_bytes);
+        peers.iter().for_each(|&peer| checks::ping_from(&socket, peer));
+        wait_until("idle peers to hold few frames", || {
+            frame_bytes() <= before + PEERS * (80 << 10)
+        });
+        let resident = daemon.usage().resident_bytes.saturating_sub(resident) / PEERS;
+        println!("an idle peer adds {} KiB of resident memory", resident >> 10);
+    }
+    assert_eq!(daemon.status().problems, [""; 0]);
+    node.barrier("many peers checked");
+}

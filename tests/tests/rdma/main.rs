@@ -1,0 +1,9 @@
+//! The RDMA transport, in guests on Soft-RoCE. A boot is costly, so each test has many scenarios.
+
+mod between_daemons;
+mod devices;
+mod kernel;
+mod peer;
+mod scripted;
+mod support;
+mod verbs;
