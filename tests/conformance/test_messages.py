@@ -215,6 +215,13 @@ class ReceiveArguments(Case):
         libc("recvmsg", rx, byref(absent), 0)
         self.assertEqual((absent.namelen, absent.controllen, absent.flags), (7, 0, 0))
 
+    def test_long_timeout_is_not_cut_short(self):
+        rx, start = self.bound(), time.monotonic()
+        rx.setsockopt(SOL_SOCKET, socket.SO_RCVTIMEO, timeval(1.5))
+        with self.fails(errno.ETIMEDOUT):
+            rx.recv(1)
+        self.assertGreater(time.monotonic() - start, 1.45)
+
     def test_negative_timeout_means_no_wait(self):
         rx = self.bound()
         rx.setsockopt(SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", -1, 0))

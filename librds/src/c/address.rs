@@ -35,10 +35,15 @@ fn read(family: c_int, bytes: &[u8]) -> Result<(Host, u16)> {
     Ok((host, u16::from_be_bytes(field(bytes, 2))))
 }
 
-/// An address to bind or to send to.
+/// Any address of either family.
 #[inline]
+pub fn any(bytes: &[u8]) -> Result<(Host, u16)> {
+    read(family(bytes)?, bytes)
+}
+
+/// An address to bind.
 pub fn unicast(bytes: &[u8]) -> Result<(Host, u16)> {
-    let (host, port) = read(family(bytes)?, bytes)?;
+    let (host, port) = any(bytes)?;
     if host.is_unicast() { Ok((host, port)) } else { Err(Errno(EINVAL)) }
 }
 

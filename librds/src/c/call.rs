@@ -1,7 +1,8 @@
 //! The way in to every call on an RDS socket.
 //!
 //! `pthread_cancel` unwinds the stack, which must not cross a destructor or `catch_unwind`. So all
-//! that has either lies below [`enter`], and cancellation, `next` included, happens above it.
+//! that has either lies in functions that are never inlined, and cancellation, `next` included,
+//! happens above them.
 
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,13 +11,14 @@ use std::time::Duration;
 use libc::{EBADF, EIO, ETIMEDOUT, MSG_DONTWAIT, c_int};
 
 use super::errno::{Errno, Result};
+use super::socket::Identity;
 use super::table::{self, Held};
 use super::{descriptors, sys};
 use crate::raw::{Handle, Mode};
 
 /// How often a blocked call looks for a cancellation. A signal that lands between two slices
 /// interrupts neither, so they are long and keep clear of the round numbers that timers have.
-const SLICE: Duration = Duration::from_micros(691_700);
+const SLICE_MICROS: u32 = 691_700;
 
 unsafe extern "C-unwind" {
     safe fn pthread_testcancel();
@@ -50,7 +52,7 @@ pub fn control<T>(fd: RawFd, call: impl FnOnce(Handle<'_>) -> Result<T>) -> Opti
 
 #[inline(never)]
 fn enter<T>(fd: RawFd, trust: Trust, call: impl FnOnce(&Held) -> Result<T>) -> Option<Result<T>> {
-    let work = || Some(call(&if trust == Trust::Table { table::hold(fd) } else { verified(fd) }?));
+    let work = || Some(call(&hold(fd, trust)?));
     catch_unwind(AssertUnwindSafe(work)).unwrap_or(Some(Err(Errno(EIO))))
 }
 
@@ -58,6 +60,11 @@ fn enter<T>(fd: RawFd, trust: Trust, call: impl FnOnce(&Held) -> Result<T>) -> O
 #[inline(never)]
 pub fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Errno(EIO)))
+}
+
+#[inline(always)]
+fn hold(fd: RawFd, trust: Trust) -> Option<Held> {
+    if trust == Trust::Table { table::hold(fd) } else { verified(fd) }
 }
 
 fn verified(fd: RawFd) -> Option<Held> {
@@ -79,7 +86,7 @@ pub enum Limit {
     /// `SO_RCVTIMEO`, `O_NONBLOCK` and these `MSG_` flags.
     Receive(c_int),
     /// Only this time, if any.
-    Own(Option<Duration>),
+    OwnMillis(Option<u32>),
 }
 
 /// Runs a call that may block, if `fd` is an RDS socket. It is a cancellation point: `call` waits
@@ -89,42 +96,120 @@ pub fn blocking(
     fd: RawFd,
     trust: Trust,
     limit: Limit,
-    mut call: impl FnMut(Handle<'_>, Mode) -> Result<usize>,
+    call: impl FnMut(Handle<'_>, Mode) -> Result<usize>,
 ) -> Option<Result<usize>> {
     if !table::contains(fd) {
         return None;
     }
-    let (mut waited, mut identity) = (Duration::ZERO, None);
+    let slice_micros = match limit {
+        Limit::OwnMillis(Some(millis)) => millis.saturating_mul(1000).min(SLICE_MICROS),
+        _ => SLICE_MICROS,
+    };
+    let mut call = Blocking {
+        fd,
+        trust,
+        limit,
+        call,
+        slice_micros,
+        waited: Duration::ZERO,
+        identity: None,
+        count: 0,
+    };
     loop {
         pthread_testcancel();
-        let outcome = enter(fd, trust, |held| {
-            if *identity.get_or_insert(held.socket().identity) != held.socket().identity {
-                return Err(Errno(EBADF));
-            }
-            let handle = held.handle()?;
-            let timeout = match limit {
-                Limit::Send(_) => handle.write_timeout(),
-                Limit::Receive(_) => handle.read_timeout(),
-                Limit::Own(timeout) => timeout,
-            };
-            let left = timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(waited));
-            let mode = match limit {
-                Limit::Own(_) => Mode::WaitFor(left.min(SLICE)),
-                Limit::Send(flags) | Limit::Receive(flags) if flags & MSG_DONTWAIT != 0 => {
-                    Mode::DontWait
-                }
-                _ => Mode::DescriptorFor(left.min(SLICE)),
-            };
-            match call(handle, mode) {
-                Err(Errno(ETIMEDOUT)) if left > SLICE => Ok(None),
-                outcome => outcome.map(Some),
-            }
-        });
-        match outcome {
-            Some(Ok(Some(count))) => return Some(Ok(count)),
-            Some(Ok(None)) => waited += SLICE,
-            Some(Err(errno)) => return Some(Err(errno)),
-            None => return identity.map(|_| Err(Errno(EBADF))),
+        match call.attempt() {
+            Step::Done => return Some(Ok(call.count)),
+            Step::Failed(errno) => return Some(Err(errno)),
+            Step::NotListed => return call.identity.map(|_| Err(Errno(EBADF))),
+            Step::Again => {}
         }
+    }
+}
+
+/// A call that may block. It is all in one place and its steps fit a register, because copying it
+/// through `catch_unwind` would cost as much as sending a small message.
+struct Blocking<F> {
+    fd: RawFd,
+    trust: Trust,
+    limit: Limit,
+    call: F,
+    slice_micros: u32,
+    waited: Duration,
+    /// The socket that it began on, once a slice has passed. The number may get another meanwhile.
+    identity: Option<Identity>,
+    count: usize,
+}
+
+enum Step {
+    Done,
+    Failed(Errno),
+    NotListed,
+    Again,
+}
+
+impl<F: FnMut(Handle<'_>, Mode) -> Result<usize>> Blocking<F> {
+    #[inline(never)]
+    fn attempt(&mut self) -> Step {
+        let work = || match hold(self.fd, self.trust) {
+            Some(held) => self.on(&held).unwrap_or_else(Step::Failed),
+            None => Step::NotListed,
+        };
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or(Step::Failed(Errno(EIO)))
+    }
+
+    #[inline(always)]
+    fn on(&mut self, held: &Held) -> Result<Step> {
+        if self.identity.as_ref().is_some_and(|identity| *identity != held.socket().identity) {
+            return Err(Errno(EBADF));
+        }
+        let (micros, closing) = (self.slice_micros, held.closing());
+        let mode = match self.limit {
+            Limit::Send(flags) | Limit::Receive(flags) if flags & MSG_DONTWAIT != 0 => {
+                Mode::DontWait
+            }
+            Limit::Send(_) | Limit::Receive(_) => Mode::DescriptorFor { micros, closing },
+            Limit::OwnMillis(_) => Mode::WaitFor { micros, closing },
+        };
+        match (self.call)(held.handle()?, mode) {
+            Err(Errno(ETIMEDOUT)) => self.next_slice(held),
+            outcome => {
+                self.count = outcome?;
+                Ok(Step::Done)
+            }
+        }
+    }
+
+    #[cold]
+    fn next_slice(&mut self, held: &Held) -> Result<Step> {
+        let timeout = match self.limit {
+            Limit::Send(_) => held.handle()?.write_timeout(),
+            Limit::Receive(_) => held.handle()?.read_timeout(),
+            Limit::OwnMillis(millis) => millis.map(|millis| Duration::from_millis(millis.into())),
+        };
+        self.waited += Duration::from_micros(self.slice_micros.into());
+        let left = timeout.unwrap_or(Duration::MAX).saturating_sub(self.waited);
+        self.slice_micros = left.as_micros().min(SLICE_MICROS.into()) as u32;
+        self.identity = Some(held.socket().identity);
+        if self.slice_micros == 0 { Err(Errno(ETIMEDOUT)) } else { Ok(Step::Again) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::c::socket::Socket;
+
+    #[test]
+    fn a_panic_becomes_eio_and_releases_the_descriptor() {
+        let file = std::fs::File::open("/dev/null").unwrap();
+        let socket = Arc::new(Socket::new(sys::identity(file.as_raw_fd()).unwrap(), None));
+        table::insert(file.as_raw_fd(), Arc::clone(&socket));
+        let outcome = on_socket::<()>(file.as_raw_fd(), Trust::Verify, |_| panic!("a bug"));
+        assert_eq!(outcome, Some(Err(Errno(EIO))));
+        table::remove(file.as_raw_fd());
+        assert_eq!(Arc::strong_count(&socket), 1);
     }
 }

@@ -8,7 +8,6 @@
 use std::ffi::c_void;
 use std::ptr::{self, null_mut};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
-use std::time::Duration;
 
 use libc::{EBADF, EFAULT, ENOTSOCK, c_int, sockaddr, socklen_t};
 
@@ -89,7 +88,7 @@ extern "C" fn watch(fd: c_int) {
 }
 
 extern "C-unwind" fn flush(fd: c_int, timeout_ms: c_int) -> c_int {
-    let limit = Limit::Own(timeout_ms.try_into().ok().map(Duration::from_millis));
+    let limit = Limit::OwnMillis(timeout_ms.try_into().ok());
     let mut position = None;
     let outcome = call::blocking(fd, Trust::Verify, limit, |socket, mode| {
         socket.flush_to(*position.get_or_insert(socket.send_position()), mode)?;
@@ -113,10 +112,12 @@ unsafe extern "C-unwind" fn send_in_place(
     let outcome = call::blocking(fd, Trust::Table, Limit::Send(flags), |socket, mode| unsafe {
         let fill = fill.ok_or(Errno(EFAULT))?;
         let to = send::destination(flags, send::optional_name(to, to_length)?)?;
-        socket.send_with(length, to, mode, |payload| {
-            verdict = fill(context, payload.as_ptr().cast(), length);
-            if verdict == 0 { Ok(()) } else { Err(Errno(libc::ECANCELED)) }
-        })
+        socket
+            .send_with(length, to, mode, |payload| {
+                verdict = fill(context, payload.as_ptr().cast(), length);
+                if verdict == 0 { Ok(()) } else { Err(Errno(libc::ECANCELED)) }
+            })
+            .map_err(|fault| send::first_fault(socket, to, length, fault))
     });
     finish(fd, if verdict == 0 { outcome } else { Some(Err(Errno(verdict))) })
 }

@@ -113,7 +113,7 @@ pub unsafe fn recvfrom(
     next: impl FnOnce() -> isize,
 ) -> isize {
     // SAFETY: the caller's promise.
-    call::blocking(fd, Trust::Table, Limit::Receive(flags), |socket, mode| unsafe {
+    call::blocking(fd, Trust::Table, Limit::Receive(flags), move |socket, mode| unsafe {
         let taken = copy_out(socket, mode, flags, Buffers::new(&user::single(data, length))?)?;
         taken.write_sender(from, from_room)?;
         Ok(taken.count(length, flags))
@@ -143,7 +143,7 @@ pub unsafe fn recvmsg(
 #[inline]
 unsafe fn receive_message(fd: c_int, header: *mut msghdr, flags: c_int) -> Option<Result<usize>> {
     // SAFETY: the caller's promise.
-    call::blocking(fd, Trust::Table, Limit::Receive(flags), |socket, mode| unsafe {
+    call::blocking(fd, Trust::Table, Limit::Receive(flags), move |socket, mode| unsafe {
         if flags & MSG_CMSG_COMPAT != 0 {
             return Err(Errno(EINVAL));
         }
@@ -260,7 +260,7 @@ pub unsafe fn read(
     next: impl FnOnce() -> isize,
 ) -> isize {
     // SAFETY: the caller's promise.
-    call::blocking(fd, Trust::Verify, Limit::Receive(0), |socket, mode| unsafe {
+    call::blocking(fd, Trust::Verify, Limit::Receive(0), move |socket, mode| unsafe {
         read_into(socket, mode, Buffers::new(&user::single(data, length))?)
     })
     .map_or_else(next, errno::size)
@@ -277,7 +277,7 @@ pub unsafe fn readv(
 ) -> isize {
     let limit = Limit::Receive(user::message_flags(flags));
     // SAFETY: the caller's promise.
-    call::blocking(fd, Trust::Verify, limit, |socket, mode| unsafe {
+    call::blocking(fd, Trust::Verify, limit, move |socket, mode| unsafe {
         read_into(socket, mode, user::vector(parts, count)?)
     })
     .map_or_else(next, errno::size)

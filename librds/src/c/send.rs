@@ -7,6 +7,7 @@ use libc::{
     EINVAL, EMSGSIZE, ENOBUFS, ENOTCONN, EOPNOTSUPP, MSG_DONTWAIT, c_int, c_uint, iovec, mmsghdr,
     msghdr, sockaddr, socklen_t,
 };
+use rds_proto::memory::Span;
 
 use super::call::{self, Limit, Trust};
 use super::errno::{self, Errno, Result};
@@ -27,7 +28,7 @@ pub(super) fn destination(flags: c_int, name: &[u8]) -> Result<Option<Address>> 
         let others = flags & !(MSG_DONTWAIT | libc::MSG_ZEROCOPY | MSG_CMSG_COMPAT);
         return Err(Errno(if others == 0 { EINVAL } else { EOPNOTSUPP }));
     }
-    if name.is_empty() { Ok(None) } else { address::unicast(name).map(Some) }
+    if name.is_empty() { Ok(None) } else { address::any(name).map(Some) }
 }
 
 /// The argument of `sendto`.
@@ -50,21 +51,33 @@ fn transmit(
 ) -> Result<usize> {
     let length = buffers.total_bytes;
     let controls = if controls.is_empty() { Ok(()) } else { control::check_outgoing(controls) };
-    if let Err(fault) = controls.and_then(|()| buffers.check(length)) {
-        return Err(earlier_fault(socket, to, length).unwrap_or(fault));
-    }
-    socket.send_with(length, to, mode, |payload| {
+    let gather = |payload: Span<'_>| {
         buffers.gather(payload);
         Ok(())
-    })
+    };
+    controls
+        .and_then(|()| buffers.check(length))
+        .and_then(|()| socket.send_with(length, to, mode, gather))
+        .map_err(|fault| first_fault(socket, to, length, fault))
 }
 
+/// What the kernel would have found wrong before `fault`. A send that succeeds needs none of it.
 #[cold]
-fn earlier_fault(socket: Handle<'_>, to: Option<Address>, length: usize) -> Option<Errno> {
-    if socket.binding().is_none() || to.or_else(|| socket.peer()).is_none() {
-        return Some(Errno(ENOTCONN));
+pub(super) fn first_fault(
+    socket: Handle<'_>,
+    to: Option<Address>,
+    length: usize,
+    fault: Errno,
+) -> Errno {
+    if to.is_some_and(|(host, _)| !host.is_unicast()) {
+        Errno(EINVAL)
+    } else if socket.binding().is_none() || to.or_else(|| socket.peer()).is_none() {
+        Errno(ENOTCONN)
+    } else if length > socket.send_buffer_bytes().min(MAX_MESSAGE_BYTES) {
+        Errno(EMSGSIZE)
+    } else {
+        fault
     }
-    (length > socket.send_buffer_bytes().min(MAX_MESSAGE_BYTES)).then_some(Errno(EMSGSIZE))
 }
 
 /// `send` and `sendto`.
@@ -79,7 +92,7 @@ pub unsafe fn sendto(
     next: impl FnOnce() -> isize,
 ) -> isize {
     // SAFETY: the caller's promise.
-    call::blocking(fd, Trust::Table, Limit::Send(flags), |socket, mode| unsafe {
+    call::blocking(fd, Trust::Table, Limit::Send(flags), move |socket, mode| unsafe {
         let to = destination(flags, optional_name(to, to_length)?)?;
         transmit(socket, mode, to, Buffers::new(&user::single(data, length))?, &[])
     })
@@ -100,7 +113,7 @@ pub unsafe fn sendmsg(
 #[inline]
 unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> Option<Result<usize>> {
     // SAFETY: the caller's promise.
-    call::blocking(fd, Trust::Table, Limit::Send(flags), |socket, mode| unsafe {
+    call::blocking(fd, Trust::Table, Limit::Send(flags), move |socket, mode| unsafe {
         let message = user::read(message)?;
         let name = user::bytes(message.msg_name, user::name_room(&message)?)?;
         let buffers = user::buffers_of(&message)?;
@@ -144,7 +157,7 @@ pub unsafe fn write(
     next: impl FnOnce() -> isize,
 ) -> isize {
     // SAFETY: the caller's promise.
-    call::blocking(fd, Trust::Verify, Limit::Send(0), |socket, mode| unsafe {
+    call::blocking(fd, Trust::Verify, Limit::Send(0), move |socket, mode| unsafe {
         transmit(socket, mode, None, Buffers::new(&user::single(data, length))?, &[])
     })
     .map_or_else(next, errno::size)
@@ -159,12 +172,17 @@ pub unsafe fn writev(
     flags: c_int,
     next: impl FnOnce() -> isize,
 ) -> isize {
-    call::blocking(fd, Trust::Verify, Limit::Send(user::message_flags(flags)), |socket, mode| {
-        // SAFETY: the caller's promise.
-        match unsafe { user::vector(parts, count) }? {
-            buffers if buffers.total_bytes == 0 => Ok(0),
-            buffers => transmit(socket, mode, None, buffers, &[]),
-        }
-    })
+    call::blocking(
+        fd,
+        Trust::Verify,
+        Limit::Send(user::message_flags(flags)),
+        move |socket, mode| {
+            // SAFETY: the caller's promise.
+            match unsafe { user::vector(parts, count) }? {
+                buffers if buffers.total_bytes == 0 => Ok(0),
+                buffers => transmit(socket, mode, None, buffers, &[]),
+            }
+        },
+    )
     .map_or_else(next, errno::size)
 }

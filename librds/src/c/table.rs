@@ -60,12 +60,18 @@ impl Held {
         unsafe { (*self.entry.socket.get()).as_ref().unwrap_unchecked() }
     }
 
-    /// The socket, ready for calls that end if the descriptor is closed.
+    /// The socket, mapped and ready for calls.
     #[inline]
     pub fn handle(&self) -> Result<Handle<'_>> {
         // SAFETY: a listed descriptor is open, and `close` waits for this hold to end.
         let fd = unsafe { BorrowedFd::borrow_raw(self.fd) };
-        Ok(self.socket().endpoint(fd)?.on(fd).until(&self.entry.closing))
+        Ok(self.socket().endpoint(fd)?.on(fd))
+    }
+
+    /// Set once another thread wants to close the descriptor.
+    #[inline]
+    pub fn closing(&self) -> &'static AtomicBool {
+        &self.entry.closing
     }
 }
 

@@ -108,7 +108,7 @@ impl<'a> Buffers<'a> {
     /// # Safety
     ///
     /// Each part must be valid for `'a`, and writable if [`Buffers::scatter`] is called.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(parts: &'a [iovec]) -> Result<Self> {
         let total_bytes = parts.iter().try_fold(0, |total: usize, part| {
             isize::try_from(part.iov_len).map_err(|_| Errno(EINVAL))?;
@@ -118,13 +118,13 @@ impl<'a> Buffers<'a> {
     }
 
     /// Fails if a pointer that the first `bytes` bytes need is plainly bad.
-    #[inline]
+    #[inline(always)]
     pub fn check(self, bytes: usize) -> Result<()> {
         self.pieces(bytes).try_for_each(|(start, _, _)| check(start))
     }
 
     /// Where the first `bytes` bytes lie: pointer, offset in the message and length.
-    #[inline]
+    #[inline(always)]
     fn pieces(self, bytes: usize) -> impl Iterator<Item = (*mut u8, usize, usize)> {
         let mut done = 0;
         self.parts.iter().filter_map(move |part| {
@@ -135,7 +135,7 @@ impl<'a> Buffers<'a> {
     }
 
     /// Copies the buffers, which have passed [`Buffers::check`], into a message.
-    #[inline]
+    #[inline(always)]
     pub fn gather(self, message: Span) {
         for (start, offset, length) in self.pieces(message.len()) {
             // SAFETY: `new` was promised that the piece is valid, and `slice` checks the target.
@@ -144,7 +144,7 @@ impl<'a> Buffers<'a> {
     }
 
     /// Copies as much of a message as fits.
-    #[inline]
+    #[inline(always)]
     pub fn scatter(self, message: View) -> Result<()> {
         self.pieces(message.len()).try_for_each(|(start, offset, length)| {
             check(start)?;

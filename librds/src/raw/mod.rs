@@ -20,7 +20,6 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
 
 pub(crate) use attach::open;
 pub use attach::{attach, is_rds_descriptor, reattach};
@@ -37,19 +36,21 @@ use crate::{Error, Result};
 pub type Address = (Host, u16);
 
 /// Whether a call may block.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Mode {
     /// As the descriptor's `O_NONBLOCK` says, which is read only when it matters.
     #[default]
     Descriptor,
-    /// The same, but with this time-out in place of the socket's.
-    DescriptorFor(Duration),
+    /// The same, but for no longer than `micros`. The wait ends with `EBADF` once `closing` is set
+    /// and [`Endpoint::wake_sleepers`] called.
+    DescriptorFor { micros: u32, closing: &'static AtomicBool },
     /// It may not, as with `MSG_DONTWAIT`.
     DontWait,
     /// It may, until the socket's time-out.
     Wait,
-    /// It may, for this long.
-    WaitFor(Duration),
+    /// It may, for `micros` whatever the socket's time-out, or until `closing`.
+    WaitFor { micros: u32, closing: &'static AtomicBool },
 }
 
 /// The library's bits of [`Options::flags`](rds_proto::client::Options::flags).
@@ -102,7 +103,7 @@ impl Endpoint {
     /// Joins the mapping to one of the socket's descriptors.
     #[inline]
     pub fn on<'a>(&'a self, fd: BorrowedFd<'a>) -> Handle<'a> {
-        Handle { endpoint: self, fd, closing: None }
+        Handle { endpoint: self, fd }
     }
 
     /// Words that start as zero and that forks share, for options that only the C layer has.
@@ -178,23 +179,6 @@ impl Endpoint {
 pub struct Handle<'a> {
     endpoint: &'a Endpoint,
     fd: BorrowedFd<'a>,
-    closing: Option<&'a AtomicBool>,
-}
-
-impl<'a> Handle<'a> {
-    /// Ends every wait with `EBADF` once `closing` is set and [`Endpoint::wake_sleepers`] called.
-    #[inline]
-    pub fn until(self, closing: &'a AtomicBool) -> Self {
-        Self { closing: Some(closing), ..self }
-    }
-
-    fn check_not_closing(self) -> Result<()> {
-        if self.closing.is_some_and(|flag| flag.load(Relaxed)) {
-            Err(Error::CLOSED)
-        } else {
-            Ok(())
-        }
-    }
 }
 
 impl Deref for Handle<'_> {

@@ -1,5 +1,6 @@
 //! The waiting of a blocking call: a short spin, then sleeps on a futex.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use rds_proto::client::WakeWord;
@@ -23,6 +24,9 @@ pub(super) struct Waiter<'a> {
     mode: Mode,
     /// The call's own time-out, which replaces the socket's.
     own_limit: Option<Duration>,
+    /// A time-out that holds beside the socket's.
+    longest: Duration,
+    closing: Option<&'static AtomicBool>,
     interruptible: bool,
     started: Option<Duration>,
     announced: Option<u32>,
@@ -32,8 +36,29 @@ pub(super) struct Waiter<'a> {
 
 impl<'a> Waiter<'a> {
     pub fn new(handle: Handle<'a>, word: &'a WakeWord, mode: Mode) -> Self {
-        let (own_limit, started, announced, signals) = (None, None, None, None);
-        Self { handle, word, mode, own_limit, interruptible: true, started, announced, signals }
+        let time = |micros: u32| Duration::from_micros(micros.into());
+        let (mode, own_limit, longest, closing) = match mode {
+            Mode::DescriptorFor { micros, closing } => {
+                (Mode::Descriptor, None, time(micros), Some(closing))
+            }
+            Mode::WaitFor { micros, closing } => {
+                (Mode::Wait, Some(time(micros)), Duration::MAX, Some(closing))
+            }
+            mode => (mode, None, Duration::MAX, None),
+        };
+        let (interruptible, started, announced, signals) = (true, None, None, None);
+        Self {
+            handle,
+            word,
+            mode,
+            own_limit,
+            longest,
+            closing,
+            interruptible,
+            started,
+            announced,
+            signals,
+        }
     }
 
     /// For calls that never give `EINTR` in the kernel.
@@ -43,17 +68,19 @@ impl<'a> Waiter<'a> {
 
     /// Whether the call may block. If not, it can still pause with a short limit.
     pub fn may_block(&mut self) -> Result<bool> {
-        if let Mode::Descriptor | Mode::DescriptorFor(_) = self.mode {
+        if let Mode::Descriptor = self.mode {
             let nonblocking = sys::is_nonblocking(self.handle.fd)?;
-            if let (Mode::DescriptorFor(limit), false) = (self.mode, nonblocking) {
-                self.own_limit = Some(limit);
-            }
             self.mode = if nonblocking { Mode::DontWait } else { Mode::Wait };
         }
-        if let Mode::WaitFor(limit) = self.mode {
-            (self.mode, self.own_limit) = (Mode::Wait, Some(limit));
+        Ok(matches!(self.mode, Mode::Wait))
+    }
+
+    fn check_not_closing(&self) -> Result<()> {
+        if self.closing.is_some_and(|flag| flag.load(Relaxed)) {
+            Err(Error::CLOSED)
+        } else {
+            Ok(())
         }
-        Ok(self.mode == Mode::Wait)
     }
 
     /// Whether the next pause is a sleep, which only the daemon ends.
@@ -63,15 +90,15 @@ impl<'a> Waiter<'a> {
 
     /// Lets a little time pass, or returns false once the call has waited for `limit`.
     pub fn pause(&mut self, limit: Option<Duration>) -> Result<bool> {
-        self.handle.check_not_closing()?;
+        self.check_not_closing()?;
         let interruptible = self.interruptible && self.may_block()?;
         if interruptible && self.signals.is_none() {
             self.signals = Some(HeldSignals::all());
         }
         let now = sys::now();
         let started = *self.started.get_or_insert(now);
-        let limit = self.own_limit.or(limit);
-        let deadline = limit.map_or(Duration::MAX, |limit| started.saturating_add(limit));
+        let limit = self.own_limit.or(limit).unwrap_or(Duration::MAX).min(self.longest);
+        let deadline = started.saturating_add(limit);
         if now >= deadline {
             self.handle.check_connection()?;
             return Ok(false);
@@ -89,7 +116,7 @@ impl<'a> Waiter<'a> {
             return Err(Error::INTERRUPTED);
         }
         let waking = sys::sleep_on(&self.word.0, value, deadline.min(now + HANG_UP_CHECK));
-        self.handle.check_not_closing()?;
+        self.check_not_closing()?;
         match waking {
             Waking::Interrupted if interruptible => return Err(Error::INTERRUPTED),
             Waking::TimedOut => {

@@ -73,6 +73,26 @@ for _ in range(2):
 }
 
 #[test]
+fn sockets_report_a_daemon_that_is_gone() {
+    let program = "import os, select, socket, subprocess, sys
+sock = socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET)
+sock.bind(('127.0.0.1', 0))
+os.kill(int(sys.argv[1]), 9)
+poller = select.poll()
+poller.register(sock, 0)
+assert poller.poll()[0][1] & select.POLLHUP
+for call in (lambda: sock.recv(1), lambda: sock.sendto(b'', sock.getsockname())):
+    try: call()
+    except OSError as error: print(error.errno)
+heir = subprocess.run(['cat'], stdin=sock, capture_output=True, env=os.environ | {'LC_ALL': 'C'})
+assert b'Connection reset' in heir.stderr, heir";
+    let daemon = Daemon::builder().start();
+    let pid = daemon.status().pid.to_string();
+    let output = run(preloaded(&daemon, PYTHON).args(["-c", program, &pid]));
+    assert_eq!(output, format!("{0}\n{0}\n", libc::ECONNRESET));
+}
+
+#[test]
 fn shell_make_and_python_behave_the_same() {
     let script = r#"
         cd "$(mktemp -d -p "$1")"
