@@ -100,13 +100,12 @@ test-programs:
 	mv $(TARGET_DIR)/debug/rdsd $(TARGET_DIR)/debug/rdsd-crash-points
 	$(CARGO) build --locked --workspace --all-targets
 
-# The fault tests keep the dev profile's assertions. Many only wait, so six run at once. The
-# measurements come last, alone, on a release build.
+# Many of the fault tests only wait, so six run at once. The measurements come last, alone.
 SOAK = RDS_TEST_SOAK=1 $(CARGO) test --locked --workspace $(AS_ROOT) --test system -- --nocapture
-soak: test-packages test-programs build fuzz
+soak: test-packages test-programs fuzz
 	$(SOAK) --test-threads=6 --skip guest_faults:: --skip kernel_tcp::
 	$(SOAK) guest_faults::
-	RDS_TEST_SOAK=1 $(CARGO) run --locked --release $(AS_ROOT) --bin rds-measure
+	RDS_TEST_SOAK=1 $(if $(AS_ROOT),tests/as-root) $(TARGET_DIR)/debug/rds-measure
 
 test-install:
 	@$(NEED) $(BUILD_PACKAGES) git

@@ -37,33 +37,40 @@ fn kill_9_on_rdma() {
     });
 }
 
+fn packets_lost(interface: &str) -> u64 {
+    let statistics = sh(&format!("tc -s qdisc show dev {interface}"));
+    let count = statistics.split_once("dropped ").and_then(|(_, rest)| rest.split_once(','));
+    count.and_then(|(count, _)| count.parse().ok()).expect("a count of dropped packets")
+}
+
 #[test]
 fn loss_delay_and_reordering() {
     Lab::guests(2).nics(2).hcas(1).run(|node| {
         let (own, peer) = (node.number(), 3 - node.number());
         let daemon = Daemon::builder().tcp(node.second_ipv4(own)).start();
+        // Jitter reorders nearly every burst. A queue pair goes back to the first packet that was
+        // out of turn, so it would all but stop.
         let paths = [
-            ("eth0", node.ipv4(own), node.ipv4(peer), Transport::Rdma),
-            ("eth1", node.second_ipv4(own), node.second_ipv4(peer), Transport::Tcp),
+            (Transport::Rdma, "eth0", [own, peer].map(|n| node.ipv4(n)), "1% delay 2ms reorder 1%"),
+            (Transport::Tcp, "eth1", [own, peer].map(|n| node.second_ipv4(n)), "3% delay 4ms 3ms"),
         ];
-        for (interface, local, remote, transport) in paths {
-            sh(&format!(
-                "tc qdisc add dev {interface} root netem loss 2% delay 2ms 1ms reorder 2%"
-            ));
-            let plan = Plan { sizes: Sizes::UpTo(16 << 10), ..Plan::mixed(2, scale(60, 300)) };
-            let totals = traffic::between_nodes(node, &daemon.stack(), local, remote, plan);
-            assert_eq!(daemon.session(remote).expect("a session").transport, transport);
-
-            let statistics = sh(&format!("tc -s qdisc show dev {interface}"));
-            let dropped =
-                statistics.split_once("dropped ").and_then(|(_, rest)| rest.split_once(','));
-            let dropped: u64 = dropped.and_then(|(count, _)| count.parse().ok()).expect("a count");
-            let all_dropped = dropped + {
-                node.publish(interface, &dropped.to_string());
-                node.fetch(peer, interface).parse::<u64>().expect("a count")
-            };
-            assert!(all_dropped > 0, "netem lost nothing");
-            println!("netem on {transport}, {dropped} packets lost: {totals}");
+        let plan = Plan { sizes: Sizes::UpTo(16 << 10), ..Plan::mixed(2, 40) };
+        for (transport, interface, [local, remote], loss) in paths {
+            sh(&format!("tc qdisc add dev {interface} root netem loss {loss}"));
+            // Losses are random, so go on until there have been enough.
+            let mut lost = 0;
+            let enough = (0..100).any(|round| {
+                traffic::between_nodes(node, &daemon.stack(), local, remote, plan);
+                let (key, own_count) = (format!("{interface}-{round}"), packets_lost(interface));
+                node.publish(&key, &own_count.to_string());
+                lost = own_count + node.fetch(peer, &key).parse::<u64>().expect("a count");
+                lost >= scale(3, 30)
+            });
+            assert!(enough, "netem lost only {lost} packets");
+            let session = daemon.session(remote).expect("a session");
+            assert_eq!(session.transport, transport);
+            println!("netem on {transport}: {lost} packets lost, {} redials", session.redials);
         }
+        node.barrier("done");
     });
 }
