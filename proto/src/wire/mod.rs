@@ -12,7 +12,7 @@ pub use fragment::{FRAGMENT_BYTES, FRAME_BYTES, Reassembler};
 pub use header::{HEADER_BYTES, Header, flag};
 pub use map::{CongestionMap, MAP_BYTES};
 pub use pack::{PACKED_PREFIX_BYTES, Packed, Unpacker};
-pub use private_data::PrivateData;
+pub use private_data::{PrivateData, RejectData};
 
 /// The TCP port, for both families.
 pub const TCP_PORT: u16 = 16385;

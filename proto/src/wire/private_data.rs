@@ -107,3 +107,23 @@ impl PrivateData {
         bytes
     }
 }
+
+/// What a kernel's CM reject carries. rdsd rejects without data, since any reason above 1 leaves a
+/// kernel connecting for ever.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RejectData {
+    /// 1 for a conflict of versions or of states; 0 if there was no data.
+    pub reason: u32,
+}
+
+impl RejectData {
+    /// Decodes `bytes`. The kernel writes its own byte order, taken here to be little-endian.
+    pub fn decode(bytes: &[u8]) -> Self {
+        Self { reason: bytes.first_chunk().copied().map_or(0, u32::from_le_bytes) }
+    }
+
+    /// The bytes, without the connection manager's padding.
+    pub fn encode(self) -> [u8; 4] {
+        self.reason.to_le_bytes()
+    }
+}

@@ -191,3 +191,6 @@ impl State {
         self.word(word).fetch_max(at_least, Release);
     }
 }
+
+#[cfg(test)]
+mod tests;
