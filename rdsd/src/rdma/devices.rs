@@ -81,6 +81,8 @@ impl Devices {
                 continue;
             }
             if !device.has_ib_transport() {
+                // librdmacm opens it all the same, and its removal waits until we let go of that.
+                slot.context = slot.context.take().or_else(|| Context::open(device.id()).ok());
                 slot.skip("RDS runs on InfiniBand and RoCE, not on iWARP".into(), around);
                 continue;
             }

@@ -159,9 +159,9 @@ impl Context {
             segments: attr.max_sge.max(0) as u32,
             completions: attr.max_cqe.max(0) as u32,
             region_bytes: attr.max_mr_size,
-            // 255 has a meaning of its own to librdmacm.
-            responder_resources: attr.max_qp_rd_atom.clamp(0, 254) as u8,
-            initiator_depth: attr.max_qp_init_rd_atom.clamp(0, 254) as u8,
+            // librdmacm keeps only the low byte and refuses more, and 255 has a meaning of its own.
+            responder_resources: (attr.max_qp_rd_atom as u8).min(254),
+            initiator_depth: (attr.max_qp_init_rd_atom as u8).min(254),
             ports: attr.phys_port_cnt,
         })
     }
