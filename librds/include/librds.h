@@ -77,7 +77,8 @@ int rds_epoll_ctl(int epoll, int operation, int fd, struct epoll_event *event);
 /* The rest have no counterpart in the kernel, and fail with ENOTSOCK on other descriptors. */
 
 /* Waits until the peers have acknowledged all that was sent before the call. Returns 0, or -1 with
- * ETIMEDOUT after timeout_ms. A negative time-out waits for ever. */
+ * ETIMEDOUT after timeout_ms. A negative time-out waits for ever. Sends from other threads can
+ * prolong the wait, which ends when the socket next has nothing unacknowledged. */
 int rds_flush(int fd, int timeout_ms);
 
 /* The two callbacks below see a message where it lies in the socket's shared memory. They run

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use crate::Transport;
 use crate::wire::{
-    Extension, Extensions, FEATURE_PACKING, Header, Hello, MAP_BYTES, Violation, flag,
+    Extension, Extensions, FEATURE_PACKING, Header, Hello, MAP_BYTES, PROBE_PORT, Violation, flag,
 };
 
 /// How long an ack that nobody asked for waits for a message to ride on.
@@ -399,10 +399,12 @@ impl Session {
         if link.fence_due.is_some_and(|due| now < due) {
             return None;
         }
-        // A socket's own pings must not be taken for fences, so its port is avoided.
+        // A socket's own pings must not be taken for fences, so its port is avoided. If all are
+        // bound, the one that never is must do.
         let ports = FENCE_PORTS.cycle().skip(self.durable.fences as usize % FENCE_PORTS.len());
         let mut candidates = ports.take(FENCE_PORTS.len()).enumerate();
-        let (skipped, port) = candidates.find(|&(_, port)| !is_bound(port))?;
+        let (skipped, port) =
+            candidates.find(|&(_, port)| !is_bound(port)).unwrap_or((0, PROBE_PORT));
         self.durable.fences += skipped as u64 + 1;
         // A pong can be suppressed, so try again, ever more slowly.
         link.fence_due = Some(now + FIRST_FENCE_PATIENCE * (1 << link.fences.len().min(6)));

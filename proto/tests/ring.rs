@@ -112,7 +112,7 @@ fn an_empty_ring_takes_the_largest_record_wherever_it_stands() {
     let ring = Ring::new(Span::from_words(&words));
     let largest =
         Record { attachment_words: MAX_ATTACHMENT_WORDS as u8, ..message(MAX_MESSAGE_BYTES) };
-    for position in [0, 8, 8184, 8192, LAP / 2, LAP - 8, LAP, 7 * LAP - 32] {
+    for position in [0, 8, 32760, 32768, LAP / 2, LAP - 8, LAP, 7 * LAP - 32] {
         let placed = ring.place(Tail { position, skip_from: 0 }, position, &largest).unwrap();
         assert_eq!(ring.peek(position, placed.tail).unwrap().unwrap().record, largest);
     }
@@ -126,12 +126,19 @@ fn light_traffic_stays_in_the_first_pages() {
     for _ in 0..10_000 {
         tail = ring.place(tail, tail.position, &message(100)).unwrap().tail;
     }
-    assert!(words[3 * 4096 / 8..].iter().all(|word| word.load(Relaxed) == 0));
+    assert!(words[9 * 4096 / 8..].iter().all(|word| word.load(Relaxed) == 0));
 }
 
 #[test]
 fn impossible_cursors_are_refused() {
-    let cases = [(16, 8), (4, 8), (0, 12), (8, LAP + 16), (1 << 62, 1 << 62), (0, u64::MAX - 7)];
+    let cases = [
+        (16, 8),
+        (4, 8),
+        (0, 12),
+        (8, LAP + 16),
+        (u64::MAX << 32, u64::MAX << 32),
+        (0, u64::MAX - 7),
+    ];
     for (read, write) in cases {
         let tail = Tail { position: write, skip_from: 0 };
         assert_eq!(tail.check(read), Err(RingError::Positions { read, write }));
@@ -168,7 +175,7 @@ fn hostile_cursors_and_contents_never_panic_or_stall() {
     let ring = Ring::new(Span::from_words(&words));
     let mut rng = Rng::with_seed(1);
     let near_an_edge = |rng: &mut Rng| {
-        let laps = [0, 1, 2, 3, (1 << 62) / LAP, u64::MAX / LAP][rng.usize(..6)];
+        let laps = [0, 1, 2, 3, (u64::MAX << 32) / LAP, u64::MAX / LAP][rng.usize(..6)];
         (laps * LAP).wrapping_add_signed(8 * rng.i64(-40..40))
     };
     let (mut entries, mut placements) = (0, 0);

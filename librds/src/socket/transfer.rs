@@ -132,7 +132,8 @@ impl Socket {
 
     /// Waits until every message sent before this call is acknowledged by its destination host, or
     /// cancelled. That says that it was delivered to the socket bound there, if any, and not that it
-    /// was read. It obeys the write time-out and non-blocking mode.
+    /// was read. It returns when the socket next has nothing unacknowledged, so sends from other
+    /// threads can prolong it. It obeys the write time-out and non-blocking mode.
     pub fn flush(&self) -> Result<()> {
         self.handle().flush(self.endpoint.private_mode())
     }

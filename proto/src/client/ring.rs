@@ -16,9 +16,10 @@ pub const MAX_ATTACHMENT_WORDS: usize = 12;
 
 const LAP: u64 = RING_BYTES as u64;
 /// An empty ring starts over once past this offset, so that light traffic stays in few pages.
-const RESTART_BYTES: u64 = 8192;
-/// Keeps position arithmetic far from overflow.
-const MAX_POSITION: u64 = 1 << 62;
+const RESTART_BYTES: u64 = 32 << 10;
+/// Keeps position arithmetic from overflowing. Each restart spends a lap, so a socket lasts for at
+/// least 2^57 bytes each way.
+const MAX_POSITION: u64 = u64::MAX << 32;
 const PADDING: u8 = 0xff;
 
 /// What a record is.

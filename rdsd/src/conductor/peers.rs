@@ -54,12 +54,15 @@ pub(super) struct Peers {
     due: BTreeSet<(Instant, SessionKey)>,
     /// Sessions whose peer has asked for a link and has not yet spoken on it.
     handshakes: HashSet<SessionKey>,
+    /// Sessions that were reaped while a link was being made. That link is for the old worker.
+    stale_attempts: HashSet<SessionKey>,
 }
 
 impl Peers {
     pub fn new(shared: &Arc<Shared>) -> Self {
         let shared = Arc::clone(shared);
-        Self { shared, lines: HashMap::new(), due: BTreeSet::new(), handshakes: HashSet::new() }
+        let (handshakes, stale_attempts) = Default::default();
+        Self { shared, lines: HashMap::new(), due: BTreeSet::new(), handshakes, stale_attempts }
     }
 
     fn line_for(&mut self, session: Arc<Session>, now: Instant) -> &mut Line {
@@ -240,8 +243,10 @@ impl Peers {
             return false;
         }
         self.schedule(key, None);
-        self.lines.remove(&key);
-        self.handshakes.remove(&key);
+        if self.lines.remove(&key).is_some_and(|line| line.dialling) | self.handshakes.remove(&key)
+        {
+            self.stale_attempts.insert(key);
+        }
         let congestion = &self.shared.congestion;
         if congestion.congested_ports(key.remote) > 0
             && !self.lines.keys().any(|other| other.remote == key.remote)
@@ -302,6 +307,9 @@ impl Switchboard for Peers {
     }
 
     fn established(&mut self, key: SessionKey, id: LinkId, link: Box<dyn Link>) {
+        if self.stale_attempts.contains(&key) {
+            return self.failed(key, LinkError::lost("the link was made for an earlier session"));
+        }
         self.schedule(key, None);
         let Some(line) = self.lines.get_mut(&key) else { return };
         let (transport, device) = (link.transport(), link.device().map(str::to_owned));
@@ -312,6 +320,7 @@ impl Switchboard for Peers {
     }
 
     fn failed(&mut self, key: SessionKey, error: LinkError) {
+        self.stale_attempts.remove(&key);
         match self.lines.get(&key).and_then(|line| line.link.as_ref()) {
             None => self.retry(key, &error, false, Instant::now()),
             Some(Attached { greeted: Some(_), .. }) => _ = self.handshakes.remove(&key),

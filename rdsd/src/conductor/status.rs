@@ -76,9 +76,8 @@ impl Conductor {
             totals.absorb(&session.counters);
             status.sessions.push(self.peers.describe(&session));
         }
-        let (pairs, unlisted_pairs) = shared.sessions.local_pairs();
-        totals.absorb(unlisted_pairs);
-        for (from, to, counters) in pairs {
+        totals.absorb(shared.sessions.unlisted_pairs());
+        for (from, to, counters) in shared.sessions.local_pairs() {
             totals.absorb(&counters);
             status.sessions.push(local_session(from, to, &counters));
         }

@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use parking_lot::MutexGuard;
 use rds_proto::Transport;
+use rds_proto::client::Verdict;
 use rds_proto::counters::Counter;
 use rds_proto::session::{Arrival, Content, Greeting, Peer};
 use rds_proto::wire::{
@@ -182,7 +183,10 @@ impl Batch<'_> {
         let Packed { source_port, destination_port, payload } = message;
         if destination_port == PING_PORT {
             self.session.counters.add(Counter::PingsReceived, 1);
-            if source_port != PING_PORT {
+            // As in Linux. Pings cost no send buffer, so a pinger that never reads would otherwise
+            // fill its host's overflow budget.
+            let pinger = self.shared.congestion.board().check(self.session.key.remote, source_port);
+            if source_port != PING_PORT && pinger == Verdict::Clear {
                 self.pong(source_port);
             }
         } else if source_port == PING_PORT && self.is_own_pong(destination_port) {

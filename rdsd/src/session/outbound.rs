@@ -156,7 +156,10 @@ impl Batch<'_> {
             extensions: envelope.extensions,
             ..Header::default()
         };
-        self.core.machine.stamp(&mut header, sequence, next.is_none(), self.now);
+        // What waits behind a full batch may yet be cancelled.
+        let ends_burst =
+            next.is_none() || self.outbox.len() + HEADER_BYTES + record.length >= BATCH_BYTES;
+        self.core.machine.stamp(&mut header, sequence, ends_burst, self.now);
         self.header(&header);
         let log = &self.core.log.log;
         if is_small(&message) {

@@ -143,11 +143,16 @@ impl Sessions {
         Arc::clone(&pairs.entry((from, to)).or_insert_with(new).counters)
     }
 
-    /// Every pair of addresses with direct delivery, and the counters of unlisted ones.
-    pub fn local_pairs(&self) -> (Vec<(Host, Host, Arc<Counters>)>, &Counters) {
+    /// The counters of the pairs that did not fit or have expired.
+    pub fn unlisted_pairs(&self) -> &Counters {
+        &self.unlisted_pairs
+    }
+
+    /// Every pair of addresses with direct delivery.
+    pub fn local_pairs(&self) -> Vec<(Host, Host, Arc<Counters>)> {
         let pairs = self.local_pairs.lock();
         let listed = pairs.iter().map(|(&(from, to), pair)| (from, to, Arc::clone(&pair.counters)));
-        (listed.collect(), &self.unlisted_pairs)
+        listed.collect()
     }
 
     /// Forgets the pairs that no socket has used for `idle`.

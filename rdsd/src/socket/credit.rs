@@ -3,7 +3,7 @@
 //! Credit is not stored. It is what was taken from the ring less what is still in the logs.
 
 use std::ops::{AddAssign, SubAssign};
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use rds_proto::client::RING_BYTES;
 
@@ -125,8 +125,9 @@ impl Socket {
 
     /// Whether the client could send a message of any size.
     pub(super) fn has_send_room(&self) -> bool {
-        let header = self.mapping().header;
-        let ring_bytes = header.sending.tail.load().used_bytes(header.drained.read.load(Relaxed));
-        self.send_queue_bytes() < self.send_buffer_bytes() && ring_bytes < RING_BYTES as u64 / 4
+        let (read, tail) = (self.credit.lock().read, self.mapping().header.sending.tail.load());
+        tail.check(read).is_ok()
+            && tail.used_bytes(read) < RING_BYTES as u64 / 4
+            && self.send_queue_bytes() < self.send_buffer_bytes()
     }
 }

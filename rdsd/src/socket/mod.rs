@@ -6,6 +6,7 @@
 mod connection;
 mod control;
 mod credit;
+mod overshoot;
 mod receiver;
 mod route;
 mod sender;
@@ -211,6 +212,10 @@ impl Socket {
     pub fn close(&self, shared: &Shared, journal: &mut Journal) {
         self.close_receiver(shared, journal);
         shared.sockets.unbind(self);
+        if self.binding().is_some_and(|binding| !shared.sockets.has_host(binding.host)) {
+            // If the address has left this host, it is now free to be a peer's.
+            shared.routing_version.fetch_add(1, SeqCst);
+        }
         self.hang_up();
         self.poke();
     }

@@ -8,7 +8,8 @@ use std::time::SystemTime;
 
 use parking_lot::{ArcMutexGuard, RawMutex};
 use rds_proto::client::{
-    Binding, Kind, MAX_BUFFER_BYTES, RECEIVE_RING_OFFSET, RING_BYTES, Record, Tail, Verdict, option,
+    Binding, Kind, MAX_BUFFER_BYTES, RECEIVE_RING_OFFSET, RING_BYTES, Record, Tail, Token, Verdict,
+    option,
 };
 use rds_proto::counters::Counter;
 use rds_proto::memory::View;
@@ -139,7 +140,10 @@ impl Socket {
 
     pub(super) fn close_receiver(&self, shared: &Shared, journal: &mut Journal) {
         let mut receiver = self.receiver.lock();
-        self.closed.store(true, SeqCst);
+        // A late caller must not write: the slot may be another socket's by now.
+        if self.closed.swap(true, SeqCst) {
+            return;
+        }
         journal.set(self.id.word(field::CLOSED), [1]);
         journal.set(self.id.word(field::OVERFLOW), Log::default().root());
         journal.commit();
@@ -151,7 +155,15 @@ impl Socket {
     }
 
     pub(super) fn republish_receive_ring(&self) {
-        self.publish_tail(self.receiver.lock().tail);
+        let (tail, header) = (self.receiver.lock().tail, self.mapping().header);
+        self.publish_tail(tail);
+        // The crash may have fallen between a batch and its edge.
+        if header.options.flags.load(Relaxed) & option::EDGE_TRIGGERED != 0
+            && header.receiving.read.load(Acquire) != tail.position
+        {
+            let serial = header.delivered.tail.latest_serial();
+            self.send_token(Token { position: tail.position, serial });
+        }
         self.awaits_reader.store(true, SeqCst);
     }
 

@@ -85,11 +85,10 @@ fn resolve(
     }
     let (local_transport, is_served) = {
         let addresses = shared.addresses.read();
-        // Sockets stay bound, and reach each other, while their HCA is away.
-        let is_stranded = addresses.on_host.contains(&host) && shared.sockets.has_host(host);
-        (addresses.transport(binding.host), addresses.transport(host).is_some() || is_stranded)
+        (addresses.transport(binding.host), addresses.transport(host).is_some())
     };
-    if is_served {
+    // Sockets stay bound, and reach each other, while their address or its HCA is away.
+    if is_served || host == binding.host || shared.sockets.has_host(host) {
         return Ok(Route::Local(shared.sessions.local_pair(binding.host, host)));
     }
     let transport = local_transport.unwrap_or(binding.transport);

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use rds_proto::client::{
     Binding, Entry, Kind, MAX_BUFFER_BYTES, RING_BYTES, Record, Refusal, RingError,
-    SEND_RING_OFFSET, Tail,
+    SEND_RING_OFFSET, Tail, Verdict,
 };
 use rds_proto::counters::{Counter, Counters};
 use rds_proto::wire::{Extensions, PING_PORT};
 use rds_proto::{Host, MAX_MESSAGE_BYTES};
 
+use super::overshoot::Overshoot;
 use super::route::{Route, Routes};
 use super::stored::field;
 use super::{Fault, KEPT_RING_BYTES, Load, Socket, Visit, wake};
@@ -34,7 +35,7 @@ const MAX_PENDING_CANCELS: usize = 256;
 /// Why a drain stops early.
 enum Stop {
     Fault(Fault),
-    /// The socket has its fill of unacknowledged messages.
+    /// The socket has its fill of unacknowledged messages, or ignores congestion.
     Full,
     Limit(Refusal),
 }
@@ -60,6 +61,7 @@ pub(super) struct Sender {
     /// None until the first visit.
     pub(super) interest_serial: Option<u64>,
     cancels: Vec<PendingCancel>,
+    overshoot: Overshoot,
     /// Payload logged since the peer was last asked for a prompt ack, and in which session.
     unasked: (u64, usize),
     limited_since: Option<Instant>,
@@ -206,10 +208,13 @@ impl<'a> Drain<'a> {
         self.tail.check(self.sender.read)?;
         let binding = self.socket.binding().ok_or(Stop::Fault(Fault::Unbound))?;
         while let Some(first) = self.peek()? {
-            let Record { host, tos, .. } = first.record;
+            let Record { host, port, tos, .. } = first.record;
             if self.is_cancelled(&first) {
                 self.discard(&first, Counter::Cancelled);
                 continue;
+            }
+            if self.sender.overshoot.is_excessive(self.shared.congestion.board(), host, port) {
+                return Err(Stop::Full);
             }
             match self.sender.routes.find(self.socket, binding, host, tos, self.shared) {
                 Ok(Route::Remote(session)) => self.log_run(first, binding, &session)?,
@@ -266,6 +271,7 @@ impl<'a> Drain<'a> {
     /// Lists the new read position in the journal, and returns the run.
     fn end_run(&mut self) -> Load {
         let taken = std::mem::take(&mut self.taken);
+        self.sender.overshoot.charge(taken.real_bytes());
         self.sender.taken_bytes = self.sender.taken_bytes.wrapping_add(taken.bytes);
         let cursor = [self.sender.read, self.sender.taken_bytes];
         self.journal.set(self.socket.id.word(field::SENDER), cursor);
@@ -307,7 +313,10 @@ impl<'a> Drain<'a> {
             unasked_bytes = if logged.bytes >= buffer_bytes / 2 { buffer_bytes } else { 0 };
         }
         let account = Account { purpose: Purpose::Send, uid: self.socket.owner.uid };
-        let Record { host, tos, .. } = first.record;
+        let Record { host, port, tos, .. } = first.record;
+        // Overshoot is counted by the run, so while any port is congested a run has one port.
+        let any_port = self.shared.congestion.board().congested_ports.load(Relaxed) == 0;
+        let belongs = |r: &Record| (r.host, r.tos) == (host, tos) && (any_port || r.port == port);
         let (mut next, mut result) = (Some(first), Ok(()));
         while let Some(entry) = next {
             unasked_bytes += entry.payload.len() as u64;
@@ -325,7 +334,7 @@ impl<'a> Drain<'a> {
             if envelope.wants_ack {
                 unasked_bytes = 0;
             }
-            next = self.advance(&entry, |record| (record.host, record.tos) == (host, tos));
+            next = self.advance(&entry, belongs);
         }
         self.sender.unasked = (unasked_bytes, session.slot);
         let run = self.end_run();
@@ -348,7 +357,8 @@ impl<'a> Drain<'a> {
         let Record { host, port, .. } = first.record;
         let is_ping = port == PING_PORT;
         let target = if is_ping {
-            Some(Arc::clone(self.socket))
+            let pinger = self.shared.congestion.board().check(binding.host, binding.port);
+            (pinger == Verdict::Clear).then(|| Arc::clone(self.socket))
         } else {
             let scope = if host.scope() == 0 { binding.host.scope() } else { host.scope() };
             self.shared.sockets.bound_to(Host::new(host.ip(), scope), port)

@@ -104,6 +104,17 @@ fn a_corrupt_send_ring_costs_the_socket() {
 }
 
 #[test]
+fn a_header_of_all_ones_costs_only_the_socket() {
+    let scene = Scene::start();
+    let rogue = scene.rogue();
+    let words = std::mem::offset_of!(rds_proto::client::Header, library) / 8;
+    rogue.memory.span().words(0, words).iter().for_each(|word| word.store(u64::MAX, Relaxed));
+    rogue.ring();
+    wait_until("the fault", || scene.daemon().counter("client_faults") == 1);
+    scene.finish();
+}
+
+#[test]
 fn scribbling_harms_no_other_socket() {
     let scene = Scene::start();
     let sender = scene.member().bind(PORT + 1);
@@ -206,7 +217,7 @@ fn ignoring_the_send_buffer_and_congestion_gains_nothing() {
         while full_turns < 5 {
             if rogue.push(target, &[1; 64 << 10]) {
                 (pushed_bytes, full_turns) = (pushed_bytes + (64 << 10), 0);
-                assert!(pushed_bytes < 110 * MIB, "the daemon takes whatever is sent to {target}");
+                assert!(pushed_bytes < 16 * MIB, "the daemon takes whatever is sent to {target}");
             } else {
                 // Two round trips through the daemon are time enough to drain, if it meant to.
                 scene.traffic[0].wait_for_progress();

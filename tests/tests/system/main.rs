@@ -9,6 +9,7 @@ mod kernel_tcp;
 mod limits;
 mod link_faults;
 mod neighbours;
+mod recovery;
 mod scripted_peer;
 mod startup;
 mod support;
