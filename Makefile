@@ -1,6 +1,7 @@
 # make demo   two daemons on loopback addresses, with checked traffic between them
 # make test   every check and test, those in guests included
 # make soak   the fault tests at their full counts, with the times and rates they measure
+# make bench  rdsd against its peers; takes BENCH_FLAGS, and HOSTS for two real ones
 # make deb    Debian packages, in target/debian
 # make install   for other distributions; takes PREFIX (/usr/local), LIBDIR and DESTDIR
 
@@ -52,7 +53,7 @@ demo:
 	$(CARGO) build --locked -p rdsd -p rdsctl
 	@tests/demo $(TARGET_DIR)/debug
 
-test: test-packages lint test-programs test-loom $(TARGET_DIR)/tools/promtool
+test: test-packages lint test-programs test-bench test-loom $(TARGET_DIR)/tools/promtool
 	$(CARGO) test --locked --workspace --no-fail-fast $(AS_ROOT)
 
 # `make test-loom PREEMPTIONS=` tries every interleaving, which takes minutes.
@@ -106,6 +107,23 @@ soak: test-packages test-programs fuzz
 	$(SOAK) --test-threads=6 --skip guest_faults:: --skip kernel_tcp::
 	$(SOAK) guest_faults::
 	RDS_TEST_SOAK=1 $(if $(AS_ROOT),tests/as-root) $(TARGET_DIR)/debug/rds-measure
+
+BENCH_PACKAGES := $(GUEST_PACKAGES) python3 util-linux procps libzmq3-dev perftest ucx-utils
+SUDO := $(if $(AS_ROOT),tests/as-root)
+BENCH = python3 -B tests/bench/bench.py
+.PHONY: bench test-bench
+bench: build $(TARGET_DIR)/release/yardstick
+	$(if $(HOSTS),,$(SUDO)) $(BENCH) $(TARGET_DIR)/release --chart $(TARGET_DIR)/performance.svg \
+		$(if $(HOSTS),--hosts $(HOSTS)) $(BENCH_FLAGS)
+
+# Only that it runs: figures of a test build mean nothing.
+test-bench: test-programs $(TARGET_DIR)/debug/yardstick
+	$(SUDO) $(BENCH) $(TARGET_DIR)/debug --chart $(TARGET_DIR)/debug/performance.svg \
+		--suites tcp,local --rounds 1 --seconds 0.02 >/dev/null
+
+$(TARGET_DIR)/%/yardstick: tests/bench/yardstick.c
+	@$(NEED) $(BENCH_PACKAGES)
+	$(CC) -O2 -DWITH_ZMQ $< -o $@ -lzmq
 
 test-install:
 	@$(NEED) $(BUILD_PACKAGES) git

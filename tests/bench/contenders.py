@@ -1,0 +1,212 @@
+"""The stacks under comparison. Each runs once in a place and gives its figures by name."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from places import End, Place
+
+Figures = dict[str, float]
+Contender = Callable[[Place, float], Figures]
+
+SIZES = (64, 4096, 65536)
+SERVER_PORT = 4700
+LIMIT = "timeout 120"
+
+
+def wait_until(condition: str) -> str:
+    return f"for _ in $(seq 600); do {condition} && break; sleep 0.05; done; {condition}"
+
+
+def listening(port: int) -> str:
+    return wait_until(f"ss -Hltn sport = {port} | grep -q .")
+
+
+def exchange(place: Place, serve: str, ready: str, run: str) -> str:
+    """Starts a server, waits until it is `ready`, and gives the client's output."""
+    server = place.server.start(serve)
+    try:
+        place.server.run(ready)
+        return place.client.run(run)
+    finally:
+        server.output()
+
+
+def parse(output: str) -> Figures:
+    return {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)", output)}
+
+
+def yardstick(place: Place, command: Callable[[End], str], ready: str, tail: str) -> Figures:
+    server, client = place.server, place.client
+    serve = f"{command(server)} serve {server.address} {client.address}"
+    run = f"{command(client)} run {client.address} {server.address} {tail}"
+    return parse(exchange(place, serve, ready, run))
+
+
+def plain(kind: str) -> Contender:
+    """The yardstick on TCP, Unix datagrams or ZeroMQ."""
+    unix_ready = wait_until(f"ss -Hxa | grep -q yardstick.{SERVER_PORT}")
+
+    def contend(place: Place, seconds: float) -> Figures:
+        command = f"{LIMIT} {place.programs}/yardstick {kind}"
+        ready = unix_ready if kind == "unix" else listening(SERVER_PORT)
+        return yardstick(place, lambda _: command, ready, str(seconds))
+
+    return contend
+
+
+def kernel(module: str) -> Contender:
+    """The yardstick on the kernel's RDS, whose module is loaded only meanwhile."""
+
+    def contend(place: Place, seconds: float) -> Figures:
+        command = f"{LIMIT} {place.programs}/yardstick rds"
+        for end in place.ends:
+            # rdsd grants the yardstick its buffers unasked, so the kernel must too.
+            end.run(f"modprobe {module}; sysctl -q net.core.{{r,w}}mem_max=4194304")
+        try:
+            # Nothing shows a bound RDS socket without rds-tools.
+            return yardstick(place, lambda _: command, "sleep 2", str(seconds))
+        finally:
+            for end in place.ends:
+                end.run(wait_until(f"rmmod {module} 2>/dev/null || ! test -d /sys/module/{module}"))
+
+    return contend
+
+
+class Daemons:
+    """An rdsd with default settings on each end."""
+
+    def __init__(self, place: Place, directories: dict[str, str]) -> None:
+        self.place = place
+        self.directories = directories
+
+    def client(self, end: End, program: str) -> str:
+        socket = f"{self.directories[end.address]}/socket"
+        return f"{LIMIT} env RDSD_SOCKET={socket} {program}"
+
+    def rdsctl(self, end: End) -> str:
+        return self.client(end, f"{self.place.programs}/rdsctl")
+
+    def status(self, end: End) -> Any:
+        return json.loads(end.run(f"{self.rdsctl(end)} status --json"))
+
+    def yardstick(self, program: str, tail: str) -> Figures:
+        status = f"{self.rdsctl(self.place.server)} status --json"
+        ready = wait_until(f"{status} | grep -q '\"port\": *{SERVER_PORT}'")
+        return yardstick(self.place, lambda end: self.client(end, program), ready, tail)
+
+    def cpu_ns(self) -> int:
+        pids = ((end, f"$(cat {self.directories[end.address]}/pid)") for end in self.place.ends)
+        threads = "".join(end.run(f"cat /proc/{pid}/task/*/schedstat") for end, pid in pids)
+        return sum(int(line.split()[0]) for line in threads.splitlines() if line)
+
+
+@contextlib.contextmanager
+def daemons(place: Place, tcp: bool) -> Iterator[Daemons]:
+    started = Daemons(place, {})
+    try:
+        for end in place.ends:
+            directory = started.directories[end.address] = end.run("mktemp -d").strip()
+            flags = f"--socket {directory}/socket" + (f" --tcp {end.address}" if tcp else "")
+            end.run(
+                f"{place.programs}/rdsd {flags} >{directory}/log 2>&1 & echo $! >{directory}/pid\n"
+                + wait_until(f"{started.rdsctl(end)} status >/dev/null 2>&1")
+            )
+        yield started
+    finally:
+        for end in place.ends:
+            if directory := started.directories.get(end.address, ""):
+                gone = wait_until(f"! test -e {directory}/socket")
+                end.run(f"kill $(cat {directory}/pid); {gone}; rm -r {directory}")
+
+
+def preloaded(tcp: bool) -> Contender:
+    """The yardstick on rdsd, through the preload library."""
+
+    def contend(place: Place, seconds: float) -> Figures:
+        program = f"LD_PRELOAD={place.programs}/librds_preload.so {place.programs}/yardstick rds"
+        with daemons(place, tcp) as running:
+            return running.yardstick(program, str(seconds))
+
+    return contend
+
+
+def rust(style: str, tcp: bool) -> Contender:
+    """The same workload through the Rust API: `batch`, `in-place` or `epoll`."""
+
+    def contend(place: Place, seconds: float) -> Figures:
+        with daemons(place, tcp) as running:
+            return running.yardstick(f"{place.programs}/rds-yardstick {style}", str(seconds))
+
+    return contend
+
+
+def costs(place: Place, seconds: float, tcp: bool) -> dict[int, Figures]:
+    """What one message of each size costs the two daemons together, in a stream."""
+    counted = ("work_requests", "doorbells", "completions", "frames_sent")
+    table = {}
+    for size in SIZES:
+        with daemons(place, tcp) as running:
+            before_ns = running.cpu_ns()
+            program = f"{place.programs}/rds-yardstick single"
+            figures = running.yardstick(program, f"{seconds} {size}")
+            totals = {"daemon_cpu_ns": float(running.cpu_ns() - before_ns)}
+            totals["sender_cpu_ns"] = figures["cpu_ns"]
+            counters = [running.status(end)["counters"] for end in place.ends]
+            totals |= {name: sum(each[name] for each in counters) for name in counted}
+            table[size] = {name: total / figures["messages"] for name, total in totals.items()}
+    return table
+
+
+def idle_peer_bytes(place: Place, sessions: int = 100) -> float:
+    """The resident memory of an idle RDMA session. Each ToS has its own queue pair."""
+    with daemons(place, tcp=False) as running:
+        end = place.client
+
+        def resident_bytes_with(count: int) -> int:
+            program = f"{place.programs}/rds-yardstick single sessions"
+            end.run(f"{running.client(end, program)} {end.address} {place.server.address} {count}")
+            status = end.run(f"sleep 3; cat /proc/{running.status(end)['pid']}/status")
+            return int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) << 10
+
+        first = resident_bytes_with(1)
+        return (resident_bytes_with(1 + sessions) - first) / sessions
+
+
+def last_row(output: str) -> list[float]:
+    """The last line of a tool's table that holds only numbers."""
+    rows = re.findall(r"^(?:Final:)?((?:\s+[\d.]+){5,})\s*$", output, re.MULTILINE)
+    return [float(cell) for cell in rows[-1].split()]
+
+
+def verbs(place: Place, seconds: float) -> Figures:
+    """Bare SENDs with perftest, sleeping on completions."""
+
+    def run(tool: str, size: int, count: float) -> list[float]:
+        command = f"{LIMIT} {tool} -R -e -F -s {size} -n {max(int(count * seconds), 200)}"
+        return last_row(exchange(place, command, "sleep 2", f"{command} {place.server.address}"))
+
+    # Its latency is half a round trip, and its rate is in millions.
+    latency = run("ib_send_lat", 64, 1000)
+    figures = {"rtt_p50_us": 2 * latency[4], "rtt_p99_us": 2 * latency[7]}
+    for size, count in zip(SIZES, (10000, 4000, 300), strict=True):
+        figures[f"per_s_{size}"] = run("ib_send_bw", size, count)[4] * 1e6
+    return figures
+
+
+def ucx(place: Place, seconds: float) -> Figures:
+    """Tagged messages on TCP with UCX's own tool, which spins."""
+
+    def run(test: str, size: int, count: int) -> list[float]:
+        tool = f"{LIMIT} env UCX_TLS=tcp UCX_NET_DEVICES=eth0 ucx_perftest"
+        options = f"-t {test} -s {size} -n {max(int(count * seconds), 200)} -w 100 -f"
+        return last_row(
+            exchange(place, tool, listening(13337), f"{tool} {place.server.address} {options}")
+        )
+
+    figures = {"rtt_p50_us": 2 * run("tag_lat", 64, 20000)[1]}
+    for size, count in zip(SIZES, (60000, 40000, 10000), strict=True):
+        figures[f"per_s_{size}"] = run("tag_bw", size, count)[-1]
+    return figures
