@@ -106,7 +106,9 @@ fn frame(before: &Status, now: &Status, time: Duration, most_rows: usize) -> Str
     let rate = |s: &Session| flow(SESSION_FLOW, old.get(&key(s)).copied(), &s.counters, time);
     let mut sessions: Vec<_> =
         now.sessions.iter().map(|session| (session, rate(session))).collect();
-    sessions.sort_by_key(|&(s, flow)| (rank(s.state != SessionState::Up, flow), key(s)));
+    sessions.sort_by_key(|&(s, flow)| {
+        (rank(s.state != SessionState::Up || s.congested_ports > 0, flow), key(s))
+    });
 
     let old: HashMap<_, _> = before.sockets.iter().map(|s| (s.inode, &s.counters)).collect();
     let mut sockets: Vec<_> = (now.sockets.iter())
@@ -115,9 +117,9 @@ fn frame(before: &Status, now: &Status, time: Duration, most_rows: usize) -> Str
     sockets.sort_by_key(|&(s, flow)| (rank(s.congested, flow), s.address, s.port));
 
     let session_rows = sessions.len().min(most_rows - sockets.len().min(most_rows / 2));
+    // A narrow screen cuts lines short, so trouble is at the left.
     let session_table = Table::new(
         &[
-            "LOCAL",
             "REMOTE",
             "STATE",
             ">TX MSG/S",
@@ -126,18 +128,23 @@ fn frame(before: &Status, now: &Status, time: Duration, most_rows: usize) -> Str
             ">RX/S",
             ">QUEUED",
             ">UNACKED",
-            ">CONGESTED PORTS",
+            "LOCAL",
         ],
         sessions.iter().take(session_rows).map(|&(session, flow)| {
-            let names = row![session.local, status::remote(session), words::state(session.state)];
+            let state = match session.congested_ports {
+                1.. if session.state == SessionState::Up => "congested",
+                _ => words::state(session.state),
+            };
             let [queued, unacknowledged] =
                 [session.queued_bytes, session.unacknowledged_bytes].map(rounded_size);
-            [names, cells(flow), row![queued, unacknowledged, session.congested_ports]].concat()
+            let names = row![status::remote(session), state];
+            [names, cells(flow), row![queued, unacknowledged, session.local]].concat()
         }),
     );
     let socket_table = Table::new(
         &[
             "SOCKET",
+            "STATE",
             "PROCESS",
             ">TX MSG/S",
             ">TX/S",
@@ -145,14 +152,12 @@ fn frame(before: &Status, now: &Status, time: Duration, most_rows: usize) -> Str
             ">RX/S",
             ">SEND Q",
             ">RECV Q",
-            "",
         ],
         sockets.iter().take(most_rows - session_rows).map(|&(socket, flow)| {
-            let names = row![words::binding(socket), words::owner(socket)];
-            let [send, receive] =
-                [socket.send_queue_bytes, socket.receive_queue_bytes].map(rounded_size);
-            let mark = if socket.congested { "CONGESTED" } else { "" };
-            [names, cells(flow), row![send, receive, mark]].concat()
+            let state = if socket.congested { "congested" } else { "ok" };
+            let names = row![words::binding(socket), state, words::owner(socket)];
+            let queues = [socket.send_queue_bytes, socket.receive_queue_bytes].map(rounded_size);
+            [names, cells(flow), queues.into()].concat()
         }),
     );
     let total = cells(flow(SOCKET_FLOW, Some(&before.counters), &now.counters, time));
@@ -194,9 +199,12 @@ mod tests {
         let text =
             frame(&status([900, 100, 0]), &status([910, 4100, 0]), Duration::from_secs(2), 2);
         let rows: Vec<Vec<_>> = (text.lines().filter(|line| line.contains("192.0.2.1")))
-            .map(|line| line.split_whitespace().take(3).collect())
+            .map(|line| line.split_whitespace().take(4).collect())
             .collect();
-        assert_eq!(rows, [["192.0.2.1:3", "[0]", "0"], ["192.0.2.1:2", "[0]", "2,000"]]);
+        assert_eq!(
+            rows,
+            [["192.0.2.1:3", "congested", "[0]", "0"], ["192.0.2.1:2", "ok", "[0]", "2,000"]]
+        );
         assert_eq!(text.lines().count(), FRAME_LINES - 1 + 2);
     }
 }

@@ -10,8 +10,8 @@ use rds_proto::admin::Status;
 use super::Findings;
 use crate::daemon::Daemon;
 
-const START: &str = "start it with `systemctl start rdsd` or `rdsd --supervise`; \
-                     if it has another socket, set RDSD_SOCKET";
+const START: &str = "start it with `systemctl start rdsd` or `rdsd --supervise`, and if that fails \
+                     read its log (`journalctl -u rdsd`); if it has another socket, set RDSD_SOCKET";
 
 /// The status, if the daemon gives it.
 pub fn check(daemon: &Daemon, findings: &mut Findings) -> Option<Status> {
@@ -52,28 +52,40 @@ fn explain(socket: &Path, error: &rds::Error, findings: &mut Findings) {
             let group = group.map_or(file.gid().to_string(), |group| group.name);
             let fix = match file.gid() {
                 0 => "run rdsd in a group of its own, as rdsd.service does, and join that".into(),
-                _ if listed => format!("log in again: this session began before {user} joined {group}"),
+                _ if listed => {
+                    format!("log in again: this session began before {user} joined {group}")
+                }
                 _ => format!("as root, `usermod -aG {group} {user}`; then log in again"),
             };
-            findings.fail("permissions", format!("{user} may not use {path}, which is for the group {group}"), fix);
+            findings.fail(
+                "permissions",
+                format!("{user} may not use {path}, which is for the group {group}"),
+                fix,
+            );
         }
         (libc::EACCES, Err(_)) => findings.fail(
             "permissions",
             format!("{} may not enter a directory on the way to {path}", user_name()),
             format!("`namei -l {path}` shows which; give it search permission"),
         ),
-        (libc::EAFNOSUPPORT, Err(_)) => findings.fail("daemon", format!("there is no {path}"), START),
-        (libc::EAFNOSUPPORT, Ok(file)) if file.file_type().is_socket() => findings.fail(
-            "daemon",
-            format!("no rdsd listens at {path}: it has ended, and `journalctl -u rdsd` or its log says why"),
-            START,
-        ),
+        (libc::EAFNOSUPPORT, Err(_)) => {
+            findings.fail("daemon", format!("there is no {path}"), START)
+        }
+        (libc::EAFNOSUPPORT, Ok(file)) if file.file_type().is_socket() => {
+            findings.fail("daemon", format!("no rdsd listens at {path}: it has ended"), START)
+        }
         (libc::EAFNOSUPPORT, Ok(_)) => {
-            findings.fail("daemon", format!("{path} is not a socket"), "set RDSD_SOCKET to rdsd's socket");
+            findings.fail(
+                "daemon",
+                format!("{path} is not a socket"),
+                "set RDSD_SOCKET to rdsd's socket",
+            );
         }
         (libc::ETIMEDOUT, _) => findings.fail(
             "daemon",
-            format!("{path} is held open, but no daemon answers: it is stopped, or fails to restart"),
+            format!(
+                "{path} is held open, but no daemon answers: it is stopped, or fails to restart"
+            ),
             "run `rdsd --check`, and read `journalctl -u rdsd` or its log",
         ),
         _ => findings.fail("daemon", error.to_string(), "read `journalctl -u rdsd` or its log"),

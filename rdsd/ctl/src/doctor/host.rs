@@ -48,12 +48,14 @@ pub fn check(status: &Status, findings: &mut Findings) {
         let has = |words: &str| problem.to_lowercase().contains(words);
         if has("memlock") {
             findings.fail("memlock", problem, RAISE_MEMLOCK);
-        } else if has("in use") {
+        } else if is_about_a_held_port(problem) {
             let fix = format!(
                 "end what holds the port: `ss -tlnp sport = {TCP_PORT}` or `rdma resource show cm_id` \
                  names it; rdsd then listens by itself"
             );
             findings.fail("listener", problem, fix);
+        } else if has("no interface") {
+            findings.fail("addresses", problem, "correct `tcp` and reload; `ip link` lists them");
         } else if has("hugepages") {
             findings.warn("memory", problem, "raise vm.nr_hugepages, or unset rdma.huge_pages");
         } else {
@@ -64,6 +66,10 @@ pub fn check(status: &Status, findings: &mut Findings) {
             );
         }
     }
+}
+
+fn is_about_a_held_port(problem: &str) -> bool {
+    problem.contains("holds the port")
 }
 
 fn check_devices(status: &Status, findings: &mut Findings) {
@@ -124,6 +130,10 @@ fn check_addresses(status: &Status, findings: &mut Findings) {
             findings.ok("addresses", format!("{transport}: {}", served.join(", ")));
         }
     }
+    // Then that is why addresses are missing, and the advice below would mislead.
+    if status.problems.iter().any(|problem| is_about_a_held_port(problem)) {
+        return;
+    }
     for device in &status.devices {
         let mut own =
             status.addresses.iter().filter(|own| own.device.as_ref() == Some(&device.name));
@@ -168,4 +178,24 @@ fn may_lock_anything(pid: u32) -> bool {
     let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
     mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
         .is_some_and(|mask| mask & CAP_IPC_LOCK != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use rds_proto::admin::{Device, Port};
+
+    use super::*;
+
+    /// Soft-RoCE has one port and no subnet manager, so the system tests cannot cause this.
+    #[test]
+    fn a_port_that_awaits_a_subnet_manager_is_a_fault_unless_another_is_active() {
+        for (states, expected) in [(&["init"][..], (1, 0)), (&["active", "init"], (0, 1))] {
+            let ports = states.iter().map(|&state| Port { state: state.into(), ..Port::default() });
+            let devices = vec![Device { ports: ports.collect(), ..Device::default() }];
+            let mut findings = Findings::default();
+            check_ports(&Status { devices, ..Status::default() }, &mut findings);
+            assert_eq!((findings.faults, findings.warnings), expected);
+            assert!(findings.text.contains("subnet manager"));
+        }
+    }
 }

@@ -1,0 +1,10 @@
+//! What an operator meets: configuration, the supervisor, rdsctl, packages and systemd.
+
+mod commands;
+mod configuration;
+mod doctor;
+mod metrics;
+mod packages;
+mod supervision;
+mod support;
+mod systemd;
