@@ -112,7 +112,7 @@ def measure_in_guests() -> Any:
         guest.write_text(f"{shell} & echo $! >/run/shell.pid\nbarrier up\nwait\n")
         again = shlex.join([sys.executable, "-B", *sys.argv, "--beside-guests", str(result)])
         native.write_text(f"barrier up\n{again}\n")
-        command = [GUESTS, "--host", native, guest, guest]
+        command: list[str | Path] = [GUESTS, "--host", native, guest, guest]
         environment = os.environ | {"LIMIT": str(GUEST_LIMIT_S)}
         subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
         return json.loads(result.read_text())

@@ -95,8 +95,8 @@ def chart(results: list[tuple[str, Runs, list[Target]]]) -> str:
             mark = x_of(target.ratio**power)
             shapes += [
                 f'<text x="24" y="{y}">{MEASURES[target.measure]}, against {target.peer}</text>',
-                f'<rect x="{left:.0f}" y="{y - 13}" width="{right - left:.0f}" height="16" '
-                'fill="#4a7fb5"/>',
+                (f'<rect x="{left:.0f}" y="{y - 13}" width="{right - left:.0f}" height="16" '
+                 'fill="#4a7fb5"/>'),
                 f'<path d="M{mark:.0f} {y - 16}v22" stroke="#c33" stroke-width="2"/>',
                 f'<text x="{max(right, mark) + 8:.0f}" y="{y}">{advantage:.2f}×</text>',
             ]
