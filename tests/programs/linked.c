@@ -116,6 +116,75 @@ static void in_place(void)
     FAILS(rds_recv_in_place(far, MSG_DONTWAIT, NULL, NULL, count_fs, &count), EAGAIN);
 }
 
+static atomic_int step;
+
+static int stall(void *unused, void *data, size_t length)
+{
+    memset(data, 's', length);
+    for (step = 1; step == 1;)
+        usleep(1000);
+    return unused != NULL;
+}
+
+static void *send_slowly(void *unused)
+{
+    FAILS(rds_send_in_place(near, 1, 0, NAME(far_name), stall, NULL), EBADF);
+    return unused;
+}
+
+/* A close stops waiting for a callback. The call must then ring no bell on the number. */
+static void outlived_by_a_call(void)
+{
+    int pair[2];
+    char byte;
+    pthread_t thread;
+    open_both();
+    CHECK(rds_dup(near) >= 0 && socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair) == 0);
+    CHECK(pthread_create(&thread, NULL, send_slowly, NULL) == 0);
+    while (step != 1)
+        usleep(1000);
+    CHECK(rds_dup2(pair[0], near) == near);
+    step = 2;
+    CHECK(pthread_join(thread, NULL) == 0);
+    FAILS(read(pair[1], &byte, 1), EAGAIN);
+}
+
+static int fill_unmasked(void *unused, void *data, size_t length)
+{
+    sigset_t mask;
+    CHECK(pthread_sigmask(SIG_BLOCK, NULL, &mask) == 0 && !sigismember(&mask, SIGTERM));
+    memset(data, 'u', length);
+    return unused != NULL;
+}
+
+static void read_unmasked(void *unused, const void *data, size_t length)
+{
+    char byte;
+    CHECK(data && length && fill_unmasked(unused, &byte, 1) == 0);
+}
+
+enum { MASK_ROUNDS = 2000 };
+
+static void *send_unmasked(void *unused)
+{
+    for (int round = 0; round < MASK_ROUNDS; round++)
+        CHECK(rds_send_in_place(near, 2000, 0, NAME(far_name), fill_unmasked, NULL) == 2000);
+    return unused;
+}
+
+/* Calls hold signals back while they spin, and a small send buffer makes both ends do so. */
+static void callbacks_keep_the_signal_mask(void)
+{
+    int least = 1;
+    pthread_t thread;
+    open_both();
+    CHECK(rds_setsockopt(near, SOL_SOCKET, SO_SNDBUF, &least, sizeof least) == 0);
+    CHECK(pthread_create(&thread, NULL, send_unmasked, NULL) == 0);
+    for (int round = 0; round < MASK_ROUNDS; round++)
+        CHECK(rds_recv_in_place(far, 0, NULL, NULL, read_unmasked, NULL) == 2000);
+    CHECK(pthread_join(thread, NULL) == 0);
+}
+
 static void other_descriptors(void)
 {
     int pair[2];
@@ -162,7 +231,8 @@ int main(int argc, char **argv)
 {
     static const struct scenario scenarios[] = {
         SCENARIO(every_call), SCENARIO(waiting), SCENARIO(in_place), SCENARIO(other_descriptors),
-        SCENARIO(mixed_with_preload), SCENARIO(flush_to_a_silent_peer), {0},
+        SCENARIO(mixed_with_preload), SCENARIO(flush_to_a_silent_peer),
+        SCENARIO(outlived_by_a_call), SCENARIO(callbacks_keep_the_signal_mask), {0},
     };
     return run_scenario(scenarios, argc, argv);
 }

@@ -3,6 +3,7 @@
 
 #include <setjmp.h>
 #include <sys/resource.h>
+#include <sys/un.h>
 
 struct end {
     int fd;
@@ -237,6 +238,55 @@ static void closed_during_calls(void)
     }
 }
 
+static void *use_until_closed(void *fd)
+{
+    char byte;
+    while (send(*(int *)fd, "x", 1, MSG_DONTWAIT) == -1 && errno == ENOTCONN &&
+           read(*(int *)fd, &byte, 1) == -1 && errno == EAGAIN)
+        ;
+    return (void *)(long)errno;
+}
+
+static ssize_t call_during_flush(void *result, const char *data, size_t length)
+{
+    *(void **)result = finish(start(use_until_closed, &near.fd));
+    return data ? (ssize_t)length : 0;
+}
+
+/* fclose flushes after the library has let go of the descriptor and before the kernel has. A call
+ * made then must not reach the daemon's connection, which would cost the copy its socket. */
+static void called_during_close(void)
+{
+    void *result = NULL;
+    open_both();
+    struct end copy = {dup(near.fd), near.name};
+    FILE *stream = fopencookie(&result, "w", (cookie_io_functions_t){.write = call_during_flush});
+    stream->_fileno = near.fd;
+    CHECK(fputc('x', stream) == 'x' && fclose(stream) == 0 && result == (void *)EBADF);
+    check_delivery(copy, far);
+}
+
+static void *open_when_cancelled(void *error)
+{
+    pthread_cancel(pthread_self());
+    *(int *)error = socket(AF_RDS, SOCK_SEQPACKET, 0) < 0 ? errno : 0;
+    pthread_testcancel();
+    return NULL;
+}
+
+/* socket is no cancellation point, even while it retries a daemon that hangs up. */
+static void cancelled_while_opening(void)
+{
+    struct sockaddr_un name = {AF_UNIX, ""};
+    int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0), error = 0;
+    snprintf(name.sun_path, sizeof name.sun_path, "%s.mock", getenv("RDSD_SOCKET"));
+    CHECK(bind(listener, NAME(name)) == 0 && listen(listener, 1) == 0);
+    CHECK(setenv("RDSD_SOCKET", name.sun_path, 1) == 0);
+    pthread_t thread = start(open_when_cancelled, &error);
+    CHECK(close(accept(listener, NULL, NULL)) == 0 && close(listener) == 0);
+    CHECK(finish(thread) == PTHREAD_CANCELED && error == EAFNOSUPPORT);
+}
+
 static void cancelled(void)
 {
     int pair[2];
@@ -378,7 +428,8 @@ int main(int argc, char **argv)
         SCENARIO(reader_and_writer), SCENARIO(killed_at_random), SCENARIO(killed_holding_the_lock),
         SCENARIO(closed_during_calls), SCENARIO(cancelled), SCENARIO(left_by_longjmp),
         SCENARIO(vforked), SCENARIO(forked_beside_a_blocked_thread), SCENARIO(in_signal_handlers),
-        SCENARIO(writes_and_batches), {0},
+        SCENARIO(writes_and_batches), SCENARIO(called_during_close),
+        SCENARIO(cancelled_while_opening), {0},
     };
     return run_scenario(scenarios, argc, argv);
 }

@@ -52,7 +52,10 @@ pub fn control<T>(fd: RawFd, call: impl FnOnce(Handle<'_>) -> Result<T>) -> Opti
 
 #[inline(never)]
 fn enter<T>(fd: RawFd, trust: Trust, call: impl FnOnce(&Held) -> Result<T>) -> Option<Result<T>> {
-    let work = || Some(call(&hold(fd, trust)?));
+    let work = || match hold(fd, trust) {
+        Some(held) => Some(call(&held)),
+        None => table::is_out_of_reach(fd).then_some(Err(Errno(EBADF))),
+    };
     catch_unwind(AssertUnwindSafe(work)).unwrap_or(Some(Err(Errno(EIO))))
 }
 
@@ -71,6 +74,9 @@ fn verified(fd: RawFd) -> Option<Held> {
     let hold = || table::hold(fd).filter(|held| sys::identity(fd) == Some(held.socket().identity));
     Errno::preserved(|| {
         hold().or_else(|| {
+            if table::is_closing(fd) {
+                return None;
+            }
             table::remove(fd);
             descriptors::recognise(fd);
             hold()
@@ -152,6 +158,7 @@ impl<F: FnMut(Handle<'_>, Mode) -> Result<usize>> Blocking<F> {
     fn attempt(&mut self) -> Step {
         let work = || match hold(self.fd, self.trust) {
             Some(held) => self.on(&held).unwrap_or_else(Step::Failed),
+            None if table::is_out_of_reach(self.fd) => Step::Failed(Errno(EBADF)),
             None => Step::NotListed,
         };
         catch_unwind(AssertUnwindSafe(work)).unwrap_or(Step::Failed(Errno(EIO)))
@@ -162,13 +169,13 @@ impl<F: FnMut(Handle<'_>, Mode) -> Result<usize>> Blocking<F> {
         if self.identity.as_ref().is_some_and(|identity| *identity != held.socket().identity) {
             return Err(Errno(EBADF));
         }
-        let (micros, closing) = (self.slice_micros, held.closing());
+        let micros = self.slice_micros;
         let mode = match self.limit {
             Limit::Send(flags) | Limit::Receive(flags) if flags & MSG_DONTWAIT != 0 => {
                 Mode::DontWait
             }
-            Limit::Send(_) | Limit::Receive(_) => Mode::DescriptorFor { micros, closing },
-            Limit::OwnMillis(_) => Mode::WaitFor { micros, closing },
+            Limit::Send(_) | Limit::Receive(_) => Mode::DescriptorFor { micros },
+            Limit::OwnMillis(_) => Mode::WaitFor { micros },
         };
         match (self.call)(held.handle()?, mode) {
             Err(Errno(ETIMEDOUT)) => self.next_slice(held),

@@ -140,7 +140,8 @@ pub fn dup(fd: c_int, next: impl FnOnce() -> c_int) -> c_int {
     if copy >= 0 && copy != fd {
         match call::on_socket(fd, Trust::Verify, |held| Ok(Arc::clone(held.socket()))) {
             Some(Ok(socket)) => _ = list(copy, || socket),
-            _ => table::remove(copy),
+            Some(Err(_)) => _ = acquired(copy),
+            None => table::remove(copy),
         }
     }
     copy
@@ -149,7 +150,7 @@ pub fn dup(fd: c_int, next: impl FnOnce() -> c_int) -> c_int {
 /// `dup2` and `dup3`.
 #[inline]
 pub fn dup2(fd: c_int, target: c_int, next: impl FnOnce() -> c_int) -> c_int {
-    if fd == target { next() } else { dup(fd, || closing(target, target, next)) }
+    if fd == target { next() } else { closing(target, target, || dup(fd, next)) }
 }
 
 #[inline]
@@ -164,17 +165,22 @@ pub fn fcntl(fd: c_int, command: c_int, argument: usize, next: impl FnOnce() -> 
 
 #[inline]
 pub fn close(fd: c_int, next: impl FnOnce() -> c_int) -> c_int {
-    table::remove(fd);
-    next()
+    if !table::contains(fd) {
+        return next();
+    }
+    table::begin_close(fd);
+    let returned = next();
+    table::end_close(fd);
+    returned
 }
 
 #[inline]
 pub unsafe fn fclose(stream: *mut libc::FILE, next: impl FnOnce() -> c_int) -> c_int {
-    if table::highest() >= 0 && !stream.is_null() {
-        // SAFETY: the caller promises an open stream.
-        table::remove(Errno::preserved(|| unsafe { libc::fileno(stream) }));
+    if table::highest() < 0 || stream.is_null() {
+        return next();
     }
-    next()
+    // SAFETY: the caller promises an open stream.
+    close(Errno::preserved(|| unsafe { libc::fileno(stream) }), next)
 }
 
 #[inline]
@@ -194,8 +200,10 @@ pub fn close_range(
 
 #[inline]
 pub fn closefrom(first: c_int, next: impl FnOnce()) {
-    (first.max(0)..=table::highest()).for_each(table::remove);
-    next();
+    closing(first.max(0), RawFd::MAX, || {
+        next();
+        0
+    });
 }
 
 /// Runs a call that closes a range of descriptors unless it fails. They leave the table first, while
@@ -203,13 +211,14 @@ pub fn closefrom(first: c_int, next: impl FnOnce()) {
 #[inline]
 fn closing(first: RawFd, last: RawFd, next: impl FnOnce() -> c_int) -> c_int {
     let range = first..=last.min(table::highest());
-    let had_sockets = range.clone().any(table::contains);
-    if had_sockets {
-        range.clone().for_each(table::remove);
+    if !range.clone().any(table::contains) {
+        return next();
     }
+    range.clone().for_each(table::begin_close);
     let returned = next();
-    if had_sockets && returned < 0 {
-        range.for_each(|fd| _ = recognise(fd));
+    if returned < 0 {
+        range.clone().filter(|&fd| table::is_closing(fd)).for_each(|fd| _ = recognise(fd));
     }
+    range.for_each(table::end_close);
     returned
 }

@@ -113,6 +113,7 @@ unsafe extern "C-unwind" fn send_in_place(
         let fill = fill.ok_or(Errno(EFAULT))?;
         let to = send::destination(flags, send::optional_name(to, to_length)?)?;
         socket
+            .with_callbacks()
             .send_with(length, to, mode, |payload| {
                 verdict = fill(context, payload.as_ptr().cast(), length);
                 if verdict == 0 { Ok(()) } else { Err(Errno(libc::ECANCELED)) }
@@ -133,7 +134,7 @@ unsafe extern "C-unwind" fn receive_in_place(
     // SAFETY: the caller's promise. The payload stays put while this call holds the receive lock.
     let outcome = call::blocking(fd, Trust::Table, Limit::Receive(flags), |socket, mode| unsafe {
         let read = read.ok_or(Errno(EFAULT))?;
-        let taken = receive::take(socket, mode, flags, None, |payload| {
+        let taken = receive::take(socket.with_callbacks(), mode, flags, None, |payload| {
             read(context, payload.as_ptr().cast(), payload.len());
             Ok(())
         })?;

@@ -2,7 +2,6 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 use libc::{c_long, syscall};
 
@@ -20,12 +19,6 @@ pub fn identity(fd: RawFd) -> Option<Identity> {
 pub fn keep_on_exec(fd: RawFd) {
     // SAFETY: no pointers.
     unsafe { syscall(libc::SYS_fcntl, fd, libc::F_SETFD, 0 as c_long) };
-}
-
-pub fn pause(time: Duration) {
-    let time = libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos() as _ };
-    // SAFETY: the time is readable, and the remainder may be null.
-    unsafe { syscall(libc::SYS_nanosleep, &raw const time, 0 as c_long) };
 }
 
 pub fn write_to_stderr(text: &str) {

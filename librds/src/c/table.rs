@@ -10,24 +10,28 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
 use std::time::{Duration, Instant};
 
-use super::errno::Result;
+use super::errno::{Errno, Result};
 use super::owner;
 use super::socket::Socket;
-use crate::raw::Handle;
+use crate::raw::{self, Closing, Handle};
 
 const PAGE_SLOTS: usize = 1 << 16;
 const PAGE_COUNT: usize = (1 << 31) / PAGE_SLOTS;
 /// How long a close waits for other threads' calls to leave the descriptor. One that a `longjmp`
 /// abandoned never does.
 const LEAVING_TIME: Duration = Duration::from_millis(500);
+/// The last part of that time, for a call that had just found the number still usable.
+const LAST_CALL_TIME: Duration = Duration::from_millis(100);
 
 /// The entry holds a socket, and calls may enter.
 const OPEN: u32 = 1 << 31;
 /// One thread is filling or emptying the entry.
 const CHANGING: u32 = 1 << 30;
+/// The socket is unlisted, but the system call that frees its number has not returned.
+const CLOSING: u32 = 1 << 29;
 
 type Slot = AtomicPtr<Entry>;
 type Page = [Slot; PAGE_SLOTS];
@@ -38,10 +42,9 @@ static HIGHEST: AtomicI32 = AtomicI32::new(-1);
 /// Has a cache line to itself, because every call on the descriptor writes `state`.
 #[repr(align(64))]
 struct Entry {
-    /// [`OPEN`] or [`CHANGING`] or neither, plus the number of calls inside.
+    /// [`OPEN`] or [`CHANGING`] or neither, perhaps [`CLOSING`], and the number of calls inside.
     state: AtomicU32,
-    /// Tells blocked calls to leave.
-    closing: AtomicBool,
+    closing: Closing,
     /// Written only by the thread that set [`CHANGING`], while no call is inside.
     socket: UnsafeCell<Option<Arc<Socket>>>,
 }
@@ -63,15 +66,10 @@ impl Held {
     /// The socket, mapped and ready for calls.
     #[inline]
     pub fn handle(&self) -> Result<Handle<'_>> {
-        // SAFETY: a listed descriptor is open, and `close` waits for this hold to end.
+        // SAFETY: a listed descriptor is open, and `close` waits for this hold to end or else
+        // takes the number from the handle.
         let fd = unsafe { BorrowedFd::borrow_raw(self.fd) };
-        Ok(self.socket().endpoint(fd)?.on(fd))
-    }
-
-    /// Set once another thread wants to close the descriptor.
-    #[inline]
-    pub fn closing(&self) -> &'static AtomicBool {
-        &self.entry.closing
+        Ok(self.socket().endpoint(fd)?.on_closable(fd, &self.entry.closing))
     }
 }
 
@@ -91,16 +89,44 @@ fn slot(fd: RawFd) -> Option<&'static Slot> {
 }
 
 #[inline]
-fn open_entry(fd: RawFd) -> Option<&'static Entry> {
+fn entry(fd: RawFd) -> Option<&'static Entry> {
     // SAFETY: an entry is never freed.
-    let entry = unsafe { slot(fd)?.load(Acquire).as_ref() }?;
-    (entry.state.load(Relaxed) & OPEN != 0).then_some(entry)
+    unsafe { slot(fd)?.load(Acquire).as_ref() }
 }
 
-/// Whether `fd` is listed as an RDS socket.
+#[inline]
+fn state(fd: RawFd) -> u32 {
+    entry(fd).map_or(0, |entry| entry.state.load(Relaxed))
+}
+
+#[inline]
+fn open_entry(fd: RawFd) -> Option<&'static Entry> {
+    entry(fd).filter(|entry| entry.state.load(Relaxed) & OPEN != 0)
+}
+
+/// Whether `fd` is an RDS socket that is listed or is being closed. No call on it may go to libc.
 #[inline]
 pub fn contains(fd: RawFd) -> bool {
-    open_entry(fd).is_some()
+    let state = state(fd);
+    state & OPEN != 0 || state & CLOSING != 0 && is_rds_now(fd)
+}
+
+/// Whether `fd` is an RDS socket that is being closed.
+pub fn is_closing(fd: RawFd) -> bool {
+    state(fd) & CLOSING != 0 && is_rds_now(fd)
+}
+
+/// Whether a call that could not enter `fd` must fail rather than go to libc: the socket is being
+/// closed or replaced. In the child of a `vfork` a listed number may mean something else.
+#[cold]
+pub fn is_out_of_reach(fd: RawFd) -> bool {
+    state(fd) & (OPEN | CLOSING) != 0 && is_rds_now(fd)
+}
+
+/// Asks the kernel, which may give a number out again before the closing thread has run on.
+#[cold]
+fn is_rds_now(fd: RawFd) -> bool {
+    Errno::preserved(|| raw::is_rds_descriptor(fd))
 }
 
 /// The highest descriptor ever listed, or -1.
@@ -126,9 +152,9 @@ pub fn insert(fd: RawFd, socket: Arc<Socket>) {
     remove(fd);
     let slot = slot(fd).unwrap_or_else(|| add_page_for(fd));
     HIGHEST.fetch_max(fd, Relaxed);
-    // SAFETY: an entry is never freed.
-    match unsafe { slot.load(Acquire).as_ref() } {
-        Some(entry) if entry.state.compare_exchange(0, CHANGING, Acquire, Relaxed).is_ok() => {
+    let claim = |state| (state & !CLOSING == 0).then_some(state | CHANGING);
+    match entry(fd) {
+        Some(entry) if entry.state.fetch_update(Acquire, Relaxed, claim).is_ok() => {
             // SAFETY: this thread set CHANGING while no call was inside, and none can enter.
             unsafe { *entry.socket.get() = Some(socket) };
             entry.state.store(OPEN, Release);
@@ -140,7 +166,7 @@ pub fn insert(fd: RawFd, socket: Arc<Socket>) {
 fn new_entry(socket: Arc<Socket>) -> *mut Entry {
     Box::into_raw(Box::new(Entry {
         state: OPEN.into(),
-        closing: false.into(),
+        closing: Closing::new(),
         socket: Some(socket).into(),
     }))
 }
@@ -165,20 +191,41 @@ fn add_page_for(fd: RawFd) -> &'static Slot {
 #[inline]
 pub fn remove(fd: RawFd) {
     if let Some(entry) = open_entry(fd) {
-        empty(entry);
+        empty(entry, CHANGING);
+    }
+}
+
+/// Like [`remove`], before a system call that closes `fd`. Until [`end_close`] or [`insert`], new
+/// calls give `EBADF` too, and neither reach the daemon's connection nor list it again.
+pub fn begin_close(fd: RawFd) {
+    if let Some(entry) = open_entry(fd) {
+        empty(entry, CHANGING | CLOSING);
+    }
+}
+
+pub fn end_close(fd: RawFd) {
+    if let Some(entry) = entry(fd)
+        && entry.state.load(Relaxed) & CLOSING != 0
+        && owner::is_this_process()
+    {
+        entry.state.fetch_and(!CLOSING, Release);
     }
 }
 
 #[cold]
-fn empty(entry: &Entry) {
-    let close = |state| (state & OPEN != 0).then_some(state & !OPEN | CHANGING);
+fn empty(entry: &Entry, marks: u32) {
+    let close = |state| (state & OPEN != 0).then_some(state & !OPEN | marks);
     if !owner::is_this_process() || entry.state.fetch_update(SeqCst, Relaxed, close).is_err() {
         return;
     }
-    entry.closing.store(true, SeqCst);
+    entry.closing.end_waits();
     let start = Instant::now();
-    while entry.state.load(Acquire) != CHANGING {
-        if start.elapsed() > LEAVING_TIME {
+    while entry.state.load(Acquire) & !CLOSING != CHANGING {
+        let waited = start.elapsed();
+        if waited > LEAVING_TIME - LAST_CALL_TIME {
+            entry.closing.withdraw_number();
+        }
+        if waited > LEAVING_TIME {
             // The entry is left to whoever is still inside, and the next insertion makes another.
             return;
         }
@@ -186,12 +233,12 @@ fn empty(entry: &Entry) {
         if let Some(socket) = unsafe { &*entry.socket.get() } {
             socket.wake_sleepers();
         }
-        super::sys::pause(start.elapsed() / 4);
+        crate::sys::pause((waited / 4).min(LAST_CALL_TIME / 4));
     }
     // SAFETY: this thread set CHANGING, and the last call has left.
     let socket = unsafe { (*entry.socket.get()).take() };
-    entry.closing.store(false, Relaxed);
-    entry.state.store(0, Release);
+    entry.closing.reset();
+    entry.state.fetch_and(CLOSING, Release);
     drop(socket);
 }
 

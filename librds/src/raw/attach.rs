@@ -52,7 +52,7 @@ impl Handle<'_> {
     /// Makes an admin request of the daemon that this socket belongs to.
     pub fn query<T: DeserializeOwned>(self, request: &admin::Request) -> Result<T> {
         self.check_connection()?;
-        ask_daemon_of(self.fd, |path| admin::query(path, request))
+        ask_daemon_of(self.fd()?, |path| admin::query(path, request))
     }
 }
 
@@ -102,7 +102,7 @@ pub(crate) fn open<const FILES: usize>(
             Err(error) => match error.errno() {
                 // A full backlog, a restart that cut us short, or a name that somebody else took.
                 libc::EAGAIN | libc::ECONNRESET | libc::EPIPE | libc::EADDRINUSE => {
-                    std::thread::sleep(RETRY_PAUSE);
+                    sys::pause(RETRY_PAUSE);
                 }
                 _ => return Err(explain(path, error)),
             },

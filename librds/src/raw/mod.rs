@@ -7,6 +7,7 @@
 //! private to a process.
 
 mod attach;
+mod closing;
 mod control;
 mod options;
 mod readiness;
@@ -18,11 +19,13 @@ mod wait;
 use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 pub(crate) use attach::open;
 pub use attach::{attach, is_rds_descriptor, reattach};
+pub(crate) use closing::Closing;
 pub use rds_proto::Host;
 pub use rds_proto::client::Binding;
 use rds_proto::client::{Board, Header, MAPPING_BYTES, Mapping};
@@ -42,15 +45,14 @@ pub enum Mode {
     /// As the descriptor's `O_NONBLOCK` says, which is read only when it matters.
     #[default]
     Descriptor,
-    /// The same, but for no longer than `micros`. The wait ends with `EBADF` once `closing` is set
-    /// and [`Endpoint::wake_sleepers`] called.
-    DescriptorFor { micros: u32, closing: &'static AtomicBool },
+    /// The same, but for no longer than `micros`.
+    DescriptorFor { micros: u32 },
     /// It may not, as with `MSG_DONTWAIT`.
     DontWait,
     /// It may, until the socket's time-out.
     Wait,
-    /// It may, for `micros` whatever the socket's time-out, or until `closing`.
-    WaitFor { micros: u32, closing: &'static AtomicBool },
+    /// It may, for `micros` whatever the socket's time-out.
+    WaitFor { micros: u32 },
 }
 
 /// The library's bits of [`Options::flags`](rds_proto::client::Options::flags).
@@ -103,7 +105,18 @@ impl Endpoint {
     /// Joins the mapping to one of the socket's descriptors.
     #[inline]
     pub fn on<'a>(&'a self, fd: BorrowedFd<'a>) -> Handle<'a> {
-        Handle { endpoint: self, fd }
+        static NEVER: Closing = Closing::new();
+        self.on_closable(fd, &NEVER)
+    }
+
+    /// The same for a descriptor that another thread may close during the call.
+    #[inline]
+    pub(crate) fn on_closable<'a>(
+        &'a self,
+        fd: BorrowedFd<'a>,
+        closing: &'a Closing,
+    ) -> Handle<'a> {
+        Handle { endpoint: self, closing, number: fd, has_callbacks: false }
     }
 
     /// Words that start as zero and that forks share, for options that only the C layer has.
@@ -166,6 +179,10 @@ impl Endpoint {
         self.lock_of(side).take(|| self.memory.has_leaked(side as usize))
     }
 
+    fn lock_within(&self, side: Side, patience: Duration) -> Result<Option<Locked<'_>>> {
+        self.lock_of(side).take_within(patience, || self.memory.has_leaked(side as usize))
+    }
+
     /// Records that the daemon has hung up, and gives the error for it.
     #[cold]
     fn hung_up(&self) -> Error {
@@ -178,7 +195,23 @@ impl Endpoint {
 #[derive(Clone, Copy, Debug)]
 pub struct Handle<'a> {
     endpoint: &'a Endpoint,
-    fd: BorrowedFd<'a>,
+    closing: &'a Closing,
+    /// Used only through [`Handle::fd`].
+    number: BorrowedFd<'a>,
+    has_callbacks: bool,
+}
+
+impl<'a> Handle<'a> {
+    /// For a call whose closure runs the application's code, which must have its own signal mask.
+    #[inline]
+    pub fn with_callbacks(self) -> Self {
+        Self { has_callbacks: true, ..self }
+    }
+
+    /// The descriptor, for one system call.
+    fn fd(self) -> Result<BorrowedFd<'a>> {
+        if self.closing.is_number_withdrawn() { Err(Error::CLOSED) } else { Ok(self.number) }
+    }
 }
 
 impl Deref for Handle<'_> {

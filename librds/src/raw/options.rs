@@ -183,7 +183,7 @@ impl Handle<'_> {
 
     /// Sets the descriptor's `O_NONBLOCK`.
     pub fn set_nonblocking(self, nonblocking: bool) -> Result<()> {
-        sys::set_nonblocking(self.fd, nonblocking)?;
+        sys::set_nonblocking(self.fd()?, nonblocking)?;
         self.set(flag::NONBLOCKING, nonblocking);
         Ok(())
     }

@@ -57,8 +57,7 @@ impl<'a> Handle<'a> {
     }
 
     pub(super) fn lock_receiving_within(self, patience: Duration) -> Option<Locked<'a>> {
-        let is_lost = || self.memory.has_leaked(Side::Receive as usize);
-        self.endpoint.lock_of(Side::Receive).take_within(patience, is_lost).ok().flatten()
+        self.endpoint.lock_within(Side::Receive, patience).ok().flatten()
     }
 
     fn looks_wrongly_readable(self) -> bool {
@@ -89,7 +88,7 @@ impl<'a> Handle<'a> {
     pub(super) fn discard_tokens(self, _locked: &Locked<'_>, read: u64) -> Result<Queued> {
         let mut packet = [0; Token::BYTES];
         loop {
-            match sys::receive(self.fd, &mut packet, true) {
+            match sys::receive(self.fd()?, &mut packet, true) {
                 Ok(0) => return Ok(Queued::HangUp),
                 Ok(_) if Token::decode(packet).position > read => return Ok(Queued::NewerToken),
                 Ok(_) => self.take_token()?,
@@ -109,7 +108,7 @@ impl<'a> Handle<'a> {
     pub(super) fn thin_tokens(self, _locked: &Locked<'_>) -> Result<()> {
         if self.has(option::EDGE_TRIGGERED) && self.token_backlog() > MAX_TOKEN_BACKLOG {
             let latest = self.header().delivered.tail.latest_serial();
-            for _ in 1..sys::unread_bytes(self.fd)? / Token::BYTES {
+            for _ in 1..sys::unread_bytes(self.fd()?)? / Token::BYTES {
                 self.take_token()?;
             }
             // Tokens that found no room leave gaps in the serials.
@@ -120,7 +119,7 @@ impl<'a> Handle<'a> {
 
     fn take_token(self) -> Result<()> {
         let mut packet = [0; Token::BYTES];
-        match sys::receive(self.fd, &mut packet, false) {
+        match sys::receive(self.fd()?, &mut packet, false) {
             Ok(Token::BYTES) => {
                 self.word(Word::DiscardedToken).store(Token::decode(packet).serial, Relaxed);
             }
@@ -172,7 +171,7 @@ impl<'a> Handle<'a> {
     /// Says whether the packet went. If not, earlier ones lie unread and will wake the daemon.
     #[cold]
     fn send_packet(self, bytes: usize) -> Result<bool> {
-        match sys::send(self.fd, &PLUG[..bytes]) {
+        match sys::send(self.fd()?, &PLUG[..bytes]) {
             Ok(()) => Ok(true),
             Err(error) => match error.errno() {
                 libc::EPIPE | libc::ECONNRESET | libc::ENOTCONN => Err(self.hung_up()),
@@ -183,7 +182,7 @@ impl<'a> Handle<'a> {
     }
 
     fn connection_events(self, events: i16) -> Result<i16> {
-        let found = sys::poll(self.fd, events | libc::POLLRDHUP, Duration::ZERO)?;
+        let found = sys::poll(self.fd()?, events | libc::POLLRDHUP, Duration::ZERO)?;
         if found & (libc::POLLHUP | libc::POLLRDHUP) == 0 { Ok(found) } else { Err(self.hung_up()) }
     }
 

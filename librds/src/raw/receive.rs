@@ -2,7 +2,6 @@
 
 use std::io::IoSliceMut;
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, SystemTime};
@@ -65,8 +64,7 @@ pub enum Arrival {
 /// The receive ring, locked.
 #[derive(Debug)]
 struct Reader<'a> {
-    endpoint: &'a Endpoint,
-    fd: BorrowedFd<'a>,
+    handle: Handle<'a>,
     read: u64,
     /// Payload bytes passed since the last commit.
     passed_bytes: u64,
@@ -77,18 +75,13 @@ impl<'a> Reader<'a> {
     #[inline(always)]
     fn new(handle: Handle<'a>, locked: Locked<'a>) -> Self {
         let read = handle.header().receiving.read.load(Relaxed);
-        Self { endpoint: handle.endpoint, fd: handle.fd, read, passed_bytes: 0, locked }
-    }
-
-    #[inline(always)]
-    fn handle(&self) -> Handle<'a> {
-        self.endpoint.on(self.fd)
+        Self { handle, read, passed_bytes: 0, locked }
     }
 
     /// The next record, of any kind.
     #[inline(always)]
     fn next_record(&self) -> Result<Option<Entry<'a>>> {
-        let mapping = self.endpoint.mapping();
+        let mapping = self.handle.endpoint.mapping();
         let (tail, readiness) = mapping.header.delivered.tail.load();
         if tail.position == self.read
             || readiness == Readiness::Signalling && !self.token_has_landed()?
@@ -101,7 +94,7 @@ impl<'a> Reader<'a> {
 
     #[cold]
     fn token_has_landed(&self) -> Result<bool> {
-        Ok(self.handle().discard_tokens(&self.locked, self.read)? != Queued::Nothing)
+        Ok(self.handle.discard_tokens(&self.locked, self.read)? != Queued::Nothing)
     }
 
     /// The next message, past any nudges.
@@ -117,8 +110,8 @@ impl<'a> Reader<'a> {
 
     #[cold]
     fn pass_nudge(&mut self, next: u64) {
-        if !self.endpoint.congestion_monitor() {
-            self.endpoint.header().interest.take_notice();
+        if !self.handle.endpoint.congestion_monitor() {
+            self.handle.endpoint.header().interest.take_notice();
         }
         self.read = next;
         self.commit();
@@ -133,7 +126,7 @@ impl<'a> Reader<'a> {
     /// Gives what was passed back to the daemon, and returns the payload bytes ever read.
     #[inline(always)]
     fn commit(&mut self) -> u64 {
-        let receiving = &self.endpoint.header().receiving;
+        let receiving = &self.handle.endpoint.header().receiving;
         let committed = receiving.read.load(Relaxed);
         let before = receiving.read_bytes.at(committed);
         let after = before + std::mem::take(&mut self.passed_bytes);
@@ -150,7 +143,7 @@ impl<'a> Reader<'a> {
     #[inline(always)]
     fn finish(&mut self) {
         let read_bytes = self.commit();
-        let (handle, delivered) = (self.handle(), &self.endpoint.header().delivered);
+        let (handle, delivered) = (self.handle, &self.handle.endpoint.header().delivered);
         fence(SeqCst);
         if handle.has(flag::WATCHED) {
             let _ = if delivered.tail.load().0.position == self.read {
@@ -233,7 +226,7 @@ impl<'a> Handle<'a> {
         loop {
             // The reader is never moved: that would cost a small receive much of its time.
             {
-                let mut reader = Reader::new(self, self.endpoint.lock(Side::Receive)?);
+                let mut reader = Reader::new(self, self.lock_during(&mut waiter, Side::Receive)?);
                 // Nudges go first. The daemon sets a notice before its nudge, so none is missed.
                 let message = reader.next_message()?;
                 let interest = &self.header().interest;
@@ -243,6 +236,7 @@ impl<'a> Handle<'a> {
                     return Ok(Arrival::Notice(classes));
                 }
                 if let Some(entry) = message {
+                    self.before_closure(&mut waiter);
                     read(entry.payload.view())?;
                     if !flags.peek {
                         reader.pass(&entry);
@@ -317,7 +311,7 @@ impl<'a> Handle<'a> {
     fn find_message(self, mode: Mode) -> Result<(Reader<'a>, Entry<'a>)> {
         let mut waiter = None;
         loop {
-            let mut reader = Reader::new(self, self.endpoint.lock(Side::Receive)?);
+            let mut reader = Reader::new(self, self.lock_during(&mut waiter, Side::Receive)?);
             if let Some(entry) = reader.next_message()? {
                 return Ok((reader, entry));
             }

@@ -38,13 +38,12 @@ struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     #[inline(always)]
-    fn new(endpoint: &'a Endpoint) -> Result<Self> {
-        let locked = endpoint.lock(Side::Send)?;
+    fn new(endpoint: &'a Endpoint, locked: Locked<'a>) -> Self {
         let sending = &endpoint.header().sending;
         let gate_open = sending.gate.enter();
         let tail = sending.tail.load();
         let sent_bytes = sending.sent_bytes.at(tail.position);
-        Ok(Self { endpoint, tail, committed_bytes: sent_bytes, sent_bytes, gate_open, locked })
+        Self { endpoint, tail, committed_bytes: sent_bytes, sent_bytes, gate_open, locked }
     }
 
     #[inline(always)]
@@ -192,9 +191,11 @@ impl<'a> Handle<'a> {
         let mut waiter = None;
         loop {
             let obstacle = {
-                let mut writer = Writer::new(self.endpoint)?;
+                let mut writer =
+                    Writer::new(self.endpoint, self.lock_during(&mut waiter, Side::Send)?);
                 match writer.place(&record) {
                     Ok(placed) => {
+                        self.before_closure(&mut waiter);
                         fill(placed.payload)?;
                         writer.add(&placed);
                         break writer.commit();
@@ -328,7 +329,7 @@ impl<'a> Handle<'a> {
     fn admit(self, record: &Record, mode: Mode) -> Result<(Writer<'a>, Placed<'a>)> {
         let mut waiter = None;
         loop {
-            let writer = Writer::new(self.endpoint)?;
+            let writer = Writer::new(self.endpoint, self.lock_during(&mut waiter, Side::Send)?);
             let obstacle = match writer.place(record) {
                 Ok(placed) => return Ok((writer, placed)),
                 Err(obstacle) => obstacle,
@@ -353,7 +354,7 @@ impl<'a> Handle<'a> {
         let blocks = waiter.may_block()?;
         let congested = obstacle == Obstacle::Congestion;
         if !blocks || waiter.is_about_to_sleep() {
-            if congested && !self.await_relief(to, !blocks)? {
+            if congested && !self.await_relief(to, !blocks, waiter)? {
                 return Ok(());
             }
             self.ring_doorbell()?;
@@ -380,8 +381,13 @@ impl<'a> Handle<'a> {
 
     /// Asks to be woken, and perhaps nudged, when the destination is relieved. Returns false if it
     /// already is.
-    fn await_relief(self, (host, port): Address, wants_notice: bool) -> Result<bool> {
-        let _locked = self.lock(Side::Send)?;
+    fn await_relief(
+        self,
+        (host, port): Address,
+        wants_notice: bool,
+        waiter: &mut Waiter<'a>,
+    ) -> Result<bool> {
+        let _locked = waiter.lock(Side::Send)?;
         let Verdict::Congested { reliefs } = self.board().check(host, port) else {
             return Ok(false);
         };

@@ -1,12 +1,11 @@
 //! The waiting of a blocking call: a short spin, then sleeps on a futex.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use rds_proto::client::WakeWord;
 
-use super::{Handle, Mode};
-use crate::sys::{self, HeldSignals, Waking};
+use super::{Handle, Mode, Side};
+use crate::sys::{self, HeldSignals, Locked, Waking};
 use crate::{Error, Result};
 
 /// How long to yield the CPU before sleeping. An answer from a busy daemon comes sooner.
@@ -16,6 +15,8 @@ const SPIN: Duration = Duration::from_micros(100);
 const HANG_UP_CHECK: Duration = Duration::from_micros(173_300);
 /// How long a non-blocking call waits for what only the daemon's next turn is needed for.
 pub(super) const MOMENT: Duration = Duration::from_millis(10);
+/// How long a waiter keeps signals back for a ring's lock. A copy of any message takes less.
+const LOCK_PATIENCE: Duration = Duration::from_millis(1);
 
 /// The waiting of one call. The caller tries its work, calls [`Waiter::pause`], and tries again.
 pub(super) struct Waiter<'a> {
@@ -26,7 +27,6 @@ pub(super) struct Waiter<'a> {
     own_limit: Option<Duration>,
     /// A time-out that holds beside the socket's.
     longest: Duration,
-    closing: Option<&'static AtomicBool>,
     interruptible: bool,
     started: Option<Duration>,
     announced: Option<u32>,
@@ -37,28 +37,13 @@ pub(super) struct Waiter<'a> {
 impl<'a> Waiter<'a> {
     pub fn new(handle: Handle<'a>, word: &'a WakeWord, mode: Mode) -> Self {
         let time = |micros: u32| Duration::from_micros(micros.into());
-        let (mode, own_limit, longest, closing) = match mode {
-            Mode::DescriptorFor { micros, closing } => {
-                (Mode::Descriptor, None, time(micros), Some(closing))
-            }
-            Mode::WaitFor { micros, closing } => {
-                (Mode::Wait, Some(time(micros)), Duration::MAX, Some(closing))
-            }
-            mode => (mode, None, Duration::MAX, None),
+        let (mode, own_limit, longest) = match mode {
+            Mode::DescriptorFor { micros } => (Mode::Descriptor, None, time(micros)),
+            Mode::WaitFor { micros } => (Mode::Wait, Some(time(micros)), Duration::MAX),
+            mode => (mode, None, Duration::MAX),
         };
         let (interruptible, started, announced, signals) = (true, None, None, None);
-        Self {
-            handle,
-            word,
-            mode,
-            own_limit,
-            longest,
-            closing,
-            interruptible,
-            started,
-            announced,
-            signals,
-        }
+        Self { handle, word, mode, own_limit, longest, interruptible, started, announced, signals }
     }
 
     /// For calls that never give `EINTR` in the kernel.
@@ -69,18 +54,31 @@ impl<'a> Waiter<'a> {
     /// Whether the call may block. If not, it can still pause with a short limit.
     pub fn may_block(&mut self) -> Result<bool> {
         if let Mode::Descriptor = self.mode {
-            let nonblocking = sys::is_nonblocking(self.handle.fd)?;
+            let nonblocking = sys::is_nonblocking(self.handle.fd()?)?;
             self.mode = if nonblocking { Mode::DontWait } else { Mode::Wait };
         }
         Ok(matches!(self.mode, Mode::Wait))
     }
 
     fn check_not_closing(&self) -> Result<()> {
-        if self.closing.is_some_and(|flag| flag.load(Relaxed)) {
-            Err(Error::CLOSED)
-        } else {
-            Ok(())
+        if self.handle.closing.has_begun() { Err(Error::CLOSED) } else { Ok(()) }
+    }
+
+    fn let_signals_in(&mut self) -> Result<()> {
+        let interrupted = self.signals.take().is_some_and(HeldSignals::release);
+        if interrupted { Err(Error::INTERRUPTED) } else { Ok(()) }
+    }
+
+    /// Takes a ring's lock between two pauses. Whoever has a message in place may keep it for ever.
+    #[cold]
+    pub fn lock(&mut self, side: Side) -> Result<Locked<'a>> {
+        if self.signals.is_some()
+            && let Some(locked) = self.handle.endpoint.lock_within(side, LOCK_PATIENCE)?
+        {
+            return Ok(locked);
         }
+        self.let_signals_in()?;
+        self.handle.endpoint.lock(side)
     }
 
     /// Whether the next pause is a sleep, which only the daemon ends.
@@ -112,9 +110,7 @@ impl<'a> Waiter<'a> {
             return Ok(true);
         };
         self.handle.check_known_hang_up()?;
-        if self.signals.take().is_some_and(HeldSignals::release) {
-            return Err(Error::INTERRUPTED);
-        }
+        self.let_signals_in()?;
         let waking = sys::sleep_on(&self.word.0, value, deadline.min(now + HANG_UP_CHECK));
         self.check_not_closing()?;
         match waking {
@@ -131,6 +127,30 @@ impl<'a> Waiter<'a> {
             Waking::Woken | Waking::Interrupted => {}
         }
         Ok(true)
+    }
+}
+
+impl<'a> Handle<'a> {
+    /// Takes a ring's lock, for a call that may have begun to wait.
+    #[inline(always)]
+    pub(super) fn lock_during(
+        self,
+        waiter: &mut Option<Waiter<'a>>,
+        side: Side,
+    ) -> Result<Locked<'a>> {
+        match waiter {
+            Some(waiter) => waiter.lock(side),
+            None => self.endpoint.lock(side),
+        }
+    }
+
+    /// Ends a call's waiting before its closure runs, if that is the application's. For a plain copy
+    /// signals stay held, so that their handlers find the ring unlocked.
+    #[inline(always)]
+    pub(super) fn before_closure(self, waiter: &mut Option<Waiter<'a>>) {
+        if self.has_callbacks {
+            *waiter = None;
+        }
     }
 }
 

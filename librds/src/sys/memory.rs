@@ -3,22 +3,36 @@
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::slice;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rds_proto::memory::Span;
 
 use super::{Locked, last_error};
 use crate::Result;
 
+const NOT_LENT: u32 = 0;
+/// Greater in the child of a fork than in its parent. Unlike a process id it costs no system call.
+static GENERATION: AtomicU32 = AtomicU32::new(NOT_LENT + 1);
+
+fn count_forks() {
+    static COUNTING: AtomicBool = AtomicBool::new(false);
+    extern "C" fn in_child() {
+        GENERATION.fetch_add(1, Relaxed);
+    }
+    if !COUNTING.swap(true, Relaxed) {
+        // SAFETY: the handler is a function of this library, and libc drops it on `dlclose`.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    }
+}
+
 /// A shared mapping of a whole file that is sealed against shrinking. Its size is a constant, so
 /// that bounds checks on its parts cost nothing.
 #[derive(Debug)]
 pub(crate) struct SharedMemory<const BYTES: usize> {
     start: NonNull<u8>,
-    /// For the send and the receive ring, whether a [`Lent`] exists or was leaked.
-    lent: [AtomicBool; 2],
-    mapped_by_pid: u32,
+    /// For the send and the receive ring, the [`GENERATION`] that has or has leaked a [`Lent`].
+    lent: [AtomicU32; 2],
 }
 
 // SAFETY: the memory is reached only through `Span`, which is made for concurrent use, and `Lent`.
@@ -39,8 +53,8 @@ impl<const BYTES: usize> SharedMemory<BYTES> {
         // A core dump would bring every page of these sparse files into being.
         // SAFETY: the range is the new mapping, and the advice does not change its contents.
         unsafe { libc::madvise(start, BYTES, libc::MADV_DONTDUMP) };
-        let (lent, mapped_by_pid) = (Default::default(), std::process::id());
-        Ok(Self { start: mapped.cast(), lent, mapped_by_pid })
+        count_forks();
+        Ok(Self { start: mapped.cast(), lent: [NOT_LENT; 2].map(AtomicU32::new) })
     }
 
     #[inline]
@@ -55,14 +69,14 @@ impl<const BYTES: usize> SharedMemory<BYTES> {
     /// Whether this process may still hold a reference into a ring, though its lock's holder has
     /// ended. A forked child inherits the flag but not the thread that set it.
     pub fn has_leaked(&self, ring: usize) -> bool {
-        self.lent[ring].load(Relaxed) && self.mapped_by_pid == std::process::id()
+        self.lent[ring].load(Relaxed) == GENERATION.load(Relaxed)
     }
 
     /// Lends out `payload`, which lies in the ring that `locked` guards and is the client's for now:
     /// not yet published, or not yet released.
     #[inline]
     pub fn lend<'a>(&'a self, ring: usize, payload: Span<'a>, _locked: &Locked<'a>) -> Lent<'a> {
-        self.lent[ring].store(true, Relaxed);
+        self.lent[ring].store(GENERATION.load(Relaxed), Relaxed);
         Lent { payload, flag: &self.lent[ring] }
     }
 }
@@ -81,7 +95,7 @@ impl<const BYTES: usize> Drop for SharedMemory<BYTES> {
 #[derive(Debug)]
 pub(crate) struct Lent<'a> {
     payload: Span<'a>,
-    flag: &'a AtomicBool,
+    flag: &'a AtomicU32,
 }
 
 impl Lent<'_> {
@@ -102,6 +116,40 @@ impl Lent<'_> {
 impl Drop for Lent<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.flag.store(false, Relaxed);
+        self.flag.store(NOT_LENT, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::{AsFd, FromRawFd};
+
+    use super::*;
+    use crate::sys::Lock;
+
+    #[test]
+    fn a_leak_counts_only_in_the_process_that_made_it() {
+        // SAFETY: the name ends in a NUL, and the new descriptor has no other owner.
+        let file = unsafe { std::fs::File::from_raw_fd(libc::memfd_create(c"ring".as_ptr(), 0)) };
+        file.set_len(4096).unwrap();
+        let memory = SharedMemory::<4096>::map(file.as_fd(), true).unwrap();
+        let room = rds_proto::client::LockRoom(Default::default());
+        let lock = Lock(&room);
+        lock.initialise().unwrap();
+        let locked = lock.take(|| false).unwrap();
+        let leak = |ring| std::mem::forget(memory.lend(ring, memory.span(), &locked));
+        let leaks = || [0, 1].map(|ring| memory.has_leaked(ring));
+        leak(0);
+        let mut status = -1;
+        // SAFETY: the child only touches atomics before it exits.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                leak(1);
+                libc::_exit((leaks() != [false, true]).into());
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!((status, leaks()), (0, [true, false]));
     }
 }

@@ -32,6 +32,13 @@ pub(crate) fn coarse_now_millis() -> u64 {
     now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
 }
 
+/// Unlike `thread::sleep` it is no cancellation point. A signal may cut it short.
+pub(crate) fn pause(time: Duration) {
+    let time = timespec(time);
+    // SAFETY: the time is readable, and the remainder may be null.
+    unsafe { syscall(libc::SYS_nanosleep, &raw const time, NONE) };
+}
+
 pub(crate) fn wake_all(word: &AtomicU32) {
     // SAFETY: the word is a valid futex.
     unsafe { syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, c_int::MAX) };

@@ -5,6 +5,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::io::IoSlice;
 use std::os::fd::AsRawFd;
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::sys::signal::{
@@ -126,6 +128,34 @@ fn sa_restart_resumes_a_wait() {
     let receive =
         || under_signals(Signal::SIGUSR2, SaFlags::SA_RESTART, || receiver.recv(&mut [0; 8]));
     assert_eq!(blocked_until(receive, || _ = sender.send_to(b"late", to)).unwrap(), 4);
+}
+
+#[test]
+fn a_wait_for_a_message_in_place_lets_signals_in() {
+    static HANDLED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn note(_: libc::c_int) {
+        HANDLED.store(true, Relaxed);
+    }
+    let action = SigAction::new(SigHandler::Handler(note), SaFlags::SA_RESTART, SigSet::empty());
+    // SAFETY: the handler only touches an atomic, and each test has a signal of its own.
+    unsafe { signal::sigaction(Signal::SIGVTALRM, &action) }.unwrap();
+    let daemon = start();
+    let sender = Arc::new(bind(&daemon));
+    let ((receiver, to), elsewhere) = (congested(&daemon, &sender), sender.local_addr().unwrap());
+    let blocked = thread::spawn({
+        let sender = Arc::clone(&sender);
+        move || sender.send_to(b"late", to)
+    });
+    thread::sleep(PAUSE);
+    let reservation = sender.reserve_to(1, elsewhere).unwrap();
+    // The blocked send wakes now and then, and next time finds the lock taken.
+    thread::sleep(3 * PAUSE);
+    // SAFETY: the thread has not been joined.
+    unsafe { libc::pthread_kill(blocked.as_pthread_t(), libc::SIGVTALRM) };
+    wait_until("the handler", || HANDLED.load(Relaxed));
+    drop(reservation);
+    next(&receiver);
+    assert_eq!(blocked.join().unwrap().unwrap(), 4);
 }
 
 /// Runs `work` in a child that is killed at its end, with whatever it returned still held.

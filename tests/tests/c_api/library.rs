@@ -6,7 +6,14 @@ use rds_tests::{Daemon, Network, built, repository, run, sh};
 
 use crate::{Program, build_directory, limited, preloaded};
 
-const SCENARIOS: [&str; 4] = ["every_call", "waiting", "in_place", "other_descriptors"];
+const SCENARIOS: [&str; 6] = [
+    "every_call",
+    "waiting",
+    "in_place",
+    "other_descriptors",
+    "outlived_by_a_call",
+    "callbacks_keep_the_signal_mask",
+];
 
 fn pkg_config(options: &str) -> Vec<String> {
     let package = built("librds.pc");

@@ -28,12 +28,12 @@ fn process_killed_inside_a_call_leaves_the_socket_usable() {
 
 #[test]
 fn close_ends_other_threads_calls_before_the_number_is_reused() {
-    pass(&["closed_during_calls"], scale(100, 5000));
+    pass(&["called_during_close", "closed_during_calls"], scale(100, 5000));
 }
 
 #[test]
 fn blocked_call_can_be_cancelled_or_jumped_out_of() {
-    pass(&["cancelled", "left_by_longjmp"], 1);
+    pass(&["cancelled", "cancelled_while_opening", "left_by_longjmp"], 1);
 }
 
 #[test]
