@@ -222,6 +222,16 @@ class ReceiveArguments(Case):
             rx.recv(1)
         self.assertGreater(time.monotonic() - start, 1.45)
 
+    def test_blocked_call_ignores_a_later_timeout_and_o_nonblock(self):
+        tx, rx, to = self.pair()
+        job = Job(rx.recv, 8)
+        time.sleep(5 * PAUSE)
+        rx.setsockopt(SOL_SOCKET, socket.SO_RCVTIMEO, timeval(0.001))
+        os.set_blocking(rx.fileno(), False)
+        time.sleep(1.5)
+        tx.sendto(b"late", to)
+        self.assertEqual(job.result(), b"late")
+
     def test_negative_timeout_means_no_wait(self):
         rx = self.bound()
         rx.setsockopt(SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", -1, 0))

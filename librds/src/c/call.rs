@@ -111,16 +111,8 @@ pub fn blocking(
         Limit::OwnMillis(Some(millis)) => millis.saturating_mul(1000).min(SLICE_MICROS),
         _ => SLICE_MICROS,
     };
-    let mut call = Blocking {
-        fd,
-        trust,
-        limit,
-        call,
-        slice_micros,
-        waited: Duration::ZERO,
-        identity: None,
-        count: 0,
-    };
+    let mut call =
+        Blocking { fd, trust, limit, call, slice_micros, left: None, identity: None, count: 0 };
     loop {
         pthread_testcancel();
         match call.attempt() {
@@ -140,7 +132,8 @@ struct Blocking<F> {
     limit: Limit,
     call: F,
     slice_micros: u32,
-    waited: Duration,
+    /// What remained of the time-out, if any, when this slice began.
+    left: Option<Duration>,
     /// The socket that it began on, once a slice has passed. The number may get another meanwhile.
     identity: Option<Identity>,
     count: usize,
@@ -169,15 +162,24 @@ impl<F: FnMut(Handle<'_>, Mode) -> Result<usize>> Blocking<F> {
         if self.identity.as_ref().is_some_and(|identity| *identity != held.socket().identity) {
             return Err(Errno(EBADF));
         }
-        let micros = self.slice_micros;
+        let (socket, micros) = (held.handle()?, self.slice_micros);
+        // O_NONBLOCK and the time-out count as they were when the call began.
+        let is_first = self.identity.is_none();
+        if is_first {
+            self.left = match self.limit {
+                Limit::Send(_) => socket.write_timeout(),
+                Limit::Receive(_) => socket.read_timeout(),
+                Limit::OwnMillis(millis) => millis.map(|ms| Duration::from_millis(ms.into())),
+            };
+        }
         let mode = match self.limit {
             Limit::Send(flags) | Limit::Receive(flags) if flags & MSG_DONTWAIT != 0 => {
                 Mode::DontWait
             }
-            Limit::Send(_) | Limit::Receive(_) => Mode::DescriptorFor { micros },
-            Limit::OwnMillis(_) => Mode::WaitFor { micros },
+            Limit::Send(_) | Limit::Receive(_) if is_first => Mode::DescriptorFor { micros },
+            _ => Mode::WaitFor { micros },
         };
-        match (self.call)(held.handle()?, mode) {
+        match (self.call)(socket, mode) {
             Err(Errno(ETIMEDOUT)) => self.next_slice(held),
             outcome => {
                 self.count = outcome?;
@@ -188,13 +190,9 @@ impl<F: FnMut(Handle<'_>, Mode) -> Result<usize>> Blocking<F> {
 
     #[cold]
     fn next_slice(&mut self, held: &Held) -> Result<Step> {
-        let timeout = match self.limit {
-            Limit::Send(_) => held.handle()?.write_timeout(),
-            Limit::Receive(_) => held.handle()?.read_timeout(),
-            Limit::OwnMillis(millis) => millis.map(|millis| Duration::from_millis(millis.into())),
-        };
-        self.waited += Duration::from_micros(self.slice_micros.into());
-        let left = timeout.unwrap_or(Duration::MAX).saturating_sub(self.waited);
+        let slice = Duration::from_micros(self.slice_micros.into());
+        self.left = self.left.map(|left| left.saturating_sub(slice));
+        let left = self.left.unwrap_or(Duration::MAX);
         self.slice_micros = left.as_micros().min(SLICE_MICROS.into()) as u32;
         self.identity = Some(held.socket().identity);
         if self.slice_micros == 0 { Err(Errno(ETIMEDOUT)) } else { Ok(Step::Again) }

@@ -23,7 +23,7 @@ pub(super) struct Waiter<'a> {
     handle: Handle<'a>,
     word: &'a WakeWord,
     mode: Mode,
-    /// The call's own time-out, which replaces the socket's.
+    /// The call's own time-out, or else the socket's as it was when the call first blocked.
     own_limit: Option<Duration>,
     /// A time-out that holds beside the socket's.
     longest: Duration,
@@ -90,8 +90,9 @@ impl<'a> Waiter<'a> {
     pub fn pause(&mut self, limit: Option<Duration>) -> Result<bool> {
         self.check_not_closing()?;
         let interruptible = self.interruptible && self.may_block()?;
-        if interruptible && self.signals.is_none() {
-            self.signals = Some(HeldSignals::all());
+        if interruptible {
+            self.signals.get_or_insert_with(HeldSignals::all);
+            self.own_limit.get_or_insert(limit.unwrap_or(Duration::MAX));
         }
         let now = sys::now();
         let started = *self.started.get_or_insert(now);
