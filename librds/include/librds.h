@@ -100,6 +100,20 @@ ssize_t rds_send_in_place(int fd, size_t length, int flags,
 ssize_t rds_recv_in_place(int fd, int flags, struct sockaddr *from, socklen_t *from_length,
                           rds_read_fn *reader, void *context);
 
+/* A region is memory that rdsd shares and registers. RDS_GET_MR, RDS_CMSG_RDMA_MAP and
+ * RDS_CMSG_RDMA_ARGS of this socket use one stretch inside a region as it is, and any other memory
+ * through a staging copy. docs/remote-memory.md has the rules. */
+
+/* Returns 1 byte to 16 MiB of zeros, or NULL. The socket must be bound. The memory lasts until it
+ * is freed, or until this process has closed the socket. */
+void *rds_alloc_region(int fd, size_t length);
+/* Fails with EBUSY while the region is offered or a transfer is using it. */
+int rds_free_region(int fd, void *region);
+
+/* For the flags of struct rds_get_mr_args. With neither, peers may read and write. */
+#define RDS_RDMA_READ_ONLY (1ULL << 32)
+#define RDS_RDMA_WRITE_ONLY (1ULL << 33)
+
 #ifdef __cplusplus
 }
 #endif

@@ -27,7 +27,7 @@ pub struct Error {
     cause: Cause,
 }
 
-/// Only `Worded` allocates, and sending and receiving never use it.
+/// Only `Worded` allocates, and plain sending and receiving never use it.
 #[derive(Clone)]
 enum Cause {
     Fixed(&'static str),
@@ -64,6 +64,14 @@ fixed_errors! {
     NO_ADDRESS EINVAL "the name has no address that this socket can use",
     LOCK_HELD EDEADLK "this thread is already inside such a call on this socket; finish the in-place message first",
     LOCK_LOST ENOTRECOVERABLE "a thread ended without finishing an in-place message; open a new socket",
+    NO_COMPLETION EAGAIN "no transfer has ended; try again when the socket is readable",
+    TRANSFERS_UNDER_WAY EAGAIN "too many transfers are under way; try again when some have ended",
+    REGION_SIZE EINVAL "a region has 1 byte to 16 MiB; use several for more",
+    ARENA_FULL ENOMEM "the socket's regions have used up its 1 GiB, of which each takes at least 64 KiB; free some",
+    OUTSIDE_REGION EINVAL "the range is empty, or reaches outside the region",
+    OVER_TRANSFER_LIMIT EMSGSIZE "the transfer is longer than 1 MiB, which is RDS's limit; split it",
+    FOREIGN_REGION EINVAL "the region belongs to another socket or process; allocate one on this socket",
+    SOCKET_DROPPED EBADF "the region's socket has been dropped",
     CLOSED EBADF "the descriptor was closed during the call",
     HUNG_UP ECONNRESET "rdsd has stopped and this socket is gone with it; start rdsd and open a new socket",
     DAMAGED EPROTO "the memory that the socket shares with rdsd was overwritten; open a new socket",
@@ -76,6 +84,12 @@ impl Error {
 
     pub(crate) fn refused(refusal: Refusal) -> Self {
         Self { errno: refusal.errno(), cause: Cause::Refused(refusal) }
+    }
+
+    /// Not among the fixed errors, where `ENOBUFS` means congestion.
+    pub(crate) fn no_ticket() -> Self {
+        let text = "1,024 transfers have completions that are not taken; take some first";
+        Self::worded(libc::ENOBUFS, text.to_owned())
     }
 
     /// A hang-up for which the daemon gave a reason.

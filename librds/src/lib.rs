@@ -19,6 +19,7 @@
 //!
 //! The library finds the daemon at [`daemon_path`]. It links no RDMA library and starts no thread.
 //! Payloads move through memory shared with the daemon, so a busy socket makes no system calls.
+//! For bulk data, a peer can read or write a [`Region`] directly.
 //! The `tokio` feature adds an asynchronous socket, `rds::tokio::Socket`.
 
 #[doc(hidden)]
@@ -41,9 +42,14 @@ pub mod tokio;
 use std::path::PathBuf;
 
 pub use error::{Error, Result};
+pub use rds_proto::client::{
+    Access, Completion, Cookie, MAX_REGION_BYTES, MAX_TRANSFER_BYTES, Status,
+};
 use rds_proto::client::{DEFAULT_SOCKET_PATH, SOCKET_PATH_VARIABLE};
 pub use rds_proto::{MAX_MESSAGE_BYTES, Transport};
-pub use socket::{Event, PortSet, ReadGuard, Received, Socket, SocketOptions, WriteGuard};
+pub use socket::{
+    Event, Offer, PortSet, ReadGuard, Received, Region, Socket, SocketOptions, Transfer, WriteGuard,
+};
 
 /// Where the daemon is expected: `$RDSD_SOCKET`, or else `/run/rdsd/rdsd.sock`.
 pub fn daemon_path() -> PathBuf {

@@ -19,7 +19,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::raw::Handle;
-use crate::{Error, Received, Result, sys};
+use crate::{Error, Event, Offer, Received, Result, Transfer, sys};
 
 /// The descriptor has no event of its own for a flush or for one port's congestion, so those are
 /// looked at on a timer, whose period doubles from the first of these to the second.
@@ -50,7 +50,7 @@ impl Socket {
         sys::register_with_tokio(socket).map(Self).map_err(runtime_error)
     }
 
-    /// The socket itself, for its options, `connect` and `cancel`. Leave it non-blocking.
+    /// The socket itself, for its options, `connect`, `cancel` and regions. Leave it non-blocking.
     pub fn get_ref(&self) -> &crate::Socket {
         self.0.get_ref()
     }
@@ -88,6 +88,33 @@ impl Socket {
     pub async fn send_batch(&self, messages: &[(impl AsRef<[u8]>, SocketAddr)]) -> Result<usize> {
         let Some(&(_, first)) = messages.first() else { return Ok(0) };
         self.sending(first, |socket| socket.send_batch(messages)).await
+    }
+
+    /// Like [`rds::Socket::send_offer`](crate::Socket::send_offer).
+    pub async fn send_offer(
+        &self,
+        message: &[u8],
+        offer: &Offer,
+        address: SocketAddr,
+    ) -> Result<usize> {
+        self.sending(address, |socket| socket.send_offer(message, offer, address)).await
+    }
+
+    /// Like [`rds::Socket::send_transfer`](crate::Socket::send_transfer). Its completion comes from
+    /// [`recv_event`](Self::recv_event).
+    pub async fn send_transfer(
+        &self,
+        message: &[u8],
+        transfer: Transfer<'_>,
+        address: SocketAddr,
+    ) -> Result<usize> {
+        self.sending(address, |socket| socket.send_transfer(message, transfer.clone(), address))
+            .await
+    }
+
+    /// Like [`rds::Socket::recv_event`](crate::Socket::recv_event).
+    pub async fn recv_event(&self, buffer: &mut [u8]) -> Result<Event> {
+        self.when(Interest::READABLE, |socket| socket.recv_event(buffer)).await
     }
 
     /// Like [`rds::Socket::flush`](crate::Socket::flush).

@@ -9,8 +9,10 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use crate::Transport;
+use crate::client::MAX_TRANSFER_BYTES;
 use crate::wire::{
-    Extension, Extensions, FEATURE_PACKING, Header, Hello, MAP_BYTES, PROBE_PORT, Violation, flag,
+    Extension, Extensions, FEATURE_PACKING, FEATURE_TRANSFERS, Header, Hello, MAP_BYTES,
+    PROBE_PORT, TransferRequest, Violation, flag,
 };
 
 /// How long an ack that nobody asked for waits for a message to ride on.
@@ -106,6 +108,10 @@ pub enum Content {
     Message,
     /// Several messages; see [`Unpacker`](crate::wire::Unpacker).
     Packed,
+    /// A read or write of an offer. Answer it with a [`Session::transfer_header`].
+    TransferRequest(TransferRequest),
+    /// Whether our own request was granted.
+    TransferAnswer(bool),
 }
 
 /// What to do about a frame.
@@ -163,6 +169,12 @@ impl Link {
         matches!(self.peer, Some(Peer::Rdsd { .. }))
     }
 
+    fn copies_transfers(&self) -> bool {
+        let agrees = |features| features & FEATURE_TRANSFERS != 0;
+        self.transport == Transport::Tcp
+            && matches!(self.peer, Some(Peer::Rdsd { features }) if agrees(features))
+    }
+
     fn take_ack(&mut self, now: Instant) -> u64 {
         self.spoke = now;
         self.ack_due = None;
@@ -214,6 +226,16 @@ impl Session {
     /// Whether the peer reads packed frames.
     pub fn may_pack(&self) -> bool {
         matches!(self.peer(), Some(Peer::Rdsd { features }) if features & FEATURE_PACKING != 0)
+    }
+
+    /// On TCP: whether the peer answers a [`TransferRequest`], if that is known. While there is no
+    /// link, it is taken to be what it was.
+    pub fn copies_transfers(&self) -> Option<bool> {
+        match (&self.link, self.durable.peer_incarnation) {
+            (Some(link @ Link { peer: Some(_), .. }), _) => Some(link.copies_transfers()),
+            (_, NO_INCARNATION) => None,
+            (_, incarnation) => Some(incarnation != KERNEL_INCARNATION),
+        }
     }
 
     /// Whether the peer is a kernel on TCP, which forgets a message once TCP has carried it. What
@@ -299,6 +321,12 @@ impl Session {
         if header.has(flag::ACK_REQUIRED) {
             link.owe_ack_by(now);
         }
+        if !header.extensions.is_empty()
+            && link.copies_transfers()
+            && let Some(content) = transfer_content(header)?
+        {
+            return Ok(Reaction { content, ..reaction });
+        }
         if header.is_ack_only() {
             if let Some(Extension::Floor(floor)) = header.extensions.iter().next() {
                 self.peer_floor = floor;
@@ -367,11 +395,18 @@ impl Session {
         if let Some(link) = &mut self.link {
             header.ack = link.ack_sent;
             if !std::mem::replace(&mut link.hello_sent, true) {
-                let hello = Hello { features: FEATURE_PACKING, incarnation: self.incarnation };
+                let features = FEATURE_PACKING | FEATURE_TRANSFERS;
+                let hello = Hello { features, incarnation: self.incarnation };
                 header.extensions = Extensions::of([Extension::Hello(hello)]);
             }
         }
         header
+    }
+
+    /// The header of a transfer's request or answer, which has no number and is never sent again.
+    pub fn transfer_header(&mut self, extension: Extension, length: u32, now: Instant) -> Header {
+        let ack = self.link.as_mut().map_or(0, |link| link.take_ack(now));
+        Header { ack, length, extensions: Extensions::of([extension]), ..Header::default() }
     }
 
     /// Adds the ack and flags to the `header` of a frame that holds the messages from its sequence
@@ -480,6 +515,20 @@ impl Session {
         let sends = [heartbeat, link.ack_due, link.fence_due].into_iter().filter(|_| can_send);
         sends.chain([self.verdict_at().map(|(at, _)| at)]).flatten().min()
     }
+}
+
+fn transfer_content(header: &Header) -> Result<Option<Content>, Violation> {
+    Ok(match header.extensions.iter().next() {
+        Some(Extension::TransferRequest(request)) => {
+            let payload_bytes = if request.writes { request.length } else { 0 };
+            if header.length != payload_bytes || request.length as usize > MAX_TRANSFER_BYTES {
+                return Err(Violation::Transfer);
+            }
+            Some(Content::TransferRequest(request))
+        }
+        Some(Extension::TransferAnswer { granted }) => Some(Content::TransferAnswer(granted)),
+        _ => None,
+    })
 }
 
 fn greet(durable: &mut Durable, link: &mut Link, header: &Header) -> Result<Greeting, Violation> {

@@ -81,9 +81,11 @@ fn header_layout() {
         mailbox: 640,
         interest: 832,
         library: 1120,
-        routes: 1632,
+        tickets: 1664,
+        routes: 18112,
+        granules: 34496,
     });
-    assert_eq!(size_of::<Header>(), 18048);
+    assert_eq!(size_of::<Header>(), 36544);
 }
 
 #[test]
@@ -189,6 +191,64 @@ fn requests() {
     );
 }
 
+const REGION: Extent = Extent { start: 0x1_0000, length: 0x300 };
+const PART: Extent = Extent { start: 1, length: 2 };
+
+#[test]
+fn requests_for_remote_memory() {
+    assert_eq!((MAPPING_BYTES, ARENA_BYTES, GRANULE_BYTES), (0x81_0000, 1 << 30, 0x1_0000));
+    let region = (664, 0x300_0001_0000);
+    let terms = Terms { region: REGION, part: PART, access: Access::Write, once: true };
+    let cases: [(_, &[_]); 5] = [
+        (Request::Allocate { region: REGION }, &[(656, 5), region]),
+        (Request::Release { region: REGION }, &[(656, 6), region]),
+        (Request::Offer(terms), &[(656, 2 << 32 | 7), region, (672, 2 << 32 | 1), (680, 1)]),
+        (Request::Revoke { serial: 77 }, &[(656, 8), (664, 77)]),
+        (Request::Reach { host: ipv4(), tos: 3 }, &[(656, 3 << 32 | 9), (672, IPV4_WORDS[1])]),
+    ];
+    for (request, words) in cases {
+        let written = written_by(|Mapping { header, .. }| {
+            header.mailbox.post(request);
+            assert_eq!(header.mailbox.request(), Ok(request));
+            header.mailbox.answer(1, Ok([11, 12]));
+        });
+        assert_eq!(written, [&[(640, 1), (648, 1)], words, &[(776, 11), (784, 12)]].concat());
+    }
+}
+
+#[test]
+fn tickets_and_attachments() {
+    let (direction, offer) = (Direction::Write, Some(Cookie::new(5, 6)));
+    let transfer =
+        Transfer { direction, region: REGION, part: PART, key: 7, address: 8, silent: true };
+    let words: [AtomicU64; 6] = Default::default();
+    let written = written_by(|Mapping { header, .. }| {
+        let submit = |token, notify| {
+            let ticket = header.tickets.vacancy().unwrap();
+            header.tickets.submit(ticket, token, notify);
+            ticket
+        };
+        let [_, taken, ended] =
+            [(21, Notify::Never), (22, Notify::Always), (23, Notify::OnFailure)]
+                .map(|(token, notify)| submit(token, notify));
+        header.tickets.mark_taken(taken);
+        header.tickets.end(ended, Status::Dropped);
+        header.granules.take(0x1_0001);
+        let outgoing = Outgoing { offer, transfer: Some((transfer, ended)) };
+        outgoing.store(&words);
+        assert_eq!(Outgoing::load(&words), Ok(outgoing));
+    });
+    let slots =
+        [(1696, 0x1_0001), (1704, 21), (1712, 0x2_0202), (1720, 22), (1728, 0x3_0133), (1736, 23)];
+    assert_eq!(
+        written,
+        [&[(1664, 3), (1672, 3), (1680, 1)], &slots[..], &[(34496, 0b11)]].concat()
+    );
+    let expected = [6 << 32 | 5, 0x3_0002, 0x300_0001_0000, 2 << 32 | 1, 3 << 32 | 7, 8];
+    assert_eq!(words.map(AtomicU64::into_inner), expected);
+    assert_eq!(Incoming { offer, used_serial: 9 }.encode(), [6 << 32 | 5, 9]);
+}
+
 #[test]
 fn records() {
     let link_local = Host::new("fe80::1".parse().unwrap(), 7);
@@ -251,7 +311,8 @@ fn refusal_codes() {
         Unknown, Malformed, Version, Permission, UnknownSocket, Resources, InvalidAddress,
         AlreadyBound, NotBound, NotLocal, NoTransport, OtherTransport, PortInUse, NoFreePort,
         Unreachable, PeerNotAllowed, MixedFamilies, UserSockets, DaemonSockets, UserSessions,
-        DaemonSessions, UserSendBytes, DaemonSendBytes, OverflowBytes, Corrupt,
+        DaemonSessions, UserSendBytes, DaemonSendBytes, OverflowBytes, Corrupt, UserRegionBytes,
+        DaemonRegionBytes, Registration, NoDevice, RegionBusy, NoRemoteMemory,
     ];
     for (code, refusal) in (1..).zip(in_order) {
         assert_eq!((Refusal::encode(Err(refusal)), Refusal::decode(code)), (code, Err(refusal)));

@@ -124,7 +124,12 @@ fn rdsds_own_extensions_keep_their_released_bytes() {
     let floor = Extension::Floor(0x0a0b);
     assert_eq!(&Extensions::of([hello]).0, b"\xd5rds\x01\0\0\x01\x01\x02\x03\x04\x05\x06\x07\x08");
     assert_eq!(&Extensions::of([floor]).0, b"\xd6\0\0\0\0\0\0\x0a\x0b\0\0\0\0\0\0\0");
-    for extension in [hello, floor] {
+    let request =
+        Extension::TransferRequest(TransferRequest { writes: true, key: 2, address: 3, length: 4 });
+    let answer = Extension::TransferAnswer { granted: true };
+    assert_eq!(&Extensions::of([request]).0, b"\xd7\x01\0\0\0\x02\0\0\0\x03\0\0\0\x04\0\0");
+    assert_eq!((&Extensions::of([answer]).0[..3], FEATURE_TRANSFERS), (&b"\xd8\x01\0"[..], 2));
+    for extension in [hello, floor, request, answer] {
         assert_eq!(Extensions::of([extension]).iter().collect::<Vec<_>>(), [extension]);
     }
     assert_eq!((flag::PACKED, Packed::prefix(1, 2, 3)), (0x80, [0, 1, 0, 2, 0, 3]));

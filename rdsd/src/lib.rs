@@ -24,6 +24,8 @@ pub mod outbox;
 pub mod pool;
 #[forbid(unsafe_code)]
 pub mod rdma;
+#[forbid(unsafe_code)]
+pub mod remote;
 pub mod service;
 #[forbid(unsafe_code)]
 pub mod session;

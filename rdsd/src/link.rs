@@ -15,6 +15,7 @@ use rds_proto::{Host, Transport, admin};
 use crate::events::Events;
 use crate::outbox::Outbox;
 use crate::pool::Pool;
+use crate::rdma::Registrar;
 use crate::settings::Settings;
 
 /// What names a session.
@@ -58,6 +59,9 @@ pub trait FrameSink {
     /// Takes one whole frame. `Break` means that the frame was not taken and must be offered again
     /// first; only a TCP link ever hears it.
     fn frame(&mut self, header: &Header, payload: &[u8]) -> Result<ControlFlow<()>, Violation>;
+
+    /// Takes the news of [`Link::take_transferred`] ahead of a frame that may depend on it.
+    fn transferred(&mut self, _count: usize) {}
 }
 
 /// A queue pair or TCP stream, owned by one worker.
@@ -90,6 +94,22 @@ pub trait Link: Send {
     /// Reaps finished sends, then sends and consumes as much of `outbox` as fits, without blocking.
     /// Says whether anything moved. It is called with an empty outbox too, and must then be cheap.
     fn transmit(&mut self, outbox: &mut Outbox, counters: &Counters) -> Result<bool, LinkError>;
+
+    /// On RDMA, what registers memory for the transfers in the outbox.
+    fn registrar(&self) -> Option<&Arc<Registrar>> {
+        None
+    }
+
+    /// How many of those transfers have succeeded since the last call. They end in order.
+    fn take_transferred(&mut self) -> usize {
+        0
+    }
+
+    /// Before the link is given up: makes sure that no transfer touches memory any more, and says
+    /// whether the peer refused the oldest of those that did not succeed.
+    fn stop_transfers(&mut self) -> bool {
+        false
+    }
 
     /// Makes sure that the token fires when a frame arrives, and when `transmit` can do more: move
     /// an outbox that is `backlogged`, or let go of buffers and blocks. The worker calls `receive`

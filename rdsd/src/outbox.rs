@@ -2,11 +2,13 @@
 //!
 //! The stream is exactly what TCP carries: header, payload, header. RDMA cuts it into fragments.
 //! Headers and small payloads are staged by copy; large payloads stay in the log's blocks.
+//! On RDMA, READs and WRITEs may lie between frames.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use rds_proto::memory::View;
+use rds_verbs::Transfer;
 
 use crate::pool::Block;
 
@@ -41,11 +43,14 @@ struct Segment {
 }
 
 /// See the module's description.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Outbox {
     staging: Vec<u8>,
     segments: VecDeque<Segment>,
     len: usize,
+    consumed_bytes: usize,
+    /// Each with what `consumed_bytes` is when its turn comes.
+    transfers: VecDeque<(usize, Transfer)>,
 }
 
 impl Outbox {
@@ -58,7 +63,7 @@ impl Outbox {
     /// Whether nothing is left to send.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.len == 0 && self.transfers.is_empty()
     }
 
     /// The stream from its start. No part is empty.
@@ -72,6 +77,7 @@ impl Outbox {
     /// Removes the first `bytes` of the stream. Panics if there are fewer.
     pub fn consume(&mut self, mut bytes: usize) {
         self.len -= bytes;
+        self.consumed_bytes = self.consumed_bytes.wrapping_add(bytes);
         while bytes > 0 {
             let range = &mut self.segments[0].range;
             let taken = bytes.min(range.len());
@@ -109,6 +115,18 @@ impl Outbox {
             self.len += range.len();
             self.segments.push_back(Segment { block: Some(block.clone()), range });
         }
+    }
+
+    /// Adds a transfer after the frames so far.
+    pub fn push_transfer(&mut self, transfer: Transfer) {
+        self.transfers.push_back((self.consumed_bytes.wrapping_add(self.len), transfer));
+    }
+
+    /// Removes the transfer that comes before the rest of the stream, if one does.
+    #[inline]
+    pub fn take_transfer(&mut self) -> Option<Transfer> {
+        self.transfers.front().filter(|(turn, _)| *turn == self.consumed_bytes)?;
+        self.transfers.pop_front().map(|(_, transfer)| transfer)
     }
 
     /// Gives back the buffers, if the stream is empty.

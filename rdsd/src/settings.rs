@@ -100,6 +100,10 @@ pub struct Limits {
     pub overflow_bytes: u64,
     /// The same, for one user's sockets.
     pub overflow_bytes_per_user: u64,
+    /// Regions, and the offers made of them.
+    pub region_bytes: u64,
+    /// The same, for one user.
+    pub region_bytes_per_user: u64,
 }
 
 /// How long the daemon waits.
@@ -151,6 +155,8 @@ impl Default for Settings {
                 send_bytes_per_user: 96 << 20,
                 overflow_bytes: 1 << 30,
                 overflow_bytes_per_user: 96 << 20,
+                region_bytes: 1 << 30,
+                region_bytes_per_user: 256 << 20,
             },
             timeouts: Timeouts {
                 connect: Duration::from_secs(5),

@@ -1,7 +1,8 @@
 //! What the conductor and all workers share.
 //!
 //! Locks are taken in this order, and for a batch, never for a message: a socket's sender, a
-//! session, a socket's receiver, then the leaves (tables, credit, congestion, pool, inboxes).
+//! session, a socket's receiver, the offers, then the leaves (tables, credit, congestion, pool,
+//! inboxes).
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -14,6 +15,7 @@ use crate::congestion::Congestion;
 use crate::events::Events;
 use crate::inbox::Inbox;
 use crate::log::Storage;
+use crate::remote::RemoteMemory;
 use crate::session::Sessions;
 use crate::settings::Settings;
 use crate::socket::Sockets;
@@ -30,6 +32,7 @@ pub struct Shared {
     pub routing_version: AtomicU64,
     pub sockets: Sockets,
     pub sessions: Sessions,
+    pub remote: RemoteMemory,
     /// The daemon's own counters, and those of sockets and sessions that are gone.
     pub counters: Counters,
     pub events: Arc<Events>,

@@ -23,7 +23,7 @@ from report import Target
 
 GUESTS = Path(__file__).resolve().parent.parent / "guests" / "run"
 GUEST_LIMIT_S = 1800
-PROGRAMS = ("rdsd", "rdsctl", "librds_preload.so", "yardstick", "rds-yardstick")
+PROGRAMS = ("rdsd", "rdsctl", "librds_preload.so", "yardstick", "rds-yardstick", "rds-transfer-rate")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Suite:
 
     title: str
     tcp: bool
+    ours: Contender
     peers: dict[str, Contender]
     others: dict[str, Contender]
     targets: list[Target]
@@ -45,13 +46,16 @@ def rdma_suite(title: str) -> Suite:
     return Suite(
         title,
         tcp=False,
-        peers={"kernel rds_rdma": contenders.kernel("rds_rdma")},
-        others={"kernel rds_tcp": contenders.kernel("rds_tcp"), "bare verbs": contenders.verbs},
+        ours=contenders.preloaded_and_transfers,
+        peers={"kernel rds_rdma": contenders.kernel("rds_rdma"), "bare verbs": contenders.verbs},
+        others={"kernel rds_tcp": contenders.kernel("rds_tcp")},
         targets=[
             Target("per_s_64", "kernel rds_rdma", 10),
             Target("per_s_4096", "kernel rds_rdma", 1.1),
             Target("per_s_65536", "kernel rds_rdma", 1.1),
             Target("rtt_p50_us", "kernel rds_rdma", 1.25),
+            Target("writes_per_s", "bare verbs", 0.9),
+            Target("reads_per_s", "bare verbs", 0.9),
         ],
     )
 
@@ -60,6 +64,7 @@ SUITES = {
     "tcp": Suite(
         "Two namespaces, TCP link",
         tcp=True,
+        ours=contenders.preloaded(tcp=True),
         peers={"plain TCP": contenders.plain("tcp"), "ZeroMQ": contenders.plain("zmq")},
         others={"UCX": contenders.ucx, **rust_styles(tcp=True)},
         targets=[
@@ -73,6 +78,7 @@ SUITES = {
     "local": Suite(
         "One host",
         tcp=False,
+        ours=contenders.preloaded(tcp=False),
         peers={"Unix datagrams": contenders.plain("unix")},
         others=rust_styles(tcp=False),
         targets=[
@@ -88,7 +94,7 @@ SUITES = {
 def measure(name: str, place: Place, options: argparse.Namespace) -> dict[str, Any]:
     """Runs every contender once a round, so that a slow spell of the machine hits them all."""
     suite = SUITES[name]
-    entrants = {"rdsd": contenders.preloaded(suite.tcp), **suite.peers}
+    entrants = {"rdsd": suite.ours, **suite.peers}
     entrants |= {} if options.targets_only else suite.others
     result: dict[str, Any] = {"runs": {entrant: [] for entrant in entrants}}
     for round_number in range(1, options.rounds + 1):

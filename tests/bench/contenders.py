@@ -133,6 +133,13 @@ def preloaded(tcp: bool) -> Contender:
     return contend
 
 
+def preloaded_and_transfers(place: Place, seconds: float) -> Figures:
+    """The same on RDMA, and then 1 MiB WRITEs and READs on regions."""
+    figures = preloaded(tcp=False)(place, seconds)
+    with daemons(place, tcp=False) as running:
+        return figures | running.yardstick(f"{place.programs}/rds-transfer-rate", str(2 * seconds))
+
+
 def rust(style: str, tcp: bool) -> Contender:
     """The same workload through the Rust API: `batch`, `in-place` or `epoll`."""
 
@@ -182,17 +189,20 @@ def last_row(output: str) -> list[float]:
 
 
 def verbs(place: Place, seconds: float) -> Figures:
-    """Bare SENDs with perftest, sleeping on completions."""
+    """Bare verbs with perftest, sleeping on completions except for WRITEs, where it cannot."""
 
-    def run(tool: str, size: int, count: float) -> list[float]:
-        command = f"{LIMIT} {tool} -R -e -F -s {size} -n {max(int(count * seconds), 200)}"
+    def run(tool: str, size: int, count: float, least: int = 200) -> list[float]:
+        command = f"{LIMIT} {tool} -R -F -s {size} -n {max(int(count * seconds), least)}"
         return last_row(exchange(place, command, "sleep 2", f"{command} {place.server.address}"))
 
     # Its latency is half a round trip, and its rate is in millions.
-    latency = run("ib_send_lat", 64, 1000)
+    latency = run("ib_send_lat -e", 64, 1000)
     figures = {"rtt_p50_us": 2 * latency[4], "rtt_p99_us": 2 * latency[7]}
     for size, count in zip(SIZES, (10000, 4000, 300), strict=True):
-        figures[f"per_s_{size}"] = run("ib_send_bw", size, count)[4] * 1e6
+        figures[f"per_s_{size}"] = run("ib_send_bw -e", size, count)[4] * 1e6
+    # Its bandwidth is in MiB a second.
+    for name, tool in (("writes_per_s", "ib_write_bw"), ("reads_per_s", "ib_read_bw -e")):
+        figures[name] = run(f"{tool} -t 8", 1 << 20, 60, least=16)[3]
     return figures
 
 

@@ -12,6 +12,8 @@ MEASURES = {
     "per_s_64": "64 B per s",
     "per_s_4096": "4 KiB per s",
     "per_s_65536": "64 KiB per s",
+    "writes_per_s": "1 MiB WRITEs per s",
+    "reads_per_s": "1 MiB READs per s",
 }
 
 Runs = dict[str, list[Figures]]
@@ -52,11 +54,12 @@ def figures_table(runs: Runs) -> str:
         middle = median(values)
         return f"{number(middle)} ±{(max(values) - min(values)) / 2 / middle:.0%}"
 
+    keys = [key for key in MEASURES if key in runs["rdsd"][0]]
     rows = [
-        [name, *(cell([run[key] for run in each if key in run]) for key in MEASURES)]
+        [name, *(cell([run[key] for run in each if key in run]) for key in keys)]
         for name, each in runs.items()
     ]
-    return table([["", *MEASURES.values()], *rows])
+    return table([["", *(MEASURES[key] for key in keys)], *rows])
 
 
 def targets_table(runs: Runs, targets: list[Target]) -> str:

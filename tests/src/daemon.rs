@@ -2,7 +2,6 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Permissions};
-use std::io::Read;
 use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -188,8 +187,7 @@ impl Daemon {
             .args(arguments.split(' '))
             .env(SOCKET_PATH_VARIABLE, self.socket_path());
         let mut client = Process::spawn(command.stdout(Stdio::piped()));
-        let mut line = [0; b"bound\n".len()];
-        client.0.stdout.as_mut().expect("a pipe").read_exact(&mut line).expect("the client binds");
+        client.read_line();
         client
     }
 

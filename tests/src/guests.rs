@@ -71,6 +71,11 @@ impl Lab {
         self.set("LIMIT", limit.as_secs())
     }
 
+    /// Whether this process is a node's, which runs the test's code before [`Self::run`] again.
+    pub fn is_node() -> bool {
+        env::var_os(ON_NODE).is_some()
+    }
+
     fn set(mut self, name: &'static str, value: u64) -> Self {
         self.settings.push((name, value));
         self

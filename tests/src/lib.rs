@@ -11,6 +11,7 @@ mod guests;
 mod network;
 mod process;
 pub mod raw_client;
+pub mod remote;
 mod stack;
 pub mod traffic;
 

@@ -59,6 +59,15 @@ impl Process {
         self.0.id()
     }
 
+    /// Waits until it has written a line to its piped standard output.
+    #[track_caller]
+    pub fn read_line(&mut self) {
+        let (output, mut byte) = (self.0.stdout.as_mut().expect("a pipe"), [0]);
+        while byte != *b"\n" {
+            std::io::Read::read_exact(output, &mut byte).expect("a line from the process");
+        }
+    }
+
     /// Sends it a signal.
     pub fn signal(&self, signal: Signal) {
         send_signal(self.pid(), signal).expect("signalling a child");

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use rds_proto::client::{MAPPING_BYTES, Mapping, Opening, Record, Refusal, Request, Role};
 use rds_proto::memory::Span;
@@ -93,18 +93,29 @@ impl RawClient {
         mailbox.post(request);
         self.ring();
         wait_until("the reply to a request", || mailbox.is_idle());
-        mailbox.reply()
+        mailbox.reply().map(drop)
     }
 
     /// Puts a message in the send ring, with no regard for the send buffer, congestion or routes.
     /// Says whether there was room.
     pub fn push(&self, target: SocketAddr, payload: &[u8]) -> bool {
+        self.push_attached(target, &[], payload)
+    }
+
+    /// The same, with any words as its attachment.
+    pub fn push_attached(&self, target: SocketAddr, attachment: &[u64], payload: &[u8]) -> bool {
         let Mapping { header, send_ring, .. } = self.mapping();
         let record = Record::message(target.into(), target.port(), payload.len() as u32);
+        let record = Record { attachment_words: attachment.len() as u8, ..record };
         let entered = header.sending.gate.enter();
         let (tail, read) = (header.sending.tail.load(), header.drained.read.load(Acquire));
         let placed = entered.then(|| send_ring.place(tail, read, &record)).flatten();
         if let Some(placed) = placed {
+            placed
+                .attachment
+                .iter()
+                .zip(attachment)
+                .for_each(|(word, &value)| word.store(value, Release));
             placed.payload.copy_from(payload);
             header.sending.tail.publish(placed.tail);
         }

@@ -2,10 +2,9 @@
 
 use std::ffi::c_void;
 
-use libc::{EINVAL, EOPNOTSUPP, c_int, cmsghdr};
+use libc::{EINVAL, c_int, cmsghdr};
 
 use super::errno::{Errno, Result};
-use super::linux::*;
 use super::user;
 
 const HEADER_BYTES: usize = size_of::<cmsghdr>();
@@ -34,18 +33,6 @@ pub fn parse(mut buffer: &[u8]) -> impl Iterator<Item = Result<Control<'_>>> {
     })
 }
 
-/// Checks the control buffer of a send. As in the kernel, other levels are ignored.
-pub fn check_outgoing(buffer: &[u8]) -> Result<()> {
-    parse(buffer).try_for_each(|control| match control? {
-        Control { level: SOL_RDS, kind, .. } => Err(Errno(match kind {
-            RDS_CMSG_RDMA_ARGS | RDS_CMSG_RDMA_DEST | RDS_CMSG_RDMA_MAP => EOPNOTSUPP,
-            RDS_CMSG_ATOMIC_FADD..=RDS_CMSG_MASKED_ATOMIC_CSWP => EOPNOTSUPP,
-            _ => EINVAL,
-        })),
-        _ => Ok(()),
-    })
-}
-
 /// The control buffer of a receive, being filled.
 pub struct Writer {
     start: *mut c_void,
@@ -62,6 +49,11 @@ impl Writer {
     pub unsafe fn new(start: *mut c_void, room_bytes: usize) -> Self {
         let room_bytes = if start.is_null() { 0 } else { room_bytes };
         Self { start, room_bytes, used_bytes: 0, truncated: false }
+    }
+
+    /// Whether a message with `data_bytes` fits whole.
+    pub fn has_room(&self, data_bytes: usize) -> bool {
+        self.room_bytes - self.used_bytes >= HEADER_BYTES + data_bytes
     }
 
     /// Adds a message, cut short if it does not fit.

@@ -177,3 +177,15 @@ unsafe extern "C-unwind" fn rds_recv_in_place(
     // SAFETY: the caller keeps the contract in `librds.h`.
     unsafe { (Extensions::in_charge().receive_in_place)(fd, flags, from, from_room, read, context) }
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn rds_alloc_region(fd: c_int, length: usize) -> *mut c_void {
+    adopt(fd);
+    (Extensions::in_charge().alloc_region)(fd, length)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rds_free_region(fd: c_int, region: *mut c_void) -> c_int {
+    adopt(fd);
+    (Extensions::in_charge().free_region)(fd, region)
+}

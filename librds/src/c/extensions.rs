@@ -13,7 +13,9 @@ use libc::{EBADF, EFAULT, ENOTSOCK, c_int, sockaddr, socklen_t};
 
 use super::call::{self, Limit, Trust};
 use super::errno::{self, Errno, Result};
-use super::{readiness, receive, send, sys};
+use super::ledger::Ledger;
+use super::{readiness, receive, send, sys, user};
+use crate::raw::Handle;
 
 /// `rds_fill_fn`.
 pub type Fill = Option<unsafe extern "C" fn(*mut c_void, *mut c_void, usize) -> c_int>;
@@ -28,6 +30,8 @@ pub struct Extensions {
     pub(super) flush: extern "C-unwind" fn(c_int, c_int) -> c_int,
     pub(super) send_in_place: SendInPlace,
     pub(super) receive_in_place: ReceiveInPlace,
+    pub(super) alloc_region: extern "C" fn(c_int, usize) -> *mut c_void,
+    pub(super) free_region: extern "C" fn(c_int, *mut c_void) -> c_int,
 }
 
 type SendInPlace = unsafe extern "C-unwind" fn(
@@ -51,7 +55,8 @@ type ReceiveInPlace = unsafe extern "C-unwind" fn(
 static OWN: Extensions = Extensions::OF_THIS_COPY;
 
 impl Extensions {
-    pub const OF_THIS_COPY: Self = Self { watch, flush, send_in_place, receive_in_place };
+    pub const OF_THIS_COPY: Self =
+        Self { watch, flush, send_in_place, receive_in_place, alloc_region, free_region };
 
     /// The preload library's if it is loaded, otherwise this copy's.
     pub(super) fn in_charge() -> &'static Self {
@@ -97,6 +102,18 @@ extern "C-unwind" fn flush(fd: c_int, timeout_ms: c_int) -> c_int {
     finish(fd, outcome) as c_int
 }
 
+extern "C" fn alloc_region(fd: c_int, length: usize) -> *mut c_void {
+    match finish(fd, call::control(fd, |socket| Ledger::of(&socket).allocate(socket, length))) {
+        -1 => null_mut(),
+        address => user::pointer(address as usize),
+    }
+}
+
+extern "C" fn free_region(fd: c_int, region: *mut c_void) -> c_int {
+    let free = |socket: Handle<'_>| Ledger::of(&socket).free(socket, region.addr()).map(|()| 0);
+    finish(fd, call::control(fd, free)) as c_int
+}
+
 unsafe extern "C-unwind" fn send_in_place(
     fd: c_int,
     length: usize,
@@ -112,6 +129,9 @@ unsafe extern "C-unwind" fn send_in_place(
     let outcome = call::blocking(fd, Trust::Table, Limit::Send(flags), |socket, mode| unsafe {
         let fill = fill.ok_or(Errno(EFAULT))?;
         let to = send::destination(flags, send::optional_name(to, to_length)?)?;
+        if Ledger::exists(&socket) {
+            Ledger::of(&socket).before_send(socket);
+        }
         socket
             .with_callbacks()
             .send_with(length, to, mode, |payload| {

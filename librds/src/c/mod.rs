@@ -17,13 +17,16 @@ mod exports;
 mod extensions;
 #[forbid(unsafe_code)]
 mod info;
+mod ledger;
 #[forbid(unsafe_code)]
 mod linux;
+mod mirror;
 pub mod naming;
 pub mod options;
 mod owner;
 pub mod readiness;
 pub mod receive;
+mod remote;
 pub mod send;
 #[forbid(unsafe_code)]
 mod settings;

@@ -8,7 +8,7 @@ use libc::{EINVAL, ENOPROTOOPT, ENOSPC, ENOTTY, SOL_SOCKET, c_int, c_uint, c_ulo
 use super::errno::{self, Errno, Result};
 use super::linux::{SIOCRDSGETTOS, SIOCRDSSETTOS, SOL_RDS};
 use super::settings::{self, Served, Value};
-use super::{call, info, naming, readiness, user};
+use super::{call, info, naming, readiness, remote, user};
 
 /// A call that was not served goes to the real descriptor.
 fn finish(outcome: Option<Result<Served<usize>>>, next: impl FnOnce() -> c_int) -> c_int {
@@ -30,7 +30,11 @@ pub unsafe fn setsockopt(
         let value = Value { length, bytes: unsafe { user::bytes(value, length) } };
         let served = match level {
             SOL_SOCKET => settings::set_generic(socket, name, value)?,
-            SOL_RDS => Some(settings::set_rds(socket, name, value)?),
+            // SAFETY: the caller's promise.
+            SOL_RDS => match unsafe { remote::set_option(socket, name, value) } {
+                Some(outcome) => Some(outcome?),
+                None => Some(settings::set_rds(socket, name, value)?),
+            },
             _ => return Err(Errno(ENOPROTOOPT)),
         };
         Ok(served.map(|()| 0))

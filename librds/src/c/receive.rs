@@ -15,9 +15,10 @@ use super::address::Name;
 use super::call::{self, Limit, Trust};
 use super::control::{self, Control, Writer};
 use super::errno::{self, Errno, Result};
-use super::linux::{MSG_CMSG_COMPAT, RDS_CMSG_CONG_UPDATE, SOL_RDS};
+use super::ledger::Ledger;
+use super::linux::{MSG_CMSG_COMPAT, RDS_CMSG_CONG_UPDATE, RDS_CMSG_RDMA_DEST, SOL_RDS};
 use super::user::{self, Buffers};
-use super::{descriptors, settings, table};
+use super::{descriptors, remote, settings, table};
 use crate::raw::{Address, Arrival, Handle, Mode, ReceiveFlags};
 
 /// A message, or a notice, which has no length and no sender.
@@ -46,33 +47,51 @@ impl Taken {
     }
 }
 
-/// Takes the next notice or message, whose payload goes to `read`.
+/// Takes the next completions, notice or message, whose payload goes to `read`.
 #[inline(always)]
 pub(super) fn take(
     socket: Handle<'_>,
     mode: Mode,
     flags: c_int,
-    controls: Option<&mut Writer>,
-    read: impl FnOnce(View<'_>) -> Result<()>,
+    mut controls: Option<&mut Writer>,
+    mut read: impl FnMut(View<'_>) -> Result<()>,
 ) -> Result<Taken> {
     // RDS has no urgent data and no error queue. The kernel says so in these two ways.
     if flags & (MSG_OOB | MSG_ERRQUEUE) != 0 {
         return if flags & MSG_OOB != 0 { Ok(Taken::default()) } else { Err(Errno(EAGAIN)) };
     }
     let flags = ReceiveFlags { mode, peek: flags & MSG_PEEK != 0, notices: true };
-    let arrival = socket.receive_with(flags, read)?;
+    let arrival = loop {
+        let arrival = socket.receive_with(flags, &mut read)?;
+        // Another thread may take the completions first.
+        if !matches!(arrival, Arrival::Completion)
+            || remote::put_completions(socket, controls.as_deref_mut())?
+        {
+            break arrival;
+        }
+    };
+    if Ledger::exists(&socket) {
+        let used_serial =
+            if let Arrival::Message(it) = arrival { it.attached.used_serial } else { 0 };
+        Ledger::of(&socket).after_receive(socket, used_serial);
+    }
     if let Some(controls) = controls {
         describe(socket, &arrival, controls)?;
     }
     Ok(match arrival {
         Arrival::Message(message) => Taken { length: message.length, sender: Some(message.source) },
-        Arrival::Notice(_) => Taken::default(),
+        Arrival::Notice(_) | Arrival::Completion => Taken::default(),
     })
 }
 
 /// Writes the control messages that go with an arrival.
 #[inline]
 fn describe(socket: Handle<'_>, arrival: &Arrival, controls: &mut Writer) -> Result<()> {
+    if let Arrival::Message(message) = arrival
+        && let Some(cookie) = message.attached.offer
+    {
+        controls.put(SOL_RDS, RDS_CMSG_RDMA_DEST, &cookie.to_bits().to_ne_bytes())?;
+    }
     match arrival {
         Arrival::Notice(classes) => {
             controls.put(SOL_RDS, RDS_CMSG_CONG_UPDATE, &classes.to_ne_bytes())
@@ -81,7 +100,7 @@ fn describe(socket: Handle<'_>, arrival: &Arrival, controls: &mut Writer) -> Res
             let time = settings::timeval(Duration::from_micros(message.arrived_micros));
             controls.put(SOL_SOCKET, settings::timestamp_kind(&socket), &time)
         }
-        Arrival::Message(_) => Ok(()),
+        Arrival::Message(_) | Arrival::Completion => Ok(()),
     }
 }
 

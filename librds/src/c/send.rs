@@ -9,11 +9,13 @@ use libc::{
 };
 use rds_proto::memory::Span;
 
+use super::address;
 use super::call::{self, Limit, Trust};
 use super::errno::{self, Errno, Result};
+use super::ledger::Ledger;
 use super::linux::MSG_CMSG_COMPAT;
+use super::remote::Wishes;
 use super::user::{self, Buffers};
-use super::{address, control};
 use crate::MAX_MESSAGE_BYTES;
 use crate::raw::{Address, Handle, Mode};
 
@@ -41,8 +43,9 @@ pub(super) unsafe fn optional_name<'a>(
     if name.is_null() { Ok(&[]) } else { unsafe { user::name(name, length) } }
 }
 
+/// The pointers in `controls` must be valid too.
 #[inline(always)]
-fn transmit(
+unsafe fn transmit(
     socket: Handle<'_>,
     mode: Mode,
     to: Option<Address>,
@@ -50,15 +53,41 @@ fn transmit(
     controls: &[u8],
 ) -> Result<usize> {
     let length = buffers.total_bytes;
-    let controls = if controls.is_empty() { Ok(()) } else { control::check_outgoing(controls) };
+    if !controls.is_empty() || Ledger::exists(&socket) {
+        // SAFETY: the caller's promise.
+        let sent = unsafe { transmit_with_remote_memory(socket, mode, to, buffers, controls) };
+        if let Some(sent) = sent.transpose() {
+            return sent.map_err(|fault| first_fault(socket, to, length, fault));
+        }
+    }
     let gather = |payload: Span<'_>| {
         buffers.gather(payload);
         Ok(())
     };
-    controls
-        .and_then(|()| buffers.check(length))
+    buffers
+        .check(length)
         .and_then(|()| socket.send_with(length, to, mode, gather))
         .map_err(|fault| first_fault(socket, to, length, fault))
+}
+
+/// Sends a message that has an offer or a transfer. For any other it only prepares.
+#[cold]
+unsafe fn transmit_with_remote_memory(
+    socket: Handle<'_>,
+    mode: Mode,
+    to: Option<Address>,
+    buffers: Buffers<'_>,
+    controls: &[u8],
+) -> Result<Option<usize>> {
+    let Some(wishes) = Wishes::of(controls)? else {
+        if Ledger::exists(&socket) {
+            Ledger::of(&socket).before_send(socket);
+        }
+        return Ok(None);
+    };
+    buffers.check(buffers.total_bytes)?;
+    // SAFETY: the caller's promise.
+    unsafe { wishes.send(socket, mode, to, buffers) }.map(Some)
 }
 
 /// What the kernel would have found wrong before `fault`. A send that succeeds needs none of it.
@@ -178,9 +207,11 @@ pub unsafe fn writev(
         Limit::Send(user::message_flags(flags)),
         move |socket, mode| {
             // SAFETY: the caller's promise.
-            match unsafe { user::vector(parts, count) }? {
-                buffers if buffers.total_bytes == 0 => Ok(0),
-                buffers => transmit(socket, mode, None, buffers, &[]),
+            unsafe {
+                match user::vector(parts, count)? {
+                    buffers if buffers.total_bytes == 0 => Ok(0),
+                    buffers => transmit(socket, mode, None, buffers, &[]),
+                }
             }
         },
     )

@@ -89,7 +89,6 @@ pub fn set_rds(socket: Handle<'_>, name: c_int, value: Value<'_>) -> Result<()> 
         RDS_RECVERR => Switch::ReceiveErrors.turn(&socket, value.int()? != 0),
         RDS_CONG_MONITOR => socket.set_congestion_monitor(value.int()? != 0),
         SO_RDS_TRANSPORT => choose_transport(&socket, value)?,
-        RDS_GET_MR | RDS_GET_MR_FOR_DEST | RDS_FREE_MR => return Err(Errno(EOPNOTSUPP)),
         _ => return Err(Errno(ENOPROTOOPT)),
     }
     Ok(())
@@ -98,7 +97,7 @@ pub fn set_rds(socket: Handle<'_>, name: c_int, value: Value<'_>) -> Result<()> 
 /// Reads an option of `SOL_RDS` that is not a table.
 pub fn get_rds(socket: &Endpoint, name: c_int) -> Result<c_int> {
     match name {
-        RDS_RECVERR => Ok(Switch::ReceiveErrors.is_on(socket).into()),
+        RDS_RECVERR => Ok(receives_errors(socket).into()),
         SO_RDS_TRANSPORT => Ok(match transport(socket) {
             None => RDS_TRANS_NONE,
             Some(Transport::Rdma) => RDS_TRANS_IB,
@@ -107,6 +106,11 @@ pub fn get_rds(socket: &Endpoint, name: c_int) -> Result<c_int> {
         }),
         _ => Err(Errno(ENOPROTOOPT)),
     }
+}
+
+/// `RDS_RECVERR`.
+pub fn receives_errors(socket: &Endpoint) -> bool {
+    Switch::ReceiveErrors.is_on(socket)
 }
 
 fn transport(socket: &Endpoint) -> Option<Transport> {

@@ -75,6 +75,31 @@ pub unsafe fn write_bytes(pointer: *mut c_void, source: &[u8]) -> Result<()> {
     Ok(())
 }
 
+/// A pointer that the application has passed as a number.
+pub fn pointer(address: usize) -> *mut c_void {
+    std::ptr::with_exposed_provenance_mut(address)
+}
+
+/// Fills `target` from `address`, or gives `EFAULT` if that is not mapped. Only where a sandbox
+/// forbids the system call does it rely on the promise of the other functions here.
+pub unsafe fn read_checked(address: usize, target: &mut [u8]) -> Result<()> {
+    let local = iovec { iov_base: target.as_mut_ptr().cast(), iov_len: target.len() };
+    let remote = iovec { iov_base: pointer(address), iov_len: target.len() };
+    let outcome = Errno::preserved(|| {
+        // SAFETY: `local` is the exclusive `target`, and the kernel checks `remote`.
+        let copied = unsafe { libc::process_vm_readv(libc::gettid(), &local, 1, &remote, 1, 0) };
+        usize::try_from(copied).map_err(|_| std::io::Error::last_os_error().raw_os_error())
+    });
+    match outcome {
+        Ok(copied) if copied == target.len() => Ok(()),
+        Ok(_) | Err(Some(EFAULT)) => Err(Errno(EFAULT)),
+        Err(_) => {
+            // SAFETY: the caller's promise.
+            unsafe { bytes(remote.iov_base, target.len()) }.map(|it| target.copy_from_slice(it))
+        }
+    }
+}
+
 /// The address argument of `bind`, `connect` or `sendto`.
 #[inline]
 pub unsafe fn name<'a>(pointer: *const sockaddr, count: socklen_t) -> Result<&'a [u8]> {

@@ -188,6 +188,8 @@ fn map([mapping, board]: [Descriptor; 2]) -> Result<Endpoint> {
     let endpoint = Endpoint {
         memory: SharedMemory::map(mapping.borrow(), true)?,
         board: map_board(board.borrow(), board_facts)?,
+        arena: Default::default(),
+        companion: Default::default(),
     };
     let magic =
         (endpoint.header().identity.magic.load(Acquire), endpoint.board().magic.load(Relaxed));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rds_proto::client::{Refusal, Request};
+use rds_proto::client::{Refusal, Reply, Request};
 
 use super::wait::Waiter;
 use super::{Address, Handle};
@@ -29,19 +29,25 @@ impl<'a> Handle<'a> {
         self.request(Request::Cancel { host, port })
     }
 
-    /// Asks, and waits for the reply or a hang-up.
+    /// Like [`Handle::ask`], for a reply with no values.
     pub(super) fn request(self, request: Request) -> Result<()> {
-        let mut waiter = Waiter::uninterruptible(self, &self.endpoint.header().signals.control);
-        self.request_within(request, &mut waiter, Patience { limit: None, queues: true }).map(drop)
+        self.ask(request).map(drop)
     }
 
-    /// Asks, and says whether the reply came in time.
+    /// Asks, and waits for the reply or a hang-up.
+    pub(super) fn ask(self, request: Request) -> Result<Reply> {
+        let mut waiter = Waiter::uninterruptible(self, &self.endpoint.header().signals.control);
+        let patience = Patience { limit: None, queues: true };
+        self.request_within(request, &mut waiter, patience)?.ok_or(Error::DAEMON_TIMED_OUT)
+    }
+
+    /// Asks, and gives the reply if it came in time.
     pub(super) fn request_within(
         self,
         request: Request,
         waiter: &mut Waiter<'a>,
         Patience { limit, queues }: Patience,
-    ) -> Result<bool> {
+    ) -> Result<Option<Reply>> {
         self.check_known_hang_up()?;
         let header = self.header();
         let lock = Lock(&header.control_lock);
@@ -50,7 +56,7 @@ impl<'a> Handle<'a> {
             None => Some(lock.take(|| false)?),
         };
         if locked.is_none() || !(queues || header.mailbox.is_idle()) {
-            return Ok(false);
+            return Ok(None);
         }
         let mut becomes_idle = || -> Result<bool> {
             // An earlier asker may have died before it rang.
@@ -65,12 +71,12 @@ impl<'a> Handle<'a> {
             Ok(true)
         };
         if !becomes_idle()? {
-            return Ok(false);
+            return Ok(None);
         }
         header.mailbox.post(request);
         if !becomes_idle()? {
-            return Ok(false);
+            return Ok(None);
         }
-        header.mailbox.reply().map(|()| true).map_err(Error::refused)
+        header.mailbox.reply().map(Some).map_err(Error::refused)
     }
 }

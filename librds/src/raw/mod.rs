@@ -4,7 +4,7 @@
 //! A socket is a descriptor and an [`Endpoint`], its mapping. Duplicates of a descriptor share one
 //! endpoint, so each call brings its own descriptor in a [`Handle`]. All state is in the mapping,
 //! where forked processes share it. Sending and receiving allocate nothing and take no lock that is
-//! private to a process.
+//! private to a process, unless remote memory is in use.
 
 mod attach;
 mod closing;
@@ -12,15 +12,17 @@ mod control;
 mod options;
 mod readiness;
 mod receive;
+mod remote;
 mod routes;
 mod send;
 mod wait;
 
+use std::any::Any;
 use std::ops::Deref;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub(crate) use attach::open;
@@ -30,9 +32,11 @@ pub use rds_proto::Host;
 pub use rds_proto::client::Binding;
 use rds_proto::client::{Board, Header, MAPPING_BYTES, Mapping};
 pub use receive::{Arrival, Envelope, Loan, ReceiveFlags};
+pub use remote::{Offered, Submission};
 pub use send::Reservation;
 
-use crate::sys::{Lock, Locked, SharedMemory};
+pub use crate::sys::Plot;
+use crate::sys::{Arena, Lock, Locked, SharedMemory};
 use crate::{Error, Result};
 
 /// A host and a port.
@@ -97,6 +101,8 @@ enum Side {
 pub struct Endpoint {
     memory: SharedMemory<MAPPING_BYTES>,
     board: Arc<BoardMemory>,
+    arena: OnceLock<Arc<Arena>>,
+    companion: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 type BoardMemory = SharedMemory<{ size_of::<Board>() }>;

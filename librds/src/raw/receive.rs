@@ -1,4 +1,4 @@
-//! Receiving: messages, congestion notices, and the wait for them.
+//! Receiving: messages, congestion notices, completions, and the wait for them.
 
 use std::io::IoSliceMut;
 use std::net::SocketAddr;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, SystemTime};
 
-use rds_proto::client::{Entry, Kind, Readiness};
+use rds_proto::client::{Completion, Entry, Incoming, Kind, Readiness};
 use rds_proto::memory::View;
 
 use super::readiness::Queued;
@@ -22,7 +22,7 @@ pub struct ReceiveFlags {
     pub mode: Mode,
     /// Leave the message queued.
     pub peek: bool,
-    /// Give a congestion notice, if the monitor is on and has one, before any message.
+    /// Before any message, tell of completions, and give a congestion notice if the monitor is on.
     pub notices: bool,
 }
 
@@ -35,6 +35,8 @@ pub struct Envelope {
     pub source: Address,
     /// The time of arrival in Unix microseconds, or 0 if timestamps were off then.
     pub arrived_micros: u64,
+    /// What came with it.
+    pub attached: Incoming,
 }
 
 impl Envelope {
@@ -59,6 +61,8 @@ pub enum Arrival {
     Message(Envelope),
     /// The classes of ports (the port modulo 64) that are no longer congested.
     Notice(u64),
+    /// A completion waits for [`Handle::take_completion`].
+    Completion,
 }
 
 /// The receive ring, locked.
@@ -100,9 +104,22 @@ impl<'a> Reader<'a> {
     /// The next message, past any nudges.
     #[inline(always)]
     fn next_message(&mut self) -> Result<Option<Entry<'a>>> {
+        self.next_message_unless(false)
+    }
+
+    /// The same, but if it `heeds_completions` it stops at a nudge while one waits, which keeps
+    /// `POLLIN` up for it.
+    #[inline(always)]
+    fn next_message_unless(&mut self, heeds_completions: bool) -> Result<Option<Entry<'a>>> {
         loop {
             match self.next_record()? {
-                Some(entry) if entry.record.kind != Kind::Message => self.pass_nudge(entry.next),
+                Some(entry) if entry.record.kind != Kind::Message => {
+                    fence(SeqCst);
+                    if heeds_completions && self.handle.header().tickets.has_completion() {
+                        return Ok(None);
+                    }
+                    self.pass_nudge(entry.next);
+                }
                 found => return Ok(found),
             }
         }
@@ -191,13 +208,18 @@ impl Drop for Loan<'_> {
 
 impl Endpoint {
     #[inline(always)]
-    fn envelope(&self, Entry { record, .. }: &Entry<'_>) -> Envelope {
+    fn envelope(&self, Entry { record, attachment, .. }: &Entry<'_>) -> Envelope {
         let mut host = record.host;
         if host.is_link_local() {
             host = Host::new(host.ip(), self.binding().map_or(0, |binding| binding.host.scope()));
         }
         let (length, arrived_micros) = (record.length as usize, record.arrived_micros);
-        Envelope { length, source: (host, record.port), arrived_micros }
+        Envelope {
+            length,
+            source: (host, record.port),
+            arrived_micros,
+            attached: Incoming::load(attachment),
+        }
     }
 }
 
@@ -228,7 +250,11 @@ impl<'a> Handle<'a> {
             {
                 let mut reader = Reader::new(self, self.lock_during(&mut waiter, Side::Receive)?);
                 // Nudges go first. The daemon sets a notice before its nudge, so none is missed.
-                let message = reader.next_message()?;
+                let message = reader.next_message_unless(flags.notices)?;
+                if flags.notices && self.header().tickets.has_completion() {
+                    reader.finish();
+                    return Ok(Arrival::Completion);
+                }
                 let interest = &self.header().interest;
                 if flags.notices && self.congestion_monitor() && interest.notice() != 0 {
                     let classes = interest.take_notice();
@@ -241,8 +267,9 @@ impl<'a> Handle<'a> {
                     if !flags.peek {
                         reader.pass(&entry);
                     }
+                    let envelope = self.envelope(&entry);
                     reader.finish();
-                    return Ok(Arrival::Message(self.envelope(&entry)));
+                    return Ok(Arrival::Message(envelope));
                 }
                 reader.finish();
             }
@@ -289,7 +316,39 @@ impl<'a> Handle<'a> {
         Ok(Loan { lent, envelope: self.envelope(&entry), reader })
     }
 
-    /// Drops the nudges at the head of the ring.
+    /// Takes the oldest completion, if there is one.
+    pub fn take_completion(self) -> Result<Option<Completion>> {
+        self.take_completion_during(&mut None)
+    }
+
+    fn take_completion_during(self, waiter: &mut Option<Waiter<'a>>) -> Result<Option<Completion>> {
+        let mut reader = Reader::new(self, self.lock_during(waiter, Side::Receive)?);
+        let tickets = &self.endpoint.header().tickets;
+        let completion = tickets.has_completion().then(|| tickets.take_completion()).flatten();
+        // The completion is already the caller's, so a failure here is left for the next call.
+        let _ = reader.next_message_unless(true);
+        reader.finish();
+        Ok(completion)
+    }
+
+    /// Waits as [`Handle::receive`] does, but only for a completion.
+    pub fn receive_completion(self, mode: Mode) -> Result<Completion> {
+        let (readable, mut waiter) = (&self.endpoint.header().signals.readable, None);
+        loop {
+            if let Some(completion) = self.take_completion_during(&mut waiter)? {
+                return Ok(completion);
+            }
+            let waiter = waiter.get_or_insert_with(|| Waiter::new(self, readable, mode));
+            if !waiter.may_block()? {
+                return self.check_connection().and(Err(Error::NO_COMPLETION));
+            }
+            if !waiter.pause(self.read_timeout())? {
+                return Err(Error::READ_TIMED_OUT);
+            }
+        }
+    }
+
+    /// Drops the nudges at the head of the ring, unless a completion waits.
     pub(super) fn forget_nudges(self) {
         // A first look without the lock, which can at worst see a record that is being replaced.
         let mapping = self.endpoint.mapping();
@@ -301,7 +360,7 @@ impl<'a> Handle<'a> {
             && let Some(locked) = self.lock_receiving_within(Duration::ZERO)
         {
             let mut reader = Reader::new(self, locked);
-            if reader.next_message().is_ok() {
+            if reader.next_message_unless(true).is_ok() {
                 reader.finish();
             }
         }

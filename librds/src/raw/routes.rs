@@ -70,7 +70,7 @@ impl Handle<'_> {
         let blocks = waiter.may_block()?;
         let limit = if blocks { self.write_timeout() } else { Some(NONBLOCKING_PATIENCE) };
         let patience = Patience { limit, queues: blocks };
-        if self.request_within(Request::Route { host, tos }, &mut waiter, patience)? {
+        if self.request_within(Request::Route { host, tos }, &mut waiter, patience)?.is_some() {
             self.remember_route(host, tos);
         } else if blocks {
             return Err(Error::DAEMON_TIMED_OUT);

@@ -4,12 +4,15 @@ use std::io::IoSlice;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use rds_proto::MAX_MESSAGE_BYTES;
-use rds_proto::client::{Placed, Record, Refusal, Tail, Verdict, port_class};
+use rds_proto::client::{
+    Cookie, MAX_TRANSFER_BYTES, Outgoing, Placed, Record, Refusal, Tail, Ticket, Verdict,
+    port_class,
+};
 use rds_proto::memory::Span;
 
 use super::routes::fingerprint;
 use super::wait::{MOMENT, Waiter};
-use super::{Address, Endpoint, Handle, Host, Mode, Side, Word, flag};
+use super::{Address, Endpoint, Handle, Host, Mode, Side, Submission, Word, flag};
 use crate::sys::{Lent, Locked};
 use crate::{Error, Result};
 
@@ -23,6 +26,8 @@ enum Obstacle {
     FullBuffer,
     /// The daemon's next turn clears this.
     FullRing,
+    /// The end of a transfer clears this.
+    NoTicket,
 }
 
 /// The send ring, locked. Nothing placed through it counts until [`Writer::commit`].
@@ -209,6 +214,52 @@ impl<'a> Handle<'a> {
         Ok(length)
     }
 
+    /// Like [`Handle::send_with`], with an offer, a transfer or both. `fill` is also given the
+    /// transfer's ticket.
+    pub fn send_attached(
+        self,
+        length: usize,
+        to: Option<Address>,
+        mode: Mode,
+        (offer, submission): (Option<Cookie>, Option<Submission>),
+        fill: impl FnOnce(Span<'_>, Option<Ticket>),
+    ) -> Result<usize> {
+        if submission.is_some_and(|it| it.transfer.part.length as usize > MAX_TRANSFER_BYTES) {
+            return Err(Error::OVER_TRANSFER_LIMIT);
+        }
+        let attachment_words = Outgoing::words(offer.is_some(), submission.is_some());
+        let record = Record { attachment_words, ..self.prepare(length, to, mode)? };
+        self.check_reach(record.host, mode)?;
+        let (tickets, mut waiter) = (&self.endpoint.header().tickets, None);
+        let (mut writer, placed, ticket) = loop {
+            let writer = Writer::new(self.endpoint, self.lock_during(&mut waiter, Side::Send)?);
+            let ticket = submission.and_then(|_| tickets.vacancy());
+            let obstacle = match writer.place(&record) {
+                Ok(placed) if ticket.is_some() == submission.is_some() => {
+                    break (writer, placed, ticket);
+                }
+                Ok(_) if tickets.expects_vacancy() => Obstacle::NoTicket,
+                Ok(_) => return Err(Error::no_ticket()),
+                Err(obstacle) => obstacle,
+            };
+            drop(writer);
+            self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
+        };
+        // First, so that whoever `fill` tells of the ticket finds it under way.
+        let transfer =
+            submission.zip(ticket).map(|(Submission { transfer, token, notify }, ticket)| {
+                tickets.submit(ticket, token, notify);
+                (transfer, ticket)
+            });
+        fill(placed.payload, ticket);
+        Outgoing { offer, transfer }.store(placed.attachment);
+        writer.add(&placed);
+        writer.commit();
+        drop(writer);
+        self.announce_send()?;
+        Ok(length)
+    }
+
     /// Sends the first message as [`Handle::send`] does, and as many of the rest as can go at once.
     /// Returns how many went.
     #[inline]
@@ -371,6 +422,8 @@ impl<'a> Handle<'a> {
         } else if congested {
             header.options.enobufs.fetch_add(1, Relaxed);
             return Err(Error::CONGESTED);
+        } else if obstacle == Obstacle::NoTicket {
+            return Err(Error::TRANSFERS_UNDER_WAY);
         } else if obstacle == Obstacle::FullBuffer || !waiter.pause(Some(MOMENT))? {
             header.options.ewouldblock.fetch_add(1, Relaxed);
             self.plug_for_certain()?;

@@ -6,8 +6,8 @@ use std::ops::{Deref, DerefMut};
 use std::time::SystemTime;
 
 use super::Socket;
-use crate::Result;
 use crate::raw::{Loan, Reservation};
+use crate::{Cookie, Result};
 
 impl Socket {
     /// Waits as [`send_to`](Self::send_to) does, and gives room for a message of `length` bytes to
@@ -118,6 +118,11 @@ impl ReadGuard<'_> {
     /// When the message reached this host, if [`Socket::set_timestamps`] was on then.
     pub fn arrived(&self) -> Option<SystemTime> {
         self.0.envelope().arrived()
+    }
+
+    /// The offer that came with it.
+    pub fn offer(&self) -> Option<Cookie> {
+        self.0.envelope().attached.offer
     }
 }
 

@@ -1,7 +1,9 @@
 //! The public socket: opening it, its addresses and its options.
 
 mod in_place;
-mod transfer;
+mod messages;
+mod region;
+mod remote;
 
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -11,9 +13,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use in_place::{ReadGuard, WriteGuard};
+pub use messages::{Event, PortSet, Received};
 use rds_proto::client::Refusal;
-pub use transfer::{Event, PortSet, Received};
+pub use region::{Offer, Region};
+pub use remote::Transfer;
 
+use self::region::Home;
 use crate::raw::{self, Address, Binding, Endpoint, Handle};
 use crate::{Error, MAX_MESSAGE_BYTES, Result, Transport};
 
@@ -44,8 +49,9 @@ use crate::{Error, MAX_MESSAGE_BYTES, Result, Transport};
 /// # }
 /// ```
 pub struct Socket {
-    fd: OwnedFd,
+    fd: Arc<OwnedFd>,
     endpoint: Arc<Endpoint>,
+    home: Arc<Home>,
     binding: Binding,
 }
 
@@ -90,7 +96,7 @@ impl SocketOptions {
             match endpoint.on(fd.as_fd()).bind(split(candidate)) {
                 Ok(()) => {
                     let binding = endpoint.binding().ok_or(Error::refused(Refusal::NotBound))?;
-                    return Ok(Socket { fd, endpoint: Arc::new(endpoint), binding });
+                    return Ok(Socket::new(fd, Arc::new(endpoint), Arc::default(), binding));
                 }
                 Err(error) => {
                     failure =
@@ -134,6 +140,12 @@ impl Socket {
         Self::options().bind(address)
     }
 
+    fn new(fd: OwnedFd, endpoint: Arc<Endpoint>, home: Arc<Home>, binding: Binding) -> Self {
+        let fd = Arc::new(fd);
+        home.add_descriptor(&fd);
+        Self { fd, endpoint, home, binding }
+    }
+
     /// Options for opening a socket, such as which daemon to use.
     pub fn options() -> SocketOptions {
         SocketOptions::default()
@@ -158,7 +170,7 @@ impl Socket {
         let fd = self.fd.try_clone().map_err(|error| {
             Error::system_call("dup", error.raw_os_error().unwrap_or(libc::EMFILE))
         })?;
-        Ok(Self { fd, endpoint: Arc::clone(&self.endpoint), binding: self.binding })
+        Ok(Self::new(fd, Arc::clone(&self.endpoint), Arc::clone(&self.home), self.binding))
     }
 
     /// The address and port that the socket is bound to.
@@ -267,7 +279,7 @@ impl Socket {
 
 /// The descriptor is for `poll`, `select` and `epoll` only; do not read or write it.
 ///
-/// It is readable while a message waits and when a congestion that refused a send has ended, and
+/// It is readable while a message or a completion waits and when a congestion that refused a send has ended, and
 /// writable while the send buffer has room. With edge-triggered polling, receive until `WouldBlock`.
 /// Keeping this true costs two system calls whenever the queue runs empty, so the socket starts
 /// doing it when the descriptor is first asked for.

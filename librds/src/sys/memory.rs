@@ -15,6 +15,11 @@ const NOT_LENT: u32 = 0;
 /// Greater in the child of a fork than in its parent. Unlike a process id it costs no system call.
 static GENERATION: AtomicU32 = AtomicU32::new(NOT_LENT + 1);
 
+/// Tells a process from those that it was forked from.
+pub(crate) fn fork_generation() -> u32 {
+    GENERATION.load(Relaxed)
+}
+
 fn count_forks() {
     static COUNTING: AtomicBool = AtomicBool::new(false);
     extern "C" fn in_child() {

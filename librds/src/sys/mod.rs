@@ -4,14 +4,17 @@
 //! wrappers for them.
 #![allow(unsafe_code)]
 
+mod arena;
 mod descriptor;
 mod lock;
 mod memory;
 mod sleep;
 
+pub(crate) use arena::Arena;
+pub use arena::Plot;
 pub(crate) use descriptor::*;
 pub(crate) use lock::{Lock, Locked};
-pub(crate) use memory::{Lent, SharedMemory};
+pub(crate) use memory::{Lent, SharedMemory, fork_generation};
 pub(crate) use sleep::*;
 
 use crate::{Error, Result};

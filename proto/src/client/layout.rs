@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::{
-    Binding, Doorbell, Interest, Mailbox, RING_BYTES, ReceiveTail, Refusal, Ring, SendTail, Tally,
-    TrimGate, WakeWord,
+    Binding, Doorbell, Granules, Interest, Mailbox, RING_BYTES, ReceiveTail, Refusal, Ring,
+    SendTail, Tally, Tickets, TrimGate, WakeWord,
 };
 use crate::Host;
 
@@ -18,7 +18,7 @@ pub const MAPPING_MAGIC: u64 = u64::from_le_bytes(*b"rdsdmap\x01");
 pub const SEND_RING_OFFSET: usize = 64 << 10;
 /// Where the receive ring starts.
 pub const RECEIVE_RING_OFFSET: usize = SEND_RING_OFFSET + RING_BYTES;
-/// The size of the memfd.
+/// The size of the mapping. The arena follows it in the memfd.
 pub const MAPPING_BYTES: usize = RECEIVE_RING_OFFSET + RING_BYTES;
 
 /// Linux's default buffer size. `getsockopt` reports twice this, 212,992.
@@ -208,8 +208,10 @@ pub struct Header {
     pub interest: Interest,
     /// The library's own state that a fork must share, such as time-outs.
     pub library: [AtomicU64; 64],
+    pub tickets: Tickets,
     /// The library's memory of hosts that [`Request::Route`](super::Request::Route) has cleared.
     pub routes: [AtomicU32; 4096],
+    pub granules: Granules,
 }
 
 const _: () = assert!(size_of::<Header>() <= SEND_RING_OFFSET);

@@ -4,7 +4,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::Refusal;
+use super::{Access, Extent, Refusal, Terms};
 use crate::{Host, Transport};
 
 const REQUEST_WORDS: usize = 14;
@@ -23,32 +23,64 @@ pub enum Request {
     Cancel { host: Host, port: u16 },
     /// Does nothing but have the daemon look at the socket's options.
     Sync,
+    /// Counts a new region against the user's limit, and registers it.
+    Allocate { region: Extent },
+    /// Gives back the pages of a region that nothing uses.
+    Release { region: Extent },
+    /// Lets peers reach part of a region. The reply is the cookie and the offer's serial number.
+    Offer(Terms),
+    /// Ends the offer with this serial number, unless it has ended.
+    Revoke { serial: u64 },
+    /// Makes sure that `host` takes offers and transfers. The reply is 0 while that is not known.
+    Reach { host: Host, tos: u8 },
 }
+
+/// The values that a reply carries.
+pub type Reply = [u64; 2];
 
 impl Request {
     fn encode(self) -> [u64; REQUEST_WORDS] {
-        let (code, host, port, extra) = match self {
+        let (code, subject, port, extra) = match self {
             Self::Bind { host, port, transport } => {
-                (1, host, port, transport.map_or(0, |t| t as u8))
+                (1, host.to_words(), port, transport.map_or(0, |t| t as u8))
             }
-            Self::Route { host, tos } => (2, host, 0, tos),
-            Self::Cancel { host, port } => (3, host, port, 0),
-            Self::Sync => (4, Host::default(), 0, 0),
+            Self::Route { host, tos } => (2, host.to_words(), 0, tos),
+            Self::Cancel { host, port } => (3, host.to_words(), port, 0),
+            Self::Sync => (4, [0; 3], 0, 0),
+            Self::Allocate { region } => (5, [region.to_word(), 0, 0], 0, 0),
+            Self::Release { region } => (6, [region.to_word(), 0, 0], 0, 0),
+            Self::Offer(Terms { region, part, access, once }) => {
+                (7, [region.to_word(), part.to_word(), once.into()], 0, access as u8)
+            }
+            Self::Revoke { serial } => (8, [serial, 0, 0], 0, 0),
+            Self::Reach { host, tos } => (9, host.to_words(), 0, tos),
         };
         let mut words = [0; REQUEST_WORDS];
         words[0] = code | u64::from(port) << 16 | u64::from(extra) << 32;
-        words[1..4].copy_from_slice(&host.to_words());
+        words[1..4].copy_from_slice(&subject);
         words
     }
 
     fn decode(words: [u64; REQUEST_WORDS]) -> Result<Self, Refusal> {
         let (port, extra) = ((words[0] >> 16) as u16, (words[0] >> 32) as u8);
         let host = Host::from_words([words[1], words[2], words[3]]);
+        let region = Some(Extent::from_word(words[1])).filter(|region| region.is_region());
+        let region = region.ok_or(Refusal::Malformed);
         Ok(match words[0] as u16 {
             1 => Self::Bind { host, port, transport: Transport::from_code(extra) },
             2 => Self::Route { host, tos: extra },
             3 => Self::Cancel { host, port },
             4 => Self::Sync,
+            5 => Self::Allocate { region: region? },
+            6 => Self::Release { region: region? },
+            7 => {
+                let (region, part) = (region?, Extent::from_word(words[2]));
+                let access = Access::from_code(extra).filter(|_| part.fits(region.length as usize));
+                let access = access.ok_or(Refusal::Malformed)?;
+                Self::Offer(Terms { region, part, access, once: words[3] != 0 })
+            }
+            8 => Self::Revoke { serial: words[1] },
+            9 => Self::Reach { host, tos: extra },
             _ => return Err(Refusal::Version),
         })
     }
@@ -62,7 +94,7 @@ pub struct Mailbox {
     answered: AtomicU64,
     request: [AtomicU64; REQUEST_WORDS],
     refusal: AtomicU64,
-    /// For replies that carry values.
+    /// The [`Reply`], and spare room.
     values: [AtomicU64; 7],
 }
 
@@ -80,8 +112,9 @@ impl Mailbox {
     }
 
     /// Client, once idle again: the reply.
-    pub fn reply(&self) -> Result<(), Refusal> {
-        Refusal::decode(self.refusal.load(Relaxed) as u16)
+    pub fn reply(&self) -> Result<Reply, Refusal> {
+        Refusal::decode(self.refusal.load(Relaxed) as u16)?;
+        Ok(std::array::from_fn(|index| self.values[index].load(Relaxed)))
     }
 
     /// Daemon: the number of the latest request.
@@ -96,8 +129,10 @@ impl Mailbox {
     }
 
     /// Daemon: answers request `number`.
-    pub fn answer(&self, number: u64, result: Result<(), Refusal>) {
-        self.refusal.store(Refusal::encode(result).into(), Relaxed);
+    pub fn answer(&self, number: u64, result: Result<Reply, Refusal>) {
+        let values = self.values.iter().zip(result.unwrap_or_default());
+        values.for_each(|(word, value)| word.store(value, Relaxed));
+        self.refusal.store(Refusal::encode(result.map(drop)).into(), Relaxed);
         self.answered.store(number, Release);
     }
 }

@@ -10,20 +10,24 @@ mod layout;
 mod mailbox;
 mod opening;
 mod refusal;
+mod remote;
 mod ring;
 mod signal;
+mod tickets;
 
 pub use board::{BOARD_HOSTS, BOARD_MAGIC, Board, PORT_CLASSES, Verdict, port_class};
 pub use layout::*;
-pub use mailbox::{Binding, Mailbox, Request};
+pub use mailbox::{Binding, Mailbox, Reply, Request};
 pub use opening::{Answer, Opening, PROTOCOL_VERSION, Role};
 pub use refusal::Refusal;
+pub use remote::*;
 pub use ring::{
     Entry, Kind, MAX_ATTACHMENT_WORDS, Placed, RING_BYTES, Record, Ring, RingError, Tail,
 };
 pub use signal::{
     Doorbell, Interest, Readiness, ReceiveTail, SendTail, Tally, Token, TrimGate, WakeWord,
 };
+pub use tickets::{Completion, Notify, Progress, Status, TICKETS, Ticket, Tickets};
 
 /// Where clients look for the daemon unless `RDSD_SOCKET` names another path.
 pub const DEFAULT_SOCKET_PATH: &str = "/run/rdsd/rdsd.sock";

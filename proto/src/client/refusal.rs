@@ -47,6 +47,12 @@ refusals! {
     23 DaemonSendBytes ENOBUFS "rdsd has reached its limit on unacknowledged data (limits.send_bytes); cancel sends to dead peers",
     24 OverflowBytes ENOBUFS "the receiver has reached rdsd's limit on unread data (limits.overflow_bytes_per_user or limits.overflow_bytes)",
     25 Corrupt EPROTO "rdsd closed the socket because its shared memory or connection held nonsense; see its log",
+    26 UserRegionBytes ENOBUFS "this user has reached rdsd's limit on regions and offers (limits.region_bytes_per_user)",
+    27 DaemonRegionBytes ENOBUFS "rdsd has reached its limit on regions and offers (limits.region_bytes)",
+    28 Registration ENOMEM "rdsd could not register the memory with the HCA, perhaps for its memlock limit; `rdsctl events` says why",
+    29 NoDevice ENODEV "the HCA of the socket's address is away; try again once `rdsctl status` lists the address",
+    30 RegionBusy EBUSY "the region is still offered, or a transfer is using it",
+    31 NoRemoteMemory EOPNOTSUPP "the peer is a kernel on TCP, which has no remote memory",
 }
 
 impl Refusal {

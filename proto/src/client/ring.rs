@@ -29,7 +29,7 @@ pub enum Kind {
     /// A datagram.
     Message = 1,
     /// Receive ring only: no data. It makes the socket readable, so that the client looks at
-    /// [`Interest::take_notice`](super::Interest::take_notice).
+    /// [`Interest::take_notice`](super::Interest::take_notice) and for completions.
     Nudge = 2,
 }
 

@@ -3,11 +3,29 @@
 /// Types from 16 up end a kernel's parsing, so rdsd's own are invisible to it.
 const HELLO: u8 = 0xd5;
 const FLOOR: u8 = 0xd6;
+const TRANSFER_REQUEST: u8 = 0xd7;
+const TRANSFER_ANSWER: u8 = 0xd8;
 const HELLO_MAGIC: [u8; 3] = *b"rds";
 const HELLO_VERSION: u8 = 1;
 
 /// The peer reads packed frames.
 pub const FEATURE_PACKING: u32 = 1 << 0;
+/// On TCP, the peer answers a [`TransferRequest`].
+pub const FEATURE_TRANSFERS: u32 = 1 << 1;
+
+/// What stands in for an RDMA READ or WRITE on TCP. The bytes of a write are the frame's payload,
+/// and those of a read the answer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TransferRequest {
+    /// Whether it is a write.
+    pub writes: bool,
+    /// The offer's key.
+    pub key: u32,
+    /// The address of the first byte.
+    pub address: u32,
+    /// How many bytes.
+    pub length: u32,
+}
 
 /// How one rdsd makes itself known to another, on the map that opens a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +59,10 @@ pub enum Extension {
     Hello(Hello),
     /// Between rdsd ends: no message below this number will be sent again.
     Floor(u64),
+    /// Between rdsd ends on TCP: see [`TransferRequest`].
+    TransferRequest(TransferRequest),
+    /// The answer to that request.
+    TransferAnswer { granted: bool },
 }
 
 /// A header's extension area.
@@ -79,6 +101,11 @@ impl Extensions {
                     put(HELLO, &[&HELLO_MAGIC, &[HELLO_VERSION], features, incarnation]);
                 }
                 Extension::Floor(sequence) => put(FLOOR, &[&sequence.to_be_bytes()]),
+                Extension::TransferRequest(TransferRequest { writes, key, address, length }) => {
+                    let fields = [key, address, length].map(u32::to_be_bytes);
+                    put(TRANSFER_REQUEST, &[&[writes.into()], fields.as_flattened()]);
+                }
+                Extension::TransferAnswer { granted } => put(TRANSFER_ANSWER, &[&[granted.into()]]),
             }
         }
         Self(area)
@@ -125,6 +152,13 @@ fn decode(rest: &mut &[u8]) -> Option<Extension> {
             Extension::Hello(Hello { features, incarnation: u64::from_be_bytes(take(rest)?) })
         }
         FLOOR => Extension::Floor(u64::from_be_bytes(take(rest)?)),
+        TRANSFER_REQUEST => Extension::TransferRequest(TransferRequest {
+            writes: take(rest)? != [0],
+            key: u32::from_be_bytes(take(rest)?),
+            address: u32::from_be_bytes(take(rest)?),
+            length: u32::from_be_bytes(take(rest)?),
+        }),
+        TRANSFER_ANSWER => Extension::TransferAnswer { granted: take(rest)? != [0] },
         _ => return None,
     })
 }

@@ -7,7 +7,9 @@ mod map;
 mod pack;
 mod private_data;
 
-pub use extension::{Extension, Extensions, FEATURE_PACKING, Hello};
+pub use extension::{
+    Extension, Extensions, FEATURE_PACKING, FEATURE_TRANSFERS, Hello, TransferRequest,
+};
 pub use fragment::{FRAGMENT_BYTES, FRAME_BYTES, Reassembler};
 pub use header::{HEADER_BYTES, Header, flag};
 pub use map::{CongestionMap, MAP_BYTES};
@@ -50,6 +52,8 @@ pub enum Violation {
     Sequence(u64),
     #[error("a packed frame is cut short")]
     Packing,
+    #[error("a request to read or write, or its answer, is out of turn or has the wrong length")]
+    Transfer,
     #[error("the hello's incarnation is a reserved value")]
     Incarnation,
     #[error("{0} bytes of private data are too few")]

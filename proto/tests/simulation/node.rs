@@ -148,6 +148,7 @@ impl Node {
             Content::Packed => Unpacker(payload).map(Result::unwrap).collect(),
             Content::Message => vec![Packed { source_port, destination_port, payload }],
             Content::Map | Content::Nothing => Vec::new(),
+            transfer => panic!("nobody sent {transfer:?}"),
         };
         for (sequence, message) in (header.sequence..).zip(messages) {
             if self.machine.handle_message(sequence, header) != Arrival::Fresh {

@@ -265,11 +265,12 @@ impl Conductor {
         self.network.serve(&mut self.peers);
         self.peers.reap_idle(now);
         self.clients.expire(now);
-        let shared = &self.shared;
+        let (shared, connect_timeout) = (&self.shared, self.shared.settings().timeouts.connect);
         // Those who send to a congested port are told at once, and the rest once it has lasted.
         let stalls = shared.congestion.last_stalls();
         for session in shared.sessions.all() {
             session.end_lingering(shared, &mut self.journal, now);
+            session.expire_transfers(now, connect_timeout);
             let stall = stalls.get(&session.key.local);
             if let Some(&stall) =
                 stall.filter(|_| stall == self.last_stalls.get(&session.key.local))

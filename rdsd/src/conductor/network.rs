@@ -130,6 +130,8 @@ impl Network {
                 |host: &Host| !host.ip().is_loopback() && !self.tcp_candidates.contains(host);
             let candidates: Vec<Host> = self.on_host.iter().copied().filter(is_left).collect();
             add(Transport::Rdma, rdma.serve(&candidates, peers));
+            let registrars = rdma.registrars(&candidates);
+            *self.shared.remote.registrars.write() = registrars;
         }
         let before = self.shared.addresses.read().clone();
         if before == addresses {

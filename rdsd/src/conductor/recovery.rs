@@ -48,6 +48,7 @@ impl Parts<'_> {
             routing_version: Default::default(),
             sockets: Default::default(),
             sessions: Default::default(),
+            remote: Default::default(),
             counters: Default::default(),
             events: Arc::clone(&self.events),
             workers: self.inboxes.workers.clone(),

@@ -65,6 +65,11 @@ impl Conductor {
             pools: vec![
                 pool("send log", Purpose::Send, settings.limits.send_bytes),
                 pool("overflow", Purpose::Overflow, settings.limits.overflow_bytes),
+                admin::Pool {
+                    name: "regions".to_owned(),
+                    used_bytes: shared.remote.quota.used_bytes(),
+                    limit_bytes: settings.limits.region_bytes,
+                },
             ],
             ..Status::default()
         };

@@ -55,6 +55,7 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 const DEPTH: Count<u32> = Count(16, 65_536);
 const POOL: Size = Size(256 << 10, 64 << 30);
 const BUDGET: Size = Size(64 << 10, MAX_BUDGET_BYTES);
+const PINNED: Size = Size(0, 1024 << 30);
 /// The size of the kernel's CPU set.
 const CPU: Count<usize> = Count(0, 1023);
 
@@ -108,9 +109,13 @@ keys! {
         "Memory for messages that wait outside full receive rings.";
     "limits.overflow_bytes_per_user" Live settings.limits.overflow_bytes_per_user: BUDGET,
         "Memory for messages that wait outside one user's full receive rings.";
+    "limits.region_bytes" Live settings.limits.region_bytes: PINNED,
+        "Memory pinned for READs and WRITEs: regions, and each offer made of one.";
+    "limits.region_bytes_per_user" Live settings.limits.region_bytes_per_user: PINNED,
+        "Memory pinned for one user's regions and offers.";
 
     "timeouts.connect" Live settings.timeouts.connect: Time(millis(10), HOUR),
-        "For each step of making a link, the peer's first frame included.";
+        "For each step of making a link, the peer's first frame included. A READ or WRITE waits this long for a link.";
     "timeouts.peer" Live settings.timeouts.peer: Time(millis(100), HOUR),
         "Within this, a silent rdsd peer is taken for dead and redialled.";
     "timeouts.redial" Live settings.timeouts.redial: Time(millis(1), HOUR),

@@ -16,6 +16,7 @@ use super::memlock::{self, Memlock};
 use super::next_token;
 use super::notifier::Channel;
 use super::receiver::{IDLE_RECEIVES, Receiver};
+use super::registrar::Registrar;
 use super::sender::{RESERVED_FRAMES, Sender};
 use crate::events::Topic;
 use crate::link::{LinkId, NotifierId, Surroundings, Switchboard};
@@ -28,6 +29,7 @@ const QUEUE_PAIR_PINNED_BYTES: u64 = 256 << 10;
 /// See the module's description.
 pub struct Hca {
     pub name: Arc<str>,
+    pub registrar: Arc<Registrar>,
     domain: Arc<ProtectionDomain>,
     limits: DeviceLimits,
     send_depth: u32,
@@ -65,6 +67,7 @@ impl Hca {
         };
         Ok(Self {
             name: name.into(),
+            registrar: Registrar::new(&domain),
             send_depth: clamp("rdma.send_queue_depth", settings.send_queue_depth),
             receive_depth: clamp("rdma.receive_queue_depth", settings.receive_queue_depth),
             send_pool: pool("rdma.send_pool", settings.send_pool_bytes),
@@ -188,6 +191,7 @@ impl Hca {
         let link = RdmaLink {
             id,
             device: self.name.clone(),
+            registrar: self.registrar.clone(),
             channel,
             pair: Some(pair),
             sender: Sender::new(self.send_pool.frames().clone(), self.log.clone(), sends),
@@ -252,7 +256,7 @@ impl Hca {
             ports: ports.collect(),
             send_queue_depth: self.send_depth,
             receive_queue_depth: self.receive_depth,
-            registered_bytes: log_bytes + pool_bytes,
+            registered_bytes: log_bytes + pool_bytes + self.registrar.registered_bytes(),
             links,
         });
         status.pools.extend(pools.map(|(purpose, pool)| admin::Pool {
@@ -265,5 +269,11 @@ impl Hca {
             let text = format!("{name}: ordinary pages are used ({error}): raise vm.nr_hugepages");
             status.problems.push(text);
         }
+    }
+}
+
+impl Drop for Hca {
+    fn drop(&mut self) {
+        self.registrar.close();
     }
 }

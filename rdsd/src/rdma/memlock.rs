@@ -15,6 +15,9 @@ impl Memlock {
     /// None if no limit binds this process.
     pub fn read() -> Option<Self> {
         let (limit_bytes, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+        if limit_bytes == RLIM_INFINITY {
+            return None;
+        }
         Self::parse(limit_bytes, &std::fs::read_to_string("/proc/self/status").unwrap_or_default())
     }
 
@@ -43,6 +46,13 @@ impl Memlock {
             )
         })
     }
+}
+
+/// Refuses a client `bytes` more if that would take what is kept for new links.
+pub fn check_spare(bytes: u64) -> Result<(), String> {
+    let Some(now) = Memlock::read().filter(|now| !now.can_spare(bytes)) else { return Ok(()) };
+    let with_reserve_bytes = (now.pinned_bytes + bytes).div_ceil(3) * 4 - now.pinned_bytes;
+    now.shortfall(with_reserve_bytes).map_or(Ok(()), Err)
 }
 
 /// Puts the failure of a call that pins up to `bytes` into words, with the cure if it is the limit.

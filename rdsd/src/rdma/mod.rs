@@ -14,9 +14,11 @@ mod listeners;
 mod memlock;
 mod notifier;
 mod receiver;
+mod registrar;
 mod remains;
 mod sender;
 
+use std::collections::HashMap;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -30,6 +32,7 @@ use rds_verbs::{AsyncEvent, CmChannel, CmEvent, CmEventKind, Device, DeviceId};
 use self::connections::{Connections, Scene};
 use self::devices::Devices;
 use self::listeners::Listeners;
+pub use self::registrar::{Registrar, Registration};
 use crate::events::Topic;
 use crate::link::{Connector, LinkError, LinkId, SessionKey, Surroundings, Switchboard};
 use crate::settings::Settings;
@@ -73,6 +76,15 @@ impl RdmaConnector {
             problem: None,
             has_scanned: false,
         }
+    }
+
+    /// The registrar of the HCA that serves each of `hosts`, for those that one serves.
+    pub fn registrars(&mut self, hosts: &[Host]) -> HashMap<Host, Arc<Registrar>> {
+        let registrar_of = |&host: &Host| {
+            let (device, _) = self.listeners.place(host)?;
+            Some((host, Arc::clone(&self.devices.get(device)?.registrar)))
+        };
+        hosts.iter().filter_map(registrar_of).collect()
     }
 
     /// Runs a step of the connections.

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use rds_proto::counters::{Counter, Counters};
 use rds_proto::wire::{FRAGMENT_BYTES, HEADER_BYTES, Header};
-use rds_verbs::{Buffer, MemoryRegion, Segment, SendFlags, SendQueue, Work};
+use rds_verbs::{
+    Buffer, CompletionError, Direction, MemoryRegion, Segment, SendFlags, SendQueue, Transfer, Work,
+};
 
 use super::frames::Frames;
 use crate::link::LinkError;
@@ -40,6 +42,13 @@ pub struct Sender {
     retired: u64,
     /// The newest request that holds its frame until it is retired.
     holding: u64,
+    /// A READ has been pushed since the last SEND.
+    owes_fence: bool,
+    pub transfers_under_way: usize,
+    /// Transfers that have succeeded and that the session has yet to hear of.
+    pub transferred: usize,
+    /// The first completion that failed.
+    pub failure: Option<CompletionError>,
 }
 
 impl Sender {
@@ -55,12 +64,17 @@ impl Sender {
             signalled: 0,
             retired: 0,
             holding: 0,
+            owes_fence: false,
+            transfers_under_way: 0,
+            transferred: 0,
+            failure: None,
         }
     }
 
-    /// Whether a completion would free more than the link keeps anyway.
+    /// Whether a completion would end a transfer, or free more than the link keeps anyway.
     pub fn holds_much(&self) -> bool {
         !self.blocks.is_empty()
+            || self.transfers_under_way > 0
             || self.holding.saturating_sub(self.retired) > RESERVED_FRAMES as u64
     }
 
@@ -78,6 +92,10 @@ impl Sender {
         }
         let first = self.pushed;
         while !outbox.is_empty() && queue.room() > 0 {
+            if let Some(transfer) = outbox.take_transfer() {
+                self.push_transfer(queue, transfer)?;
+                continue;
+            }
             let Some(frame) = self.take_frame(queue, outbox) else { break };
             self.push_fragment(queue, outbox, frame)?;
         }
@@ -96,17 +114,37 @@ impl Sender {
     }
 
     /// Takes a batch of completions, and gives their number.
-    pub fn reap(&mut self, queue: &mut SendQueue) -> Result<usize, rds_verbs::CompletionError> {
-        let count = queue.poll(|work, number| {
+    pub fn reap(&mut self, queue: &mut SendQueue) -> Result<usize, CompletionError> {
+        let polled = queue.poll(|work, number| {
             self.retired = number;
-            if let Some(Work::Send { buffer, .. }) = work {
-                self.free.push(buffer);
+            match work {
+                Some(Work::Send { buffer, .. }) => self.free.push(buffer),
+                Some(Work::Transfer(_)) => {
+                    self.transfers_under_way -= 1;
+                    self.transferred += usize::from(self.failure.is_none());
+                }
+                None => {}
             }
-        })?;
+        });
+        let count = polled.inspect_err(|&error| _ = self.failure.get_or_insert(error))?;
         while self.blocks.front().is_some_and(|&(_, last)| last <= self.retired) {
             self.blocks.pop_front();
         }
         Ok(count)
+    }
+
+    fn push_transfer(
+        &mut self,
+        queue: &mut SendQueue,
+        transfer: Transfer,
+    ) -> Result<(), LinkError> {
+        self.pushed += 1;
+        self.signalled = self.pushed;
+        self.transfers_under_way += 1;
+        self.owes_fence |= transfer.direction() == Direction::Read;
+        let flags = SendFlags { signalled: true, ..SendFlags::default() };
+        let pushed = queue.push(Work::Transfer(transfer), flags, self.pushed);
+        pushed.map_err(|_| LinkError::lost("the send queue overflowed"))
     }
 
     fn take_frame(&mut self, queue: &SendQueue, outbox: &Outbox) -> Option<Buffer> {
@@ -151,7 +189,8 @@ impl Sender {
             signalled: number - self.signalled >= interval,
             // A kernel looks at nothing until a solicited frame arrives.
             solicited: self.current.is_none(),
-            fence: false,
+            // Or the peer could hear of a READ, and reuse its memory, before the READ is done.
+            fence: std::mem::take(&mut self.owes_fence),
         };
         self.pushed = number;
         if flags.signalled {

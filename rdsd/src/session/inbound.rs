@@ -10,11 +10,12 @@ use std::time::Instant;
 
 use parking_lot::MutexGuard;
 use rds_proto::Transport;
-use rds_proto::client::Verdict;
+use rds_proto::client::{Cookie, Direction, Incoming, Verdict};
 use rds_proto::counters::Counter;
 use rds_proto::session::{Arrival, Content, Greeting, Peer};
 use rds_proto::wire::{
-    Extension, Extensions, Header, PING_PORT, PROBE_PORT, Packed, Unpacker, Violation,
+    Extension, Extensions, Header, PING_PORT, PROBE_PORT, Packed, TransferRequest, Unpacker,
+    Violation,
 };
 
 use super::{Core, Session};
@@ -77,7 +78,21 @@ impl<'a> Inbound<'a> {
 
 impl FrameSink for Inbound<'_> {
     fn frame(&mut self, header: &Header, payload: &[u8]) -> Result<ControlFlow<()>, Violation> {
-        let batch = self.batch.get_or_insert_with(|| {
+        let now = self.now;
+        self.batch().frame(header, payload, now)
+    }
+
+    fn transferred(&mut self, count: usize) {
+        let batch = self.batch();
+        batch.core.transfers.succeeded(count);
+        batch.report_transfers();
+    }
+}
+
+impl<'a> Inbound<'a> {
+    #[inline]
+    fn batch(&mut self) -> &mut Batch<'a> {
+        self.batch.get_or_insert_with(|| {
             let (shared, journal) = self.context.take().expect("taken once, with the batch");
             Batch {
                 session: self.session,
@@ -90,8 +105,7 @@ impl FrameSink for Inbound<'_> {
                 received: Load::default(),
                 outcome: Outcome::default(),
             }
-        });
-        batch.frame(header, payload, self.now)
+        })
     }
 }
 
@@ -133,9 +147,66 @@ impl Batch<'_> {
                     let _ = self.message(sequence, header, message?);
                 }
             }
+            Content::TransferRequest(request) => self.serve_transfer(request, payload)?,
+            Content::TransferAnswer(granted) => {
+                self.core.transfers.answered(granted, payload)?;
+                self.report_transfers();
+            }
         }
         self.frames += 1;
         Ok(ControlFlow::Continue(()))
+    }
+
+    /// A client hears of a transfer's end before it gets any message that came later.
+    fn report_transfers(&mut self) {
+        self.outcome.traffic = true;
+        self.commit();
+        self.core.transfers.report();
+    }
+
+    /// Does by copying what an HCA would do for the peer.
+    fn serve_transfer(
+        &mut self,
+        request: TransferRequest,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
+        if self.core.transfers.answer.is_some() {
+            return Err(Violation::Transfer);
+        }
+        let TransferRequest { writes, key, address, length } = request;
+        let direction = if writes { Direction::Write } else { Direction::Read };
+        let name = (self.session.key.local, key);
+        let grant = self.shared.remote.offers.grant(name, direction, address.into(), length);
+        let mut read = Vec::new();
+        match &grant {
+            Some(grant) if writes => grant.bytes().copy_from(payload),
+            Some(grant) => grant.bytes().view().append_to(&mut read),
+            None => {}
+        }
+        self.core.transfers.answer = Some((grant.is_some(), read));
+        self.outcome.traffic = true;
+        Ok(())
+    }
+
+    /// The offer that a message brings, and the use-once offer that it ends.
+    #[cold]
+    fn read_extensions(&self, extensions: &Extensions, port: u16) -> Incoming {
+        let (mut incoming, host) = (Incoming::default(), self.session.key.local);
+        for extension in extensions.iter() {
+            match extension {
+                Extension::RdmaDestination { key, offset } => {
+                    incoming.offer = Some(Cookie::new(key, offset));
+                }
+                Extension::Rdma { key } => {
+                    let used = self.shared.remote.offers.note_use(host, key);
+                    let receiver = self.shared.sockets.bound_to(host, port).map(|socket| socket.id);
+                    let own = used.filter(|(owner, _)| Some(*owner) == receiver);
+                    incoming.used_serial = own.map_or(0, |(_, serial)| serial);
+                }
+                _ => {}
+            }
+        }
+        incoming
     }
 
     fn greet(&mut self, greeting: Greeting) {
@@ -171,7 +242,7 @@ impl Batch<'_> {
     fn message(&mut self, sequence: u64, header: &Header, message: Packed<'_>) -> ControlFlow<()> {
         self.outcome.traffic = true;
         match self.core.machine.handle_message(sequence, header) {
-            Arrival::Fresh => return self.fresh(sequence, message),
+            Arrival::Fresh => return self.fresh(sequence, header, message),
             Arrival::Duplicate => self.session.counters.add(Counter::Duplicates, 1),
             Arrival::Deferred => self.session.counters.add(Counter::Deferred, 1),
         }
@@ -179,8 +250,12 @@ impl Batch<'_> {
     }
 
     #[inline]
-    fn fresh(&mut self, sequence: u64, message: Packed<'_>) -> ControlFlow<()> {
+    fn fresh(&mut self, sequence: u64, header: &Header, message: Packed<'_>) -> ControlFlow<()> {
         let Packed { source_port, destination_port, payload } = message;
+        let incoming = match &header.extensions {
+            none if none.is_empty() => Incoming::default(),
+            extensions => self.read_extensions(extensions, destination_port),
+        };
         if destination_port == PING_PORT {
             self.session.counters.add(Counter::PingsReceived, 1);
             // As in Linux. Pings cost no send buffer, so a pinger that never reads would otherwise
@@ -195,7 +270,7 @@ impl Batch<'_> {
             let remote = self.session.key.remote;
             match self.run_for(destination_port) {
                 Some(delivery) => {
-                    if delivery.push(remote, source_port, payload.into()).is_err() {
+                    if delivery.push(remote, source_port, incoming, payload.into()).is_err() {
                         let socket = Arc::downgrade(delivery.socket());
                         self.core.blocked_on = Some(socket);
                         return self.no_room();
@@ -267,7 +342,7 @@ impl<'a> Batch<'a> {
                 core.log.remove_through(self.acknowledged, &mut core.credits) > 0;
             core.commit(self.journal);
         }
-        core.pay_credits(self.shared);
+        core.settle_with_sockets(self.shared);
         let counters = &self.session.counters;
         counters.add(Counter::FramesReceived, self.frames);
         counters.add(Counter::MessagesReceived, self.received.messages);

@@ -7,6 +7,7 @@ mod inbound;
 mod outbound;
 mod send_log;
 mod table;
+mod transfers;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicBool;
@@ -25,8 +26,9 @@ pub use send_log::Envelope;
 pub use table::Sessions;
 
 use self::send_log::{Credits, SendLog};
+use self::transfers::Transfers;
 use crate::inbox::Inbox;
-use crate::link::SessionKey;
+use crate::link::{Link, SessionKey};
 use crate::log::Storage;
 use crate::pool::{Account, Exhausted, Purpose};
 use crate::settings::Timeouts;
@@ -49,6 +51,8 @@ mod field {
     pub const DURABLE: usize = 8;
     /// The send log's root, three words.
     pub const LOG: usize = 13;
+    /// The number of the last message whose transfer succeeded.
+    pub const TRANSFERRED: usize = 16;
 }
 
 /// See the module's description.
@@ -78,6 +82,7 @@ pub struct Core {
     pub machine: machine::Session,
     slot: Word,
     log: SendLog,
+    transfers: Transfers,
     /// The link's transport.
     transport: Transport,
     /// Stalls up to this serial number were in the last map sent.
@@ -149,6 +154,7 @@ impl Session {
                 machine: machine::Session::new(durable, state.load(Word::INCARNATION), patience),
                 slot: first,
                 log: SendLog::recover(&shared.storage, state.load_all(first + field::LOG))?,
+                transfers: Transfers::new(state.load(first + field::TRANSFERRED)),
                 transport,
                 told_serial: 0,
                 blocked_on: None,
@@ -222,11 +228,15 @@ impl Session {
     ) -> u64 {
         let Some(mut guard) = self.lock_unless_reaped() else { return 0 };
         let core = &mut *guard;
-        let count = core.log.cancel(doomed, &mut core.credits);
+        let count = core.log.cancel(&doomed, &mut core.credits);
+        core.transfers.cancel(doomed);
         let replaced = core.log.compact(&shared.storage);
         core.commit(journal);
         drop(replaced);
-        core.pay_credits(shared);
+        core.settle_with_sockets(shared);
+        drop(guard);
+        // A message that others waited behind may be gone.
+        self.kick();
         count
     }
 
@@ -333,6 +343,7 @@ impl Core {
     fn persist(&self, journal: &mut Journal) {
         journal.set(self.slot + field::DURABLE, durable_words(self.machine.durable()));
         journal.set(self.slot + field::LOG, self.log.log.root());
+        journal.set(self.slot + field::TRANSFERRED, [self.transfers.succeeded_through]);
     }
 
     fn committed(&mut self) {
@@ -350,8 +361,10 @@ impl Core {
         self.committed();
     }
 
-    /// After a commit: frees the send buffers of messages that have left the log.
-    fn pay_credits(&mut self, shared: &Shared) {
+    /// After a commit: frees the send buffers of messages that have left the log, and reports the
+    /// transfers that have ended.
+    fn settle_with_sockets(&mut self, shared: &Shared) {
+        self.transfers.report();
         for (owner, load) in self.credits.drain(..) {
             if let Some(socket) = shared.sockets.get(owner) {
                 socket.credit(load);
@@ -370,9 +383,10 @@ impl Core {
     }
 
     /// A new link carries the session, from the oldest message on.
-    pub fn link_up(&mut self, transport: Transport, now: Instant) {
-        self.machine.link_up(transport, now);
-        self.transport = transport;
+    pub fn link_up(&mut self, link: &dyn Link, now: Instant) {
+        self.transport = link.transport();
+        self.machine.link_up(self.transport, now);
+        self.transfers.registrar = link.registrar().cloned();
         self.log.rewind();
         self.blocked_on = None;
     }

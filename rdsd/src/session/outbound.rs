@@ -7,11 +7,14 @@ use std::time::Instant;
 use rds_proto::Transport;
 use rds_proto::counters::Counter;
 use rds_proto::wire::{
-    Extensions, FRAGMENT_BYTES, HEADER_BYTES, Header, PACKED_PREFIX_BYTES, PING_PORT, Packed, flag,
+    Extension, Extensions, FRAGMENT_BYTES, HEADER_BYTES, Header, PACKED_PREFIX_BYTES, PING_PORT,
+    Packed, flag,
 };
 
 use super::send_log::Message;
+use super::transfers::Turn;
 use super::{Core, Session};
+use crate::events::Topic;
 use crate::outbox::Outbox;
 use crate::shared::Shared;
 use crate::socket::Load;
@@ -33,10 +36,13 @@ struct Batch<'a> {
     frames: u64,
     resent: u64,
     sent: Load,
+    /// Whether a transfer was started, ended or answered.
+    transferred: bool,
 }
 
 impl Session {
-    /// Puts the frames that are due into the empty `outbox`, and says whether any is a message.
+    /// Puts the frames that are due into the empty `outbox`, and says whether any is a message
+    /// or belongs to a transfer.
     pub fn fill(
         self: &Arc<Self>,
         shared: &Shared,
@@ -47,7 +53,16 @@ impl Session {
         let mut core = self.lock();
         let started = core.machine.durable().started;
         let sent = Load::default();
-        let mut batch = Batch { core: &mut core, outbox, now, started, frames: 0, resent: 0, sent };
+        let mut batch = Batch {
+            core: &mut core,
+            outbox,
+            now,
+            started,
+            frames: 0,
+            resent: 0,
+            sent,
+            transferred: false,
+        };
         let map_due = self.map_due.load(SeqCst) && self.map_due.swap(false, SeqCst);
         if map_due || batch.core.machine.owes_hello() {
             let header = batch.core.machine.map_header();
@@ -58,7 +73,10 @@ impl Session {
         }
         if batch.core.machine.peer().is_some() {
             self.fence(batch.core, shared, now);
-            batch.messages();
+            batch.answer();
+            while let Err(why) = batch.messages() {
+                shared.events.warn(Topic::Link, self.key, format_args!("transfer not made: {why}"));
+            }
             let Core { machine, log, .. } = &mut *batch.core;
             if let Some(header) =
                 machine.poll_ack(now, || log.messages().next().map(|m| m.sequence))
@@ -67,7 +85,13 @@ impl Session {
                 self.counters.add(Counter::AcksSent, 1);
             }
         }
-        let Batch { frames, resent, sent, .. } = batch;
+        let Batch { frames, resent, sent, transferred, .. } = batch;
+        if transferred {
+            let Core { log, credits, .. } = &mut *core;
+            log.remove_through(0, credits);
+            core.commit(journal);
+            core.settle_with_sockets(shared);
+        }
         if frames > 0 {
             core.commit(journal);
             self.counters.add(Counter::FramesSent, frames);
@@ -75,7 +99,7 @@ impl Session {
             self.counters.add(Counter::MessagesSent, sent.messages);
             self.counters.add(Counter::BytesSent, sent.bytes);
         }
-        resent + sent.messages > 0
+        resent + sent.messages > 0 || transferred
     }
 
     /// Towards a kernel on TCP: follows the logged messages with a ping, whose pong frees them.
@@ -112,10 +136,35 @@ impl Batch<'_> {
         self.frames += 1;
     }
 
-    fn messages(&mut self) {
+    /// On TCP: the answer that the peer's READ or WRITE waits for.
+    fn answer(&mut self) {
+        if let Some((granted, bytes)) = self.core.transfers.answer.take() {
+            self.transfer_header(Extension::TransferAnswer { granted }, bytes.len() as u32);
+            self.outbox.stage(|out| out.extend_from_slice(&bytes));
+        }
+    }
+
+    fn transfer_header(&mut self, extension: Extension, payload_bytes: u32) {
+        let header = self.core.machine.transfer_header(extension, payload_bytes, self.now);
+        self.header(&header);
+        self.transferred = true;
+    }
+
+    /// Stops early if a transfer cannot be made, and says why. Its message is gone by then.
+    fn messages(&mut self) -> Result<(), String> {
         let may_pack = self.core.machine.may_pack();
         let mut next = self.core.log.next_unsent();
         while let Some(message) = next.filter(|_| self.outbox.len() < BATCH_BYTES) {
+            if message.names_transfer() {
+                match self.start_transfer(&message)? {
+                    Turn::Send => {}
+                    Turn::Wait => break,
+                    Turn::Drop | Turn::Ask(_) => {
+                        next = self.core.log.next_unsent();
+                        continue;
+                    }
+                }
+            }
             // Only what is waiting already is packed. No message waits for company.
             let has_company = message.record.next != self.core.log.log.tail();
             next = if may_pack && has_company && is_packable(&message) {
@@ -124,6 +173,25 @@ impl Batch<'_> {
                 self.single(message)
             };
         }
+        Ok(())
+    }
+
+    #[cold]
+    fn start_transfer(&mut self, message: &Message) -> Result<Turn, String> {
+        let turn = self.core.start_transfer(message, self.outbox);
+        match turn {
+            Ok(Turn::Send | Turn::Wait) => {}
+            Ok(Turn::Ask(request)) => {
+                let payload_bytes = if request.writes { request.length } else { 0 };
+                self.transfer_header(Extension::TransferRequest(request), payload_bytes);
+                self.outbox.stage(|out| self.core.transfers.append_written(out));
+            }
+            Ok(Turn::Drop) | Err(_) => {
+                self.core.log.kill(message, &mut self.core.credits);
+                self.transferred = true;
+            }
+        }
+        turn
     }
 
     /// Notes `message` as sent, and returns the one after it.
@@ -156,9 +224,9 @@ impl Batch<'_> {
             extensions: envelope.extensions,
             ..Header::default()
         };
-        // What waits behind a full batch may yet be cancelled.
-        let ends_burst =
-            next.is_none() || self.outbox.len() + HEADER_BYTES + record.length >= BATCH_BYTES;
+        // What waits behind a full batch may yet be cancelled, and a transfer may fail.
+        let ends_burst = next.is_none_or(|next| next.names_transfer())
+            || self.outbox.len() + HEADER_BYTES + record.length >= BATCH_BYTES;
         self.core.machine.stamp(&mut header, sequence, ends_burst, self.now);
         self.header(&header);
         let log = &self.core.log.log;

@@ -179,6 +179,14 @@ impl SendLog {
         before - self.live.messages
     }
 
+    /// Kills the message that [`SendLog::next_unsent`] returned, unless it is dead already.
+    pub fn kill(&mut self, message: &Message, credits: &mut Credits) {
+        if self.log.get(message.record.position).is_some_and(|record| !record.dead) {
+            self.log.kill(&message.record);
+            self.retire(message, credits);
+        }
+    }
+
     /// Kills the `doomed` messages and counts them. What the link has been given still goes out.
     pub fn cancel(&mut self, doomed: impl Fn(&Envelope) -> bool, credits: &mut Credits) -> u64 {
         let before = self.live.messages;

@@ -5,12 +5,12 @@
 
 use std::sync::Arc;
 
-use rds_proto::client::{Binding, Refusal, Request};
+use rds_proto::client::{Binding, Refusal, Reply, Request};
 use rds_proto::wire::PROBE_PORT;
 use rds_proto::{Host, Transport};
 
 use super::stored::field;
-use super::{Sender, Socket, wake};
+use super::{Sender, Socket, remote, wake};
 use crate::shared::Shared;
 use crate::state::{Journal, crash};
 
@@ -23,26 +23,46 @@ impl Socket {
         journal: &mut Journal,
     ) {
         let header = self.mapping().header;
-        let binding = self.binding().ok_or(Refusal::NotBound);
-        let result = header.mailbox.request().and_then(|request| match request {
-            Request::Bind { host, port, transport } => {
-                self.bind(number, host, port, transport, shared, journal)
-            }
-            Request::Route { host, tos } => {
-                sender.routes.find(self, binding?, host, tos, shared).map(drop)
-            }
-            Request::Cancel { host, port } => {
-                binding.and_then(|_| sender.cancel(self, host, port, shared, journal))
-            }
-            Request::Sync => Ok(()),
-            _ => Err(Refusal::Version),
-        });
+        let request = header.mailbox.request();
+        let result = request.and_then(|it| self.carry_out(it, number, sender, shared, journal));
         // The caller may poll as soon as it has its answer.
         self.read_connection(shared);
         crash::step();
         header.mailbox.answer(number, result);
         crash::step();
         wake(&header.signals.control);
+    }
+
+    fn carry_out(
+        self: &Arc<Self>,
+        request: Request,
+        number: u64,
+        sender: &mut Sender,
+        shared: &Shared,
+        journal: &mut Journal,
+    ) -> Result<Reply, Refusal> {
+        let binding = self.binding().ok_or(Refusal::NotBound);
+        match request {
+            Request::Bind { host, port, transport } => {
+                self.bind(number, host, port, transport, shared, journal)?;
+            }
+            Request::Route { host, tos } => {
+                sender.routes.find(self, binding?, host, tos, shared)?;
+            }
+            Request::Cancel { host, port } => {
+                binding.and_then(|_| sender.cancel(self, host, port, shared, journal))?;
+            }
+            Request::Sync => {}
+            Request::Allocate { region } => self.allocate(binding?, region, shared)?,
+            Request::Release { region } => self.release(region)?,
+            Request::Offer(terms) => return self.offer(number, binding?, terms, shared),
+            Request::Revoke { serial } => shared.remote.offers.revoke(self.id, serial),
+            Request::Reach { host, tos } => {
+                return remote::reach(sender.routes.find(self, binding?, host, tos, shared)?);
+            }
+            _ => return Err(Refusal::Version),
+        }
+        Ok(Reply::default())
     }
 
     fn bind(

@@ -8,6 +8,7 @@ mod control;
 mod credit;
 mod overshoot;
 mod receiver;
+mod remote;
 mod route;
 mod sender;
 mod stored;
@@ -15,8 +16,8 @@ mod table;
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -34,6 +35,7 @@ use self::receiver::Receiver;
 use self::sender::Sender;
 use crate::events::Topic;
 use crate::inbox::Inbox;
+use crate::remote::Regions;
 use crate::shared::Shared;
 use crate::state::{Journal, crash};
 use crate::sys::SharedFile;
@@ -51,6 +53,8 @@ enum Fault {
     Unbound,
     #[error("it sent a packet of {0} bytes, which is neither a bell nor a plug")]
     Packet(usize),
+    #[error("it has more transfers under way than there are tickets")]
+    Tickets,
 }
 
 /// What came of a worker's visit to a socket.
@@ -91,6 +95,10 @@ pub struct Socket {
     relief_announced: AtomicBool,
     /// A plug lies unread in the connection.
     plugged: AtomicBool,
+    regions: Mutex<Regions>,
+    transfers_under_way: AtomicUsize,
+    /// A transfer has ended with a completion, and the client has yet to be nudged.
+    completion_due: AtomicBool,
 }
 
 impl Socket {
@@ -170,6 +178,7 @@ impl Socket {
             self.answer(number, &mut sender, shared, journal);
         }
         busy |= self.settle_interest(&mut sender, shared, journal);
+        busy |= self.announce_completions(shared, journal);
         self.unplug_if_room(shared);
         if busy {
             visit = Visit::Busy;
@@ -207,10 +216,11 @@ impl Socket {
         announced
     }
 
-    /// Frees the port and drops what the client has not read. What it sent is still drained, by
-    /// the home worker. Any thread may call this, and again.
+    /// Frees the port, ends the offers and drops what the client has not read. What it sent is
+    /// still drained, by the home worker. Any thread may call this, and again.
     pub fn close(&self, shared: &Shared, journal: &mut Journal) {
         self.close_receiver(shared, journal);
+        shared.remote.offers.revoke_all(self.id);
         shared.sockets.unbind(self);
         if self.binding().is_some_and(|binding| !shared.sockets.has_host(binding.host)) {
             // If the address has left this host, it is now free to be a peer's.

@@ -8,8 +8,8 @@ use std::time::SystemTime;
 
 use parking_lot::{ArcMutexGuard, RawMutex};
 use rds_proto::client::{
-    Binding, Kind, MAX_BUFFER_BYTES, RECEIVE_RING_OFFSET, RING_BYTES, Record, Tail, Token, Verdict,
-    option,
+    Binding, Incoming, Kind, MAX_BUFFER_BYTES, RECEIVE_RING_OFFSET, RING_BYTES, Record, Tail,
+    Token, Verdict, option,
 };
 use rds_proto::counters::Counter;
 use rds_proto::memory::View;
@@ -25,6 +25,8 @@ use crate::state::{Journal, Unusable, crash};
 /// Empty messages take memory but no receive buffer. This much more than the buffer, headers
 /// included, congests the port too.
 const REAL_SLACK_BYTES: u64 = MAX_BUFFER_BYTES as u64;
+/// Behind this much that is unread, one nudge at the end of the ring does for any number.
+const NUDGE_BACKLOG_BYTES: u64 = 64 << 10;
 /// How much the client reads before the ring is refilled, and the most moved at once.
 const REFILL_BYTES: u64 = 512 << 10;
 
@@ -39,6 +41,8 @@ pub(super) struct Receiver {
     overflow_ring_bytes: u64,
     /// While the port is congested, the serial number of that stall.
     stall: Option<u64>,
+    /// Where the last nudge ends.
+    nudged_at: u64,
     /// The tail at the last trim, and whether the ring has been trimmed there.
     trim_mark: (u64, bool),
 }
@@ -66,12 +70,13 @@ impl Receiver {
                 as u64,
             overflow,
             stall: (congested && is_open).then_some(0),
+            nudged_at: 0,
             trim_mark: (0, position == 0),
         })
     }
 }
 
-/// An overflow record's head is the ring record's header.
+/// An overflow record's head is the ring record's header and attachment.
 fn header_of(overflow: &Log, logged: &log::Record) -> Option<Record> {
     let words = overflow.head_words(logged).first_chunk::<{ Record::WORDS }>()?;
     let record = Record::decode(words.each_ref().map(|word| word.load(Relaxed))).ok()?;
@@ -114,11 +119,14 @@ impl Socket {
         let Some(mut delivery) = Arc::clone(self).open_delivery(shared) else { return };
         let record = Record { kind: Kind::Nudge, ..Record::message(Host::default(), 0, 0) };
         let receiver = &mut *delivery.receiver;
+        let is_spare = receiver.nudged_at == receiver.tail.position
+            && receiver.tail.used_bytes(receiver.read) >= NUDGE_BACKLOG_BYTES;
         // A ring with no room for it is readable already.
-        if let Some(placed) =
-            self.mapping().receive_ring.place(receiver.tail, receiver.read, &record)
+        if !is_spare
+            && let Some(placed) =
+                self.mapping().receive_ring.place(receiver.tail, receiver.read, &record)
         {
-            receiver.tail = placed.tail;
+            (receiver.tail, receiver.nudged_at) = (placed.tail, placed.tail.position);
         }
         delivery.commit(journal);
     }
@@ -242,8 +250,17 @@ impl Delivery<'_> {
 
     /// Adds a message from `host` and `port`, unless it needs overflow room that is not there.
     #[inline]
-    pub fn push(&mut self, host: Host, port: u16, payload: View<'_>) -> Result<(), Exhausted> {
+    pub fn push(
+        &mut self,
+        host: Host,
+        port: u16,
+        incoming: Incoming,
+        payload: View<'_>,
+    ) -> Result<(), Exhausted> {
+        let words = incoming.encode();
+        let attachment = if incoming == Incoming::default() { &[] } else { &words[..] };
         let record = Record {
+            attachment_words: attachment.len() as u8,
             arrived_micros: self.arrived_micros,
             ..Record::message(host, port, payload.len() as u32)
         };
@@ -253,11 +270,14 @@ impl Delivery<'_> {
         if let Some(placed) =
             in_turn.then(|| ring.place(receiver.tail, receiver.read, &record)).flatten()
         {
+            placed.attachment.iter().zip(words).for_each(|(word, v)| word.store(v, Relaxed));
             placed.payload.copy_from(payload);
             receiver.tail = placed.tail;
         } else {
             let account = self.socket.overflow_account();
-            receiver.overflow.append(&self.shared.storage, account, &record.encode(), payload)?;
+            let ([a, b, c, d], [e, f]) = (record.encode(), words);
+            let head = &[a, b, c, d, e, f][..Record::WORDS + attachment.len()];
+            receiver.overflow.append(&self.shared.storage, account, head, payload)?;
             receiver.overflow_ring_bytes += record.ring_bytes() as u64;
             self.socket.counters.add(Counter::Overflowed, 1);
         }
@@ -275,6 +295,10 @@ impl Delivery<'_> {
             let room = (moved_bytes < REFILL_BYTES)
                 .then(|| ring.place(receiver.tail, receiver.read, &record));
             let Some(placed) = room.flatten() else { break };
+            let attachment = &receiver.overflow.head_words(&logged)[Record::WORDS..];
+            for (word, stored) in placed.attachment.iter().zip(attachment) {
+                word.store(stored.load(Relaxed), Relaxed);
+            }
             for (offset, piece) in receiver.overflow.payload(&logged) {
                 placed.payload.slice(offset, piece.len()).copy_from(piece);
             }

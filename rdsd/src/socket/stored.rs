@@ -2,12 +2,12 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rds_proto::client::{Binding, MAPPING_BYTES, Mapping};
+use rds_proto::client::{Binding, FILE_BYTES, MAPPING_BYTES, Mapping};
 use rds_proto::counters::Counters;
 
 use super::{Credit, Receiver, Sender, Socket, wake_all};
@@ -38,7 +38,7 @@ pub(super) mod field {
 }
 
 /// Names a socket for as long as the state lives. It is never 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SocketId(pub u64);
 
 impl SocketId {
@@ -95,7 +95,7 @@ impl Socket {
         owner: Owner,
         connection: OwnedFd,
     ) -> io::Result<Self> {
-        let file = SharedFile::create("rds-socket", MAPPING_BYTES)?;
+        let file = SharedFile::create_partly_mapped("rds-socket", FILE_BYTES, MAPPING_BYTES)?;
         Mapping::new(file.bytes()).initialise();
         let state = &shared.storage.state;
         let generation = state.load(Word::SOCKET_GENERATION) + 1;
@@ -115,8 +115,8 @@ impl Socket {
         mapping: OwnedFd,
         connection: Option<OwnedFd>,
     ) -> Result<Self, Unusable> {
-        let socket =
-            Self::load(shared, slot, SharedFile::open(mapping, MAPPING_BYTES)?, connection)?;
+        let file = SharedFile::open_partly_mapped(mapping, FILE_BYTES, MAPPING_BYTES)?;
+        let socket = Self::load(shared, slot, file, connection)?;
         if shared.storage.state.load(socket.id.word(field::ANSWERED)) == 0 {
             // The client marks the mapping before it takes the answer off the connection, so an
             // answer that was sent shows in one place or the other, in this order.
@@ -160,6 +160,9 @@ impl Socket {
             awaits_reader: AtomicBool::new(false),
             relief_announced: AtomicBool::new(false),
             plugged: AtomicBool::new(false),
+            regions: Mutex::default(),
+            transfers_under_way: AtomicUsize::new(0),
+            completion_due: AtomicBool::new(false),
         })
     }
 
@@ -188,6 +191,7 @@ impl Socket {
         header.identity.set_stall(Ok(()));
         header.sending.gate.trim(|| ());
         self.credit(Default::default());
+        self.recover_transfers();
         self.republish_receive_ring();
         let signals = &header.signals;
         [&signals.readable, &signals.writable, &signals.control].into_iter().for_each(wake_all);

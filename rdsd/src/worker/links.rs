@@ -40,7 +40,18 @@ impl Driven {
         if self.outbox.is_empty() && self.session.fill(shared, journal, &mut self.outbox, *now) {
             self.busy_at = Some(*now);
         }
-        self.link.transmit(&mut self.outbox, &self.session.counters)
+        let moved = self.link.transmit(&mut self.outbox, &self.session.counters);
+        self.collect_transfers(context);
+        moved
+    }
+
+    #[inline]
+    fn collect_transfers(&mut self, context: &mut Context) {
+        let count = self.link.take_transferred();
+        if count > 0 {
+            self.session.transfers_succeeded(count, &context.shared, &mut context.journal);
+            self.busy_at = Some(context.now);
+        }
     }
 
     fn receive(&mut self, context: &mut Context) -> Result<bool, LinkError> {
@@ -154,7 +165,7 @@ impl Links {
         if let Some(old) = self.roster.index_of(session.slot) {
             self.end(old, LinkError::lost("replaced by a new link"), context);
         }
-        session.lock().link_up(link.transport(), context.now);
+        session.lock().link_up(&*link, context.now);
         let driven = Driven {
             session,
             id,
@@ -206,10 +217,12 @@ impl Links {
         if matches!(reason, LinkError::Lost(_)) && driven.peer_never_resends() {
             let _ = (0..LAST_READS).all(|_| matches!(driven.receive(context), Ok(true)));
         }
+        let refused = driven.link.stop_transfers();
+        driven.collect_transfers(context);
         let Driven { session, id, mut link, closing, .. } = driven;
         link.deregister(&context.registry);
         session.set_attended(true);
-        session.lock().machine.link_down();
+        session.link_down(refused, &context.shared);
         let reason = closing.map_or(reason, |(_, chosen)| chosen);
         context.shared.conductor.post(Report::LinkEnded { key: session.key, id, link, reason });
     }

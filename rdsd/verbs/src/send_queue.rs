@@ -57,6 +57,11 @@ impl Transfer {
         let local = region.segment(range)?;
         Some(Self { direction, local, remote_address, remote_key, _region: region.clone() })
     }
+
+    /// Which way it moves bytes.
+    pub fn direction(&self) -> Direction {
+        self.direction
+    }
 }
 
 /// What a work request does, and what it owns until it is retired.

@@ -32,6 +32,11 @@ impl Daemon<'_> {
             assert!(entry.payload.len() <= MAX_MESSAGE_BYTES);
             assert_eq!(Record::decode(entry.record.encode()), Ok(entry.record));
             entry.record.host.is_unicast();
+            if let Some((transfer, ticket)) = Outgoing::load(entry.attachment)?.transfer {
+                assert!(transfer.region.range().end <= ARENA_BYTES);
+                assert!(transfer.part.range().end <= transfer.region.length as usize);
+                self.mapping.header.tickets.is_submitted(ticket);
+            }
             self.send_read = entry.next;
         }
         Ok(())
@@ -61,7 +66,7 @@ impl Daemon<'_> {
             copy.post(request);
             assert_eq!(copy.request(), Ok(request));
         }
-        header.mailbox.answer(header.mailbox.asked(), Ok(()));
+        header.mailbox.answer(header.mailbox.asked(), Ok([1, 2]));
         assert!(header.mailbox.is_idle());
         header.options.peer();
         header.interest.settle(|_| reliefs);

@@ -39,7 +39,12 @@ impl End {
             self.last_delivered = None;
         }
         let messages = match reaction.content {
-            Content::Nothing => 0,
+            Content::Nothing | Content::TransferAnswer(_) => 0,
+            Content::TransferRequest(request) => {
+                assert!(request.length as usize <= rds_proto::client::MAX_TRANSFER_BYTES);
+                assert_eq!(payload.len(), if request.writes { request.length as usize } else { 0 });
+                0
+            }
             Content::Map => {
                 assert_eq!(payload.len(), MAP_BYTES);
                 0

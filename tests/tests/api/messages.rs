@@ -229,6 +229,8 @@ fn the_admin_query_gives_the_status() {
 fn the_examples_run() {
     let daemon = start();
     assert!(run(&mut daemon.client(built("examples/hello"))).contains(" says hello"));
+    let cycle = run(&mut daemon.client(built("examples/remote_memory")));
+    assert_eq!(cycle, "1048576 bytes were read and written back\n");
     let echoes = run(&mut daemon.client(built("examples/tokio_echo")));
     assert!(["one", "two", "three"].iter().all(|word| echoes.contains(&format!(" heard {word}"))));
 }

@@ -15,15 +15,19 @@ const SCENARIOS: [&str; 6] = [
     "callbacks_keep_the_signal_mask",
 ];
 
-fn pkg_config(options: &str) -> Vec<String> {
+pub fn pkg_config(options: &str) -> Vec<String> {
     let package = built("librds.pc");
     let flags = sh(&format!("pkg-config {options} '{}'", package.display()));
     flags.split_whitespace().map(String::from).collect()
 }
 
+pub fn rpath() -> String {
+    format!("-Wl,-rpath,{}", build_directory().display())
+}
+
 fn with_shared_library(source: &str) -> Program {
     let mut flags = pkg_config("--cflags --libs");
-    flags.push(format!("-Wl,-rpath,{}", build_directory().display()));
+    flags.push(rpath());
     Program::compile(source, &flags)
 }
 
@@ -44,7 +48,9 @@ fn library_exports_what_the_header_declares_under_its_soname() {
     let header = read("librds/include/librds.h");
     let mut declared: Vec<_> = header
         .lines()
-        .filter_map(|line| line.strip_prefix("int ").or(line.strip_prefix("ssize_t ")))
+        .filter_map(|line| {
+            ["int ", "ssize_t ", "void *"].iter().find_map(|it| line.strip_prefix(it))
+        })
         .filter_map(|line| line.split('(').next())
         .collect();
     declared.sort();

@@ -3,6 +3,7 @@
 mod conformance;
 mod library;
 mod preload;
+mod remote;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};

@@ -6,11 +6,9 @@ use rds_tests::traffic::{self, End, Plan, Sizes};
 use rds_tests::{Daemon, Lab, Node, checks, ip, sh, wait_until};
 
 use crate::support::{
-    First, add_addresses, first_messages, other, resources, wait_until_served, wait_until_up,
+    First, PATIENT, add_addresses, first_messages, other, resources, wait_until_served,
+    wait_until_up,
 };
-
-/// On a busy machine an emulated guest stalls for longer than a peer is usually given.
-const PATIENT: &str = "[timeouts]\npeer = \"60s\"\nconnect = \"60s\"";
 
 #[test]
 fn every_byte_arrives() {

@@ -4,6 +4,7 @@ mod between_daemons;
 mod devices;
 mod kernel;
 mod peer;
+mod remote_memory;
 mod scripted;
 mod support;
 mod verbs;

@@ -6,6 +6,9 @@ use rds_proto::Transport;
 use rds_proto::admin::SessionState;
 use rds_tests::{Daemon, Node, Stack, sh, wait_until};
 
+/// On a busy machine an emulated guest stalls for longer than a peer is usually given.
+pub const PATIENT: &str = "[timeouts]\npeer = \"60s\"\nconnect = \"60s\"";
+
 /// The other guest's number.
 pub fn other(node: &Node) -> u8 {
     3 - node.number()

@@ -4,12 +4,13 @@
 //! kills itself at the first step count in `RDSD_CRASH_AFTER_STEPS`, its second at the second.
 
 use rds_tests::traffic::{LARGEST_BYTES, Plan, Sizes, Stream};
-use rds_tests::{Daemon, Member, Network, built, checks, scale, seed};
+use rds_tests::{Daemon, Member, Network, built, checks, remote, scale, seed};
 
 use crate::support::ABSENT;
 
 /// Takes `subject` through every window: bind and close; ring to log, ring and overflow; link to
-/// ring and overflow; overflow to ring; ack; cancel; congestion. `peer` may be `subject`.
+/// ring and overflow; overflow to ring; ack; cancel; congestion; both ends of a transfer.
+/// `peer` may be `subject`.
 fn scenario(subject: &Member, peer: &Member) {
     let few = Plan { sizes: Sizes::UpTo(100_000), ..Plan::mixed(1, 6) };
     subject.exchange(peer, few).finish();
@@ -39,6 +40,13 @@ fn scenario(subject: &Member, peer: &Member) {
     drop(cancelling);
     let successor = subject.bind(4020);
     parting.receive(&receiver, 0..2);
+
+    // A crash may fail any of these. What is checked is that no status is false.
+    for (owner, mover) in [(&successor, &receiver), (&receiver, &successor)] {
+        remote::between(owner.rds(), mover.rds(), |owner| {
+            [false, true].map(|writes| owner.transfer(writes, 5000))
+        });
+    }
 
     checks::congestion((&peer.daemon.stack(), peer.ip()), (&subject.daemon.stack(), subject.ip()));
     checks::ping_from(&successor, peer.ip());

@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rds_proto::client::{
-    Binding, MAPPING_BYTES, Opening, RECEIVE_RING_OFFSET, RING_BYTES, Record, Refusal, Request,
-    Role, SEND_RING_OFFSET, Tail,
+    Binding, MAPPING_BYTES, Notify, Opening, RECEIVE_RING_OFFSET, RING_BYTES, Record, Refusal,
+    Request, Role, SEND_RING_OFFSET, TICKETS, Tail,
 };
 use rds_proto::{Transport, admin::Request as AdminRequest};
 use rds_tests::raw_client::{Mapped, RawClient, wait_for_end};
 use rds_tests::traffic::{Exchange, Plan, Sizes, Stream};
-use rds_tests::{Cluster, Daemon, Member, admin, as_user, scale, wait_until};
+use rds_tests::{Cluster, Daemon, DaemonBuilder, Member, admin, as_user, scale, wait_until};
 
 use crate::support::{ABSENT, MIB, NOBODY, bystander, random};
 
@@ -27,7 +27,11 @@ struct Scene {
 
 impl Scene {
     fn start() -> Self {
-        let cluster = Cluster::start(Daemon::builder().workers(2));
+        Self::with(Daemon::builder())
+    }
+
+    fn with(daemon: DaemonBuilder) -> Self {
+        let cluster = Cluster::start(daemon.workers(2));
         let [a, b] = &cluster.members;
         let remote = Plan::endless(1, Sizes::UpTo(4096)).paced(Duration::from_millis(1));
         let traffic = [bystander(a, a), a.exchange(b, remote)];
@@ -100,6 +104,40 @@ fn a_corrupt_send_ring_costs_the_socket() {
         // The rogue still holds its descriptor, yet the port is free.
         scene.member().bind(PORT);
     }
+    scene.finish();
+}
+
+#[test]
+fn impossible_transfers_cost_the_socket() {
+    let scene = Scene::with(Daemon::builder().config("[timeouts]\nconnect = \"1h\""));
+    let (ticket, page) = (1 << 16, 4096 << 32);
+    let cases: [(&str, &[u64]); 6] = [
+        ("a short attachment", &[0, ticket]),
+        ("a ticket outside the table", &[0, ticket | 1024, page, page, 1, 0]),
+        ("a region outside the arena", &[0, ticket, page | 1 << 30, page, 1, 0]),
+        ("a part outside the region", &[0, ticket, page, page | 1, 1, 0]),
+        ("an empty part", &[0, ticket, page, 0, 1, 0]),
+        ("more than 1 MiB", &[0, ticket, 2 << 52, 2 << 52, 1, 0]),
+    ];
+    for (what, attachment) in cases {
+        let rogue = scene.rogue();
+        assert!(rogue.push_attached(scene.at(9), attachment, &[]));
+        assert_eq!(rogue.wait_for_hang_up(), Some(Refusal::Corrupt), "{what}");
+    }
+
+    // One ticket, used again and again while its transfers wait for a dead peer.
+    let rogue = scene.rogue();
+    let tickets = &rogue.mapping().header.tickets;
+    let first = tickets.vacancy().unwrap();
+    for _ in 0..=TICKETS {
+        tickets.submit(first, 0, Notify::Never);
+        assert!(rogue.push_attached((ABSENT, 9).into(), &[0, ticket, page, page, 1, 0], &[]));
+        let header = rogue.mapping().header;
+        while tickets.is_submitted(first) && header.identity.closure().is_ok() {
+            std::thread::yield_now();
+        }
+    }
+    assert_eq!(rogue.wait_for_hang_up(), Some(Refusal::Corrupt));
     scene.finish();
 }
 

@@ -10,6 +10,7 @@ mod limits;
 mod link_faults;
 mod neighbours;
 mod recovery;
+mod remote_memory;
 mod scripted_peer;
 mod startup;
 mod support;

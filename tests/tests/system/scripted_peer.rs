@@ -4,7 +4,8 @@ use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 
 use rds_proto::wire::{
-    Extension, Extensions, FEATURE_PACKING, HEADER_BYTES, Header, Hello, MAP_BYTES, TCP_PORT, flag,
+    Extension, Extensions, FEATURE_PACKING, FEATURE_TRANSFERS, HEADER_BYTES, Header, Hello,
+    MAP_BYTES, TCP_PORT, flag,
 };
 use rds_tests::{Host, PATIENCE};
 use socket2::{Domain, Socket, Type};
@@ -32,7 +33,8 @@ impl ScriptedPeer {
 
     /// Exchanges the opening maps, as an rdsd of that incarnation or else as a kernel.
     pub fn greet(mut self, incarnation: Option<u64>) -> Self {
-        let hello = incarnation.map(|incarnation| Hello { features: FEATURE_PACKING, incarnation });
+        let features = FEATURE_PACKING | FEATURE_TRANSFERS;
+        let hello = incarnation.map(|incarnation| Hello { features, incarnation });
         let extensions = Extensions::of(hello.map(Extension::Hello));
         let map = Header { flags: flag::CONGESTION_MAP, extensions, ..Header::default() };
         self.write(&frame(map, &[0; MAP_BYTES]));

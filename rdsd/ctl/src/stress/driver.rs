@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
@@ -54,7 +54,8 @@ impl<'a> Driver<'a> {
                 persist(|| self.socket.send_to(message, self.peer))?;
             }
             let Some((sent, request)) = self.in_flight.pop_front() else { return Ok(()) };
-            let length = self.receive(&mut buffer)?;
+            let length =
+                receive(self.socket, self.peer, &mut buffer, self.answered, self.flags.timeout)?;
             let round_trip = sent.elapsed();
             compare(self.answered, request, &buffer[..length])?;
             self.bytes_in_flight -= length;
@@ -68,24 +69,31 @@ impl<'a> Driver<'a> {
             && self.bytes_in_flight < WINDOW_BYTES
             && self.flags.count != Some(self.answered + self.in_flight.len() as u64)
     }
+}
 
-    fn receive(&self, buffer: &mut [u8]) -> Result<usize> {
-        let (number, timeout, mut since) = (self.answered, self.flags.timeout, None);
-        loop {
-            match self.socket.recv_from(buffer) {
-                Ok((length, from)) => {
-                    ensure!(from == self.peer, "a message came from {from}, which is not the peer");
-                    return Ok(length);
-                }
-                Err(error) if !is_passing(&error) => return Err(error.into()),
-                Err(_) if since.get_or_insert_with(Instant::now).elapsed() < timeout => {}
-                Err(_) => bail!("the echo of message {number} did not come within {timeout:?}"),
+/// Waits for the answer to message `number`.
+pub fn receive(
+    socket: &Socket,
+    peer: SocketAddr,
+    buffer: &mut [u8],
+    number: u64,
+    timeout: Duration,
+) -> Result<usize> {
+    let mut since = None;
+    loop {
+        match socket.recv_from(buffer) {
+            Ok((length, from)) => {
+                ensure!(from == peer, "a message came from {from}, which is not the peer");
+                return Ok(length);
             }
+            Err(error) if !is_passing(&error) => return Err(error.into()),
+            Err(_) if since.get_or_insert_with(Instant::now).elapsed() < timeout => {}
+            Err(_) => bail!("the echo of message {number} did not come within {timeout:?}"),
         }
     }
 }
 
-fn compare(number: u64, request: &[u8], echo: &[u8]) -> Result<()> {
+pub fn compare(number: u64, request: &[u8], echo: &[u8]) -> Result<()> {
     if request == echo {
         return Ok(());
     }

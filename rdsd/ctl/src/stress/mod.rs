@@ -1,8 +1,10 @@
 //! `rdsctl stress`: requests and their echoes, with every byte checked.
 //!
 //! The listening end only echoes. So the other end's check covers both directions, and any program
-//! that echoes datagrams can be the peer, on rdsd or on Linux's RDS.
+//! that echoes datagrams can be the peer, on rdsd or on Linux's RDS. A message that brings an offer
+//! is not echoed; see [`cycle`].
 
+mod cycle;
 mod driver;
 mod report;
 mod workload;
@@ -13,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use parking_lot::Mutex;
-use rds::{MAX_MESSAGE_BYTES, Socket};
+use rds::{Event, MAX_MESSAGE_BYTES, Received, Socket};
 use rds_proto::text::plain;
 
 use crate::daemon::{Daemon, Peer, Route};
@@ -38,7 +40,7 @@ pub struct Flags {
 
     /// Be the end that echoes, until Ctrl-C or --time
     #[arg(short, long, value_name = "ADDRESS:PORT", value_parser = Peer::with_port)]
-    #[arg(conflicts_with_all = ["peer", "from", "size", "depth", "sockets", "count"])]
+    #[arg(conflicts_with_all = ["peer", "from", "size", "depth", "sockets", "count", "rdma"])]
     listen: Option<Peer>,
 
     /// The local address [default: the one that the route to the peer has]
@@ -53,6 +55,10 @@ pub struct Flags {
     #[arg(short, long, value_name = "N", default_value_t = 16)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=4096))]
     depth: u16,
+
+    /// Offer memory that the peer reads and then writes back, one cycle at a time on each socket
+    #[arg(long, conflicts_with = "depth")]
+    rdma: bool,
 
     /// Sockets, each with its own thread
     #[arg(long, value_name = "N", default_value_t = 1)]
@@ -121,13 +127,22 @@ fn open(daemon: &Daemon, addresses: &[SocketAddr], flags: &Flags) -> Result<Sock
 
 fn echo(socket: &Socket, finished: impl Fn() -> bool) -> Result<u64> {
     let (mut buffer, mut echoed) = (vec![0; MAX_MESSAGE_BYTES], 0);
+    let mut mover = cycle::Mover::default();
     while !finished() {
-        match socket.recv_from(&mut buffer) {
-            Ok((length, from)) => {
-                persist(|| socket.send_to(&buffer[..length], from))
-                    .with_context(|| format!("cannot answer {from}"))?;
+        match socket.recv_event(&mut buffer) {
+            Ok(Event::Message(Received { length, source, offer, .. })) => {
+                let message = &buffer[..length];
+                match offer {
+                    Some(offer) => mover.serve(socket, message, offer, source),
+                    None => {
+                        persist(|| socket.send_to(message, source)).map(drop).map_err(Into::into)
+                    }
+                }
+                .with_context(|| format!("cannot answer {source}"))?;
                 echoed += 1;
             }
+            Ok(Event::Completed(completion)) => mover.complete(socket, completion)?,
+            Ok(_) => {}
             Err(error) if is_passing(&error) => {}
             Err(error) => return Err(error.into()),
         }
@@ -164,12 +179,13 @@ fn drive(daemon: &Daemon, mut route: Route, flags: &Flags, stop: &Interrupt) -> 
     let tallies: Vec<Mutex<Tally>> = sockets.iter().map(|_| Mutex::default()).collect();
     let workload = Workload::new(flags.size);
     print(format!(
-        "{} -> {} ({}): {}, {} in flight on each, messages of {}\n",
+        "{} -> {} ({}): {}, {} in flight on each, {} of {}\n",
         route.local.ip(),
         route.remote,
         daemon.session(route).map_or(greeter.transport(), |session| session.transport),
         words::counted(flags.sockets.into(), "socket"),
-        flags.depth,
+        if flags.rdma { 1 } else { flags.depth },
+        if flags.rdma { "READs and WRITEs" } else { "messages" },
         flags.size,
     ))?;
 
@@ -181,10 +197,13 @@ fn drive(daemon: &Daemon, mut route: Route, flags: &Flags, stop: &Interrupt) -> 
     let running = Mutex::new(sockets.len());
     thread::scope(|scope| {
         let start = |(socket, tally)| {
-            let driver = Driver::new(socket, route.remote, &workload, tally, flags);
-            let running = &running;
+            let (workload, running) = (&workload, &running);
             scope.spawn(move || {
-                let outcome = driver.run(stop);
+                let outcome = if flags.rdma {
+                    cycle::drive(socket, route.remote, (workload, tally), flags, stop)
+                } else {
+                    Driver::new(socket, route.remote, workload, tally, flags).run(stop)
+                };
                 let mut running = running.lock();
                 *running -= 1;
                 if outcome.is_err() || *running == 0 {

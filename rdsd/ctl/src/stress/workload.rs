@@ -46,6 +46,10 @@ impl Workload {
         Self { sizes, noise }
     }
 
+    pub fn longest_bytes(&self) -> usize {
+        self.sizes.1
+    }
+
     /// Every doubling of size is equally likely, or else nearly all would be large.
     pub fn message(&self, random: &mut fastrand::Rng) -> &[u8] {
         let Sizes(least, most) = self.sizes;

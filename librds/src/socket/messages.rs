@@ -4,7 +4,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::time::SystemTime;
 
-use rds_proto::client::port_class;
+use rds_proto::client::{Completion, Cookie, port_class};
 
 use super::{Socket, split};
 use crate::Result;
@@ -22,13 +22,21 @@ pub struct Received {
     pub source: SocketAddr,
     /// When the message reached this host, if [`Socket::set_timestamps`] was on then.
     pub arrived: Option<SystemTime>,
+    /// The offer that came with it, for a [`Transfer`](crate::Transfer).
+    pub offer: Option<Cookie>,
 }
 
 impl Received {
     #[inline]
     fn new(envelope: Envelope, room: usize) -> Self {
         let (source, arrived) = (envelope.source_address(), envelope.arrived());
-        Self { length: envelope.length, copied: envelope.length.min(room), source, arrived }
+        Self {
+            length: envelope.length,
+            copied: envelope.length.min(room),
+            source,
+            arrived,
+            offer: envelope.attached.offer,
+        }
     }
 
     /// Whether the message was longer than the buffer.
@@ -40,7 +48,13 @@ impl Received {
 /// An empty message from nowhere, to fill the array for [`Socket::recv_batch`].
 impl Default for Received {
     fn default() -> Self {
-        Self { length: 0, copied: 0, source: (Ipv4Addr::UNSPECIFIED, 0).into(), arrived: None }
+        Self {
+            length: 0,
+            copied: 0,
+            source: (Ipv4Addr::UNSPECIFIED, 0).into(),
+            arrived: None,
+            offer: None,
+        }
     }
 }
 
@@ -52,6 +66,8 @@ pub enum Event {
     Message(Received),
     /// Sends that were refused for congestion of these ports are worth trying again.
     Relieved(PortSet),
+    /// A transfer has ended.
+    Completed(Completion),
 }
 
 /// Ports, known only modulo 64 and without their hosts, as in Linux's congestion monitor.
@@ -215,8 +231,9 @@ impl Socket {
         self.handle().receive_batch(&mut buffers[..most], self.endpoint.private_mode(), report)
     }
 
-    /// Receives a message or, with [`set_congestion_monitor`](Self::set_congestion_monitor), word
-    /// that a congestion has ended. The other receive calls leave such word for this one.
+    /// Receives a completion, a message or, with
+    /// [`set_congestion_monitor`](Self::set_congestion_monitor), word that a congestion has ended.
+    /// The other receive calls leave such word for this one.
     ///
     /// ```no_run
     /// # let socket = rds::Socket::bind("127.0.0.1:0")?;
@@ -230,17 +247,24 @@ impl Socket {
     /// # Ok::<(), rds::Error>(())
     /// ```
     pub fn recv_event(&self, buffer: &mut [u8]) -> Result<Event> {
-        Ok(match self.receive(&mut [IoSliceMut::new(buffer)], false, true)? {
-            Arrival::Message(envelope) => Event::Message(Received::new(envelope, buffer.len())),
-            Arrival::Notice(classes) => Event::Relieved(PortSet(classes)),
-        })
+        loop {
+            return Ok(match self.receive(&mut [IoSliceMut::new(buffer)], false, true)? {
+                Arrival::Message(envelope) => Event::Message(Received::new(envelope, buffer.len())),
+                Arrival::Notice(classes) => Event::Relieved(PortSet(classes)),
+                Arrival::Completion => match self.handle().take_completion()? {
+                    Some(completion) => Event::Completed(completion),
+                    // Another thread took it.
+                    None => continue,
+                },
+            });
+        }
     }
 
     #[inline]
     fn receive_message(&self, parts: &mut [IoSliceMut<'_>], peek: bool) -> Result<Envelope> {
         match self.receive(parts, peek, false)? {
             Arrival::Message(envelope) => Ok(envelope),
-            Arrival::Notice(_) => unreachable!("no notice was asked for"),
+            Arrival::Notice(_) | Arrival::Completion => unreachable!("no notice was asked for"),
         }
     }
 

@@ -1,0 +1,141 @@
+//! Messages that bring an offer or follow a READ or WRITE, and the completions of those.
+
+use std::net::ToSocketAddrs;
+use std::ops::RangeBounds;
+
+use rds_proto::client::{self, Completion, Cookie, Direction, Extent, Notify};
+
+use super::{Offer, Region, Socket};
+use crate::Result;
+use crate::raw::Submission;
+
+/// A READ or WRITE of 1 byte to 1 MiB, for [`Socket::send_transfer`].
+#[derive(Clone, Debug)]
+#[must_use = "nothing is moved until it is sent"]
+pub struct Transfer<'a> {
+    direction: Direction,
+    region: &'a Region,
+    part: Result<Extent>,
+    remote: Cookie,
+    remote_offset: u64,
+    token: u64,
+    silent: bool,
+    offer: Option<Cookie>,
+}
+
+impl<'a> Transfer<'a> {
+    /// Fills `range` of `region` from the start of a peer's offer.
+    pub fn read(region: &'a Region, range: impl RangeBounds<usize>, from: Cookie) -> Self {
+        Self::new(Direction::Read, region, region.part(range), from)
+    }
+
+    /// Copies `range` of `region` to the start of a peer's offer.
+    pub fn write(region: &'a Region, range: impl RangeBounds<usize>, to: Cookie) -> Self {
+        Self::new(Direction::Write, region, region.part(range), to)
+    }
+
+    fn new(direction: Direction, region: &'a Region, part: Result<Extent>, remote: Cookie) -> Self {
+        Self {
+            direction,
+            region,
+            part,
+            remote,
+            remote_offset: 0,
+            token: 0,
+            silent: false,
+            offer: None,
+        }
+    }
+
+    /// Starts `offset` bytes into the peer's offer.
+    pub fn at(self, offset: u64) -> Self {
+        Self { remote_offset: offset, ..self }
+    }
+
+    /// Sets what the [`Completion`] carries, which is otherwise 0.
+    pub fn token(self, token: u64) -> Self {
+        Self { token, ..self }
+    }
+
+    /// Leaves the message out if it is empty and brings no offer, so that the peer hears nothing.
+    pub fn silent(self) -> Self {
+        Self { silent: true, ..self }
+    }
+
+    /// Has the message bring an offer of ours.
+    pub fn with_offer(self, offer: &Offer) -> Self {
+        Self { offer: Some(offer.cookie()), ..self }
+    }
+}
+
+impl Socket {
+    /// Like [`send_to`](Self::send_to), with an offer that the receiver finds in
+    /// [`Received::offer`](crate::Received::offer).
+    ///
+    /// # Errors
+    ///
+    /// Also `EOPNOTSUPP` if the peer is a kernel on TCP.
+    pub fn send_offer(
+        &self,
+        message: &[u8],
+        offer: &Offer,
+        address: impl ToSocketAddrs,
+    ) -> Result<usize> {
+        let (to, mode) = (Some(self.destination(address)?), self.endpoint.private_mode());
+        let attached = (Some(offer.cookie()), None);
+        self.handle().send_attached(message.len(), to, mode, attached, |payload, _| {
+            payload.copy_from(message);
+        })
+    }
+
+    /// Starts a transfer with the host of `address`, and sends `message` there once it has
+    /// succeeded. If the transfer fails, the message is not sent.
+    ///
+    /// Each transfer gives one [`Completion`]. Until then its part of the region is in use.
+    ///
+    /// ```no_run
+    /// # let socket = rds::Socket::bind("127.0.0.1:0")?;
+    /// let mut region = socket.allocate_region(4096)?;
+    /// let request = socket.recv_vectored(&mut [])?;
+    /// let offer = request.offer.expect("the client offers its data");
+    /// socket.send_transfer(b"got it", rds::Transfer::read(&region, .., offer), request.source)?;
+    /// assert_eq!(socket.recv_completion()?.status, rds::Status::Success);
+    /// println!("{:?}", region.get_mut().expect("the transfer has ended"));
+    /// # Ok::<(), rds::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`send_offer`](Self::send_offer). Also `EINVAL` for a range outside the region or
+    /// for another socket's region, `EMSGSIZE` above 1 MiB, and `ENOBUFS` while 1,024 transfers have
+    /// completions that are not taken.
+    pub fn send_transfer(
+        &self,
+        message: &[u8],
+        transfer: Transfer<'_>,
+        address: impl ToSocketAddrs,
+    ) -> Result<usize> {
+        let (to, mode) = (Some(self.destination(address)?), self.endpoint.private_mode());
+        let Transfer { direction, region, part, remote, remote_offset, token, silent, offer } =
+            transfer;
+        let transfer = client::Transfer {
+            direction,
+            region: region.extent_for(self)?,
+            part: part?,
+            key: remote.key(),
+            address: remote_offset.saturating_add(remote.address().into()),
+            silent,
+        };
+        let attached = (offer, Some(Submission { transfer, token, notify: Notify::Always }));
+        self.handle().send_attached(message.len(), to, mode, attached, |payload, ticket| {
+            payload.copy_from(message);
+            ticket.into_iter().for_each(|ticket| region.note_transfer(ticket));
+        })
+    }
+
+    /// Takes the completion of the oldest transfer that has ended, and leaves messages queued. It
+    /// waits as [`recv`](Self::recv) does. [`recv_event`](Self::recv_event) takes either.
+    pub fn recv_completion(&self) -> Result<Completion> {
+        self.handle().receive_completion(self.endpoint.private_mode())
+    }
+}
