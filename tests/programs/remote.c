@@ -111,6 +111,8 @@ static void own(const char *local, const char *remote)
     struct sockaddr_in name = address(local, 0), peer = address(remote, PORT);
     int fd = bound(&name);
     unsigned char *source = memory(fd, MOST + 2 * MARGIN), *sink = memory(fd, MOST + 2 * MARGIN);
+    /* The kernel makes offers only once it has a link. */
+    CHECK(sendto(fd, "", 0, 0, NAME(peer)) == 0 && receive(fd).length == 0);
     for (size_t round = 0; round < sizeof lengths / sizeof *lengths; round++) {
         /* The kernel registers at most 256 pages. */
         uint32_t length = lengths[round], skew = length == MOST ? 4096 : 4096 + 509 * round + 1;
