@@ -14,7 +14,8 @@ BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm
 LINT_PACKAGES := shellcheck python3 python3-venv
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers
 DEB_PACKAGES := dpkg-dev binutils
-TEST_PACKAGES := $(GUEST_PACKAGES) $(DEB_PACKAGES) lintian systemd git util-linux strace
+BENCH_PACKAGES := $(GUEST_PACKAGES) python3 util-linux procps libzmq3-dev perftest ucx-utils
+TEST_PACKAGES := $(BENCH_PACKAGES) $(DEB_PACKAGES) lintian systemd git strace
 TEST_PACKAGES += qperf libpython3.11-testsuite
 
 # Tests make network namespaces, so they run as root. The build does not.
@@ -58,9 +59,11 @@ test: test-packages lint test-programs test-bench test-loom $(TARGET_DIR)/tools/
 
 # `make test-loom PREEMPTIONS=` tries every interleaving, which takes minutes.
 PREEMPTIONS := 3
+# With a bound, optimising the build would take far longer than the run.
+BOUNDED = LOOM_MAX_PREEMPTIONS=$(PREEMPTIONS) CARGO_PROFILE_DEV_OPT_LEVEL=0
 .PHONY: test-loom
 test-loom:
-	RUSTFLAGS="--cfg loom" $(if $(PREEMPTIONS),LOOM_MAX_PREEMPTIONS=$(PREEMPTIONS)) \
+	RUSTFLAGS="--cfg loom" $(if $(PREEMPTIONS),$(BOUNDED)) \
 		$(CARGO) test --locked -p rds-proto --test loom --target-dir $(TARGET_DIR)/loom
 
 FUZZ_SECONDS := 600
@@ -93,7 +96,7 @@ lint: $(VENV)/installed
 	$(if $(TYPED_PYTHON_FILES),$(VENV)/bin/mypy --strict $(TYPED_PYTHON_FILES))
 
 test-packages:
-	@$(NEED) $(BUILD_PACKAGES) $(LINT_PACKAGES) $(TEST_PACKAGES)
+	@$(NEED) $(sort $(BUILD_PACKAGES) $(LINT_PACKAGES) $(TEST_PACKAGES))
 
 # The programs and libraries that the system tests start.
 test-programs:
@@ -108,7 +111,6 @@ soak: test-packages test-programs fuzz
 	$(SOAK) guest_faults::
 	RDS_TEST_SOAK=1 $(if $(AS_ROOT),tests/as-root) $(TARGET_DIR)/debug/rds-measure
 
-BENCH_PACKAGES := $(GUEST_PACKAGES) python3 util-linux procps libzmq3-dev perftest ucx-utils
 SUDO := $(if $(AS_ROOT),tests/as-root)
 BENCH = python3 -B tests/bench/bench.py
 .PHONY: bench test-bench
