@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use mio::Interest;
 use mio::unix::SourceFd;
@@ -29,6 +30,7 @@ struct Slot {
     /// Kept while skipped too: a removal may be waiting for it.
     context: Option<Arc<Context>>,
     state: State,
+    next_probe: Instant,
 }
 
 /// See the module's description.
@@ -70,27 +72,37 @@ impl Devices {
 
     /// Opens those of `listed` that are not open, and says whether there are any new ones.
     pub fn open_new(&mut self, listed: &[Device], around: &Surroundings) -> bool {
-        let mut opened = false;
+        let (mut sound, mut any_faulty) = (Vec::new(), false);
         for device in listed {
             let slot = self.0.entry(device.id()).or_insert_with(|| Slot {
                 name: device.name(),
                 context: None,
                 state: State::Skipped { reason: String::new() },
+                next_probe: Instant::now(),
             });
             if !matches!(slot.state, State::Skipped { .. }) {
                 continue;
             }
-            if !device.has_ib_transport() {
-                // librdmacm opens it all the same, and its removal waits until we let go of that.
-                slot.context = slot.context.take().or_else(|| Context::open(device.id()).ok());
-                slot.skip("RDS runs on InfiniBand and RoCE, not on iWARP".into(), around);
-                continue;
+            if slot.context.is_some() || slot.probe(device, around) {
+                sound.push(device);
+            } else {
+                any_faulty = true;
             }
-            let context = slot.context.clone().map_or_else(|| Context::open(device.id()), Ok);
-            match context.map_err(|error| (device.try_open().err(), error)) {
-                Ok(context) => opened |= slot.open(context, around),
-                Err((Some(own), _)) => slot.skip(own.to_string(), around),
-                Err((None, _)) => slot.skip(WAITS_FOR_ADDRESS.into(), around),
+        }
+        let mut opened = false;
+        for device in sound {
+            let Some(slot) = self.0.get_mut(&device.id()) else { continue };
+            // Asked for one device, librdmacm opens all, and gives up for good on any that fails.
+            if slot.context.is_none() && !any_faulty {
+                slot.context = Context::open(device.id()).ok();
+            }
+            match slot.context.clone() {
+                // librdmacm opens it all the same, and its removal waits until we let go of that.
+                _ if !device.has_ib_transport() => {
+                    slot.skip("RDS runs on InfiniBand and RoCE, not on iWARP".into(), around);
+                }
+                Some(context) => opened |= slot.open(context, around),
+                None => slot.skip(WAITS_FOR_ADDRESS.into(), around),
             }
         }
         opened
@@ -159,12 +171,26 @@ impl Devices {
     }
 }
 
+/// libibverbs may wait seconds for a device's file. This bounds the conductor's share of that.
+const PROBE_PAUSE_FACTOR: u32 = 10;
 const WAITS_FOR_ADDRESS: &str =
     "while another device is faulty, librdmacm opens this one only once it has an IP address";
 
 impl Slot {
     fn is_open(&self) -> bool {
         matches!(self.state, State::Open(_))
+    }
+
+    /// Whether the device can be opened now.
+    fn probe(&mut self, device: &Device, around: &Surroundings) -> bool {
+        let start = Instant::now();
+        if start < self.next_probe {
+            return false;
+        }
+        let Err(error) = device.try_open() else { return true };
+        self.next_probe = start + start.elapsed() * PROBE_PAUSE_FACTOR;
+        self.skip(error.to_string(), around);
+        false
     }
 
     fn open(&mut self, context: Arc<Context>, around: &Surroundings) -> bool {

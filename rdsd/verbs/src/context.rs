@@ -96,8 +96,8 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// Opens a listed device. librdmacm fails here if *any* device cannot be opened;
-    /// [`Context::serving`] still reaches the others.
+    /// Opens a listed device. If *any* device cannot be opened, librdmacm fails here or, from
+    /// version 44 at least, gives that one up for good. [`Context::serving`] opens only one.
     ///
     /// Keep one `Context` per device: its asynchronous events go to whichever asks first.
     pub fn open(device: DeviceId) -> Result<Arc<Self>> {

@@ -89,7 +89,7 @@ impl Device {
         unsafe { (*self.raw).transport_type == ibv_transport_type::IBV_TRANSPORT_IB }
     }
 
-    /// Opens and closes it, to learn why librdmacm could not: librdmacm does not say.
+    /// Opens and closes it. librdmacm does not say why that fails, and never tries again.
     pub fn try_open(&self) -> Result<()> {
         // SAFETY: the list is alive.
         let context = non_null("ibv_open_device", unsafe { rdma_sys::ibv_open_device(self.raw) })?;

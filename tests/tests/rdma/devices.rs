@@ -53,6 +53,7 @@ fn faults_lose_nothing() {
         node.barrier("checked");
         drop((end, pinger));
         too_little_memlock(node, daemon, local, remote);
+        an_hca_cannot_be_opened_at_first(node, local, remote);
     });
 }
 
@@ -165,4 +166,24 @@ fn too_little_memlock(node: &Node, old: Daemon, local: IpAddr, remote: IpAddr) {
         assert_eq!(daemon.status().problems, [""; 0]);
     }
     node.barrier("memlock checked");
+}
+
+fn an_hca_cannot_be_opened_at_first(node: &Node, local: IpAddr, remote: IpAddr) {
+    let has_two = node.number() == 2;
+    if has_two {
+        sh("rdma link add rxe1 type rxe netdev eth1; chmod 0 /dev/infiniband/uverbs1");
+    }
+    // Even the file's owner needs the permission, once it has no capability.
+    let daemon = Daemon::builder().through(&["setpriv", "--bounding-set=-all"]).start();
+    node.barrier("started beside a faulty HCA");
+    if has_two {
+        let problems = daemon.status().problems;
+        assert!(matches!(&problems[..], [it] if it.starts_with("rxe1: skipped")), "{problems:?}");
+        checks::ping(&daemon.stack(), local, remote);
+        sh("chmod 666 /dev/infiniband/uverbs1");
+        wait_until_served(&daemon, node.second_ipv4(2), "rxe1");
+        assert_eq!(daemon.status().problems, [""; 0]);
+        delete_hca("rxe0");
+    }
+    node.barrier("the mended HCA is used");
 }
