@@ -1,5 +1,5 @@
 //! The times and rates that the guarantees name. `make soak` runs this on an otherwise idle
-//! machine; `docs/guarantees.md` has the results.
+//! machine; `docs/guarantees.md` and `docs/performance.md` have the results.
 
 use std::net::Ipv4Addr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,12 +11,24 @@ use rds_proto::admin::SessionState;
 use rds_tests::traffic::{Exchange, Plan, Sizes};
 use rds_tests::{Cluster, Daemon, Member, Usage, checks, scale, seed, wait_until};
 
+const MEASUREMENTS: [(&str, fn()); 5] = [
+    ("idle", idle_cpu),
+    ("system-calls", system_calls),
+    ("resume", resume_time),
+    ("dead-peer", dead_peer_detection),
+    ("neighbours", neighbours_rate),
+];
+
+/// Makes the measurements that the arguments name, or else all.
 fn main() {
-    idle_cpu();
-    system_calls();
-    resume_time();
-    dead_peer_detection();
-    neighbours_rate();
+    let names = MEASUREMENTS.map(|(name, _)| name);
+    let wanted: Vec<String> = std::env::args().skip(1).collect();
+    assert!(wanted.iter().all(|name| names.contains(&name.as_str())), "choose from {names:?}");
+    for (name, measure) in MEASUREMENTS {
+        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            measure();
+        }
+    }
 }
 
 fn sorted(mut values: Vec<f64>) -> Vec<f64> {
