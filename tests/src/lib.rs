@@ -25,6 +25,12 @@ pub use network::{Host, Network};
 pub use process::{Process, Usage, as_user, built, repository, run, sh};
 pub use stack::{Endpoint, Stack, close_now, errno};
 
+/// Makes doc tests of the manual's Rust examples.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/testing.md")]
+struct Manual;
+
 /// How long a test waits for something that should happen at once. Emulated guests on a busy
 /// machine are slow, and speed is not what tests assert.
 pub const PATIENCE: Duration = Duration::from_secs(60);

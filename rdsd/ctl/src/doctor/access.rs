@@ -86,7 +86,7 @@ fn explain(socket: &Path, error: &rds::Error, findings: &mut Findings) {
             format!(
                 "{path} is held open, but no daemon answers: it is stopped, or fails to restart"
             ),
-            "run `rdsd --check`, and read `journalctl -u rdsd` or its log",
+            "as root, run `rdsd --check`, and read `journalctl -u rdsd` or its log",
         ),
         _ => findings.fail("daemon", error.to_string(), "read `journalctl -u rdsd` or its log"),
     }
