@@ -233,16 +233,17 @@ fn tickets_and_attachments() {
                 .map(|(token, notify)| submit(token, notify));
         header.tickets.mark_taken(taken);
         header.tickets.end(ended, Status::Dropped);
+        header.tickets.ask_for_nudge();
         header.granules.take(0x1_0001);
         let outgoing = Outgoing { offer, transfer: Some((transfer, ended)) };
         outgoing.store(&words);
         assert_eq!(Outgoing::load(&words), Ok(outgoing));
     });
     let slots =
-        [(1696, 0x1_0001), (1704, 21), (1712, 0x2_0202), (1720, 22), (1728, 0x3_0133), (1736, 23)];
+        [(1712, 0x1_0001), (1720, 21), (1728, 0x2_0202), (1736, 22), (1744, 0x3_0133), (1752, 23)];
     assert_eq!(
         written,
-        [&[(1664, 3), (1672, 3), (1680, 1)], &slots[..], &[(34496, 0b11)]].concat()
+        [&[(1664, 3), (1672, 3), (1680, 1), (1696, 1)], &slots[..], &[(34496, 0b11)]].concat()
     );
     let expected = [6 << 32 | 5, 0x3_0002, 0x300_0001_0000, 2 << 32 | 1, 3 << 32 | 7, 8];
     assert_eq!(words.map(AtomicU64::into_inner), expected);

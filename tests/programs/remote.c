@@ -275,6 +275,22 @@ static void unreported_transfers_never_run_out(void)
     CHECK(all(offered, 4096, 4999 % 256));
 }
 
+/* Together they would pass the user's limit. */
+static void forked_children_leave_no_staging(void)
+{
+    open_pair();
+    unsigned char *large = calloc(2, MOST);
+    uint64_t cookie = get_mr(large, MOST, 0), flags = RDS_RDMA_NOTIFY_ME | RDS_RDMA_SILENT;
+    for (int round = 0, status; round < 300; round++) {
+        if (fork() == 0) {
+            CHECK(transfer(mover, owner_name, "", 0, cookie, large + MOST, MOST, flags, 1) == 0);
+            expect_completion(mover, 1, RDS_RDMA_SUCCESS);
+            _exit(0);
+        }
+        CHECK(wait(&status) > 0 && status == 0);
+    }
+}
+
 static void mistakes(void)
 {
     uint64_t cookie = 99;
@@ -319,6 +335,7 @@ int main(int argc, char **argv)
         SCENARIO(scattered_read),
         SCENARIO(errors_are_told_when_asked_for),
         SCENARIO(unreported_transfers_never_run_out),
+        SCENARIO(forked_children_leave_no_staging),
         SCENARIO(mistakes),
 #ifdef REGIONS
         SCENARIO(regions_are_not_copied),

@@ -127,7 +127,9 @@ impl Ledger {
 
     fn give_staging(&mut self, socket: Handle<'_>, staging: Option<Plot>) {
         self.spare.extend(staging);
-        while staging_bytes(self.spare.iter()) > SPARE_BYTES {
+        // The socket may outlive a forked child, and nobody else would free its spares.
+        let kept_bytes = if socket.is_inherited() { 0 } else { SPARE_BYTES };
+        while staging_bytes(self.spare.iter()) > kept_bytes {
             // This fails only if the socket is gone, and its regions with it.
             let _ = socket.release(self.spare.remove(0).extent());
         }

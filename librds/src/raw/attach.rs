@@ -188,6 +188,7 @@ fn map([mapping, board]: [Descriptor; 2]) -> Result<Endpoint> {
     let endpoint = Endpoint {
         memory: SharedMemory::map(mapping.borrow(), true)?,
         board: map_board(board.borrow(), board_facts)?,
+        generation: sys::fork_generation(),
         arena: Default::default(),
         companion: Default::default(),
     };

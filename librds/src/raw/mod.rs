@@ -101,6 +101,8 @@ enum Side {
 pub struct Endpoint {
     memory: SharedMemory<MAPPING_BYTES>,
     board: Arc<BoardMemory>,
+    /// Of the process that mapped it.
+    generation: u32,
     arena: OnceLock<Arc<Arena>>,
     companion: OnceLock<Box<dyn Any + Send + Sync>>,
 }

@@ -154,17 +154,30 @@ impl<'a> Reader<'a> {
         after
     }
 
+    /// Has `POLLIN` raised again if a completion waits. A call that takes only messages passes its
+    /// nudge.
+    fn renew_nudge(&self) -> Result<()> {
+        let tickets = &self.handle.header().tickets;
+        if !tickets.has_completion() {
+            return Ok(());
+        }
+        tickets.ask_for_nudge();
+        self.handle.ring_doorbell()
+    }
+
     /// Commits, keeps `POLLIN` true, and calls the daemon if it waits for this much to be read.
     ///
     /// The message is already the caller's, so a failure here is left for the next call to meet.
     #[inline(always)]
     fn finish(&mut self) {
+        let took_message = self.read != self.handle.header().receiving.read.load(Relaxed);
         let read_bytes = self.commit();
         let (handle, delivered) = (self.handle, &self.handle.endpoint.header().delivered);
         fence(SeqCst);
         if handle.has(flag::WATCHED) {
             let _ = if delivered.tail.load().0.position == self.read {
-                handle.park_if_empty(&self.locked).map(drop)
+                let parked = handle.park_if_empty(&self.locked);
+                if took_message { self.renew_nudge() } else { parked.map(drop) }
             } else {
                 handle.thin_tokens(&self.locked)
             };
@@ -409,6 +422,6 @@ impl<'a> Handle<'a> {
         if !self.park_if_empty(&reader.locked)? && reader.next_record()?.is_some() {
             return Ok(false);
         }
-        connection.map(|()| true)
+        connection.and_then(|()| reader.renew_nudge()).map(|()| true)
     }
 }

@@ -44,6 +44,11 @@ impl Endpoint {
         self.header().tickets.progress(ticket)
     }
 
+    /// Whether this process has the socket through a fork.
+    pub fn is_inherited(&self) -> bool {
+        self.generation != sys::fork_generation()
+    }
+
     /// What the C layer keeps for the socket in this address space, once it keeps anything.
     #[inline]
     pub fn companion(&self) -> &std::sync::OnceLock<Box<dyn Any + Send + Sync>> {

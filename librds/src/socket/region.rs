@@ -22,8 +22,14 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[derive(Default)]
 pub(super) struct Home {
     descriptors: Mutex<Vec<Weak<OwnedFd>>>,
-    /// Regions that were dropped while a transfer had them.
-    abandoned: Mutex<Vec<(Extent, Vec<Ticket>)>>,
+    abandoned: Mutex<Vec<Abandoned>>,
+}
+
+/// A region that was dropped while a transfer had it.
+struct Abandoned {
+    extent: Extent,
+    tickets: Vec<Ticket>,
+    generation: u32,
 }
 
 impl Home {
@@ -62,7 +68,9 @@ impl Claim {
     }
 
     fn is_idle(&self) -> bool {
-        self.offers.load(Acquire) == 0 && forget_ended(&mut lock(&self.tickets), &self.endpoint)
+        self.generation == sys::fork_generation()
+            && self.offers.load(Acquire) == 0
+            && forget_ended(&mut lock(&self.tickets), &self.endpoint)
     }
 }
 
@@ -74,7 +82,11 @@ impl Drop for Claim {
                 return socket.release(self.extent);
             }
             let tickets = std::mem::take(&mut *lock(&self.tickets));
-            lock(&self.home.abandoned).push((self.extent, tickets));
+            lock(&self.home.abandoned).push(Abandoned {
+                extent: self.extent,
+                tickets,
+                generation: self.generation,
+            });
             Ok(())
         });
     }
@@ -89,7 +101,8 @@ impl Socket {
     /// `ENOBUFS` at one of the daemon's limits, and `ENOMEM` if the HCA cannot register it.
     pub fn allocate_region(&self, length: usize) -> Result<Region> {
         let mut abandoned = std::mem::take(&mut *lock(&self.home.abandoned));
-        abandoned.retain_mut(|(extent, tickets)| {
+        abandoned.retain(|region| region.generation == sys::fork_generation());
+        abandoned.retain_mut(|Abandoned { extent, tickets, .. }| {
             !forget_ended(tickets, &self.endpoint) || self.handle().release(*extent).is_err()
         });
         lock(&self.home.abandoned).append(&mut abandoned);
@@ -124,7 +137,7 @@ impl Region {
         self.plot.span().len()
     }
 
-    /// Its bytes, unless an offer of it lives or a transfer is under way.
+    /// Its bytes, unless an offer of it lives, a transfer is under way, or this is a forked copy.
     ///
     /// Neither can begin during the borrow:
     ///

@@ -120,14 +120,18 @@ pub struct Tickets {
     completions: AtomicU64,
     /// The value of `completions` when a reader last found none.
     seen_completions: AtomicU64,
+    /// Set by a reader that has passed the nudge of a completion and left the completion.
+    wants_nudge: AtomicU64,
+    _spare: AtomicU64,
     slots: [Slot; TICKETS],
 }
 
 impl Default for Tickets {
     fn default() -> Self {
-        let [slots_used, last_serial, completions, seen_completions] = Default::default();
+        let [slots_used, last_serial, completions, seen_completions, wants_nudge, _spare] =
+            Default::default();
         let slots = std::array::from_fn(|_| Slot::default());
-        Self { slots_used, last_serial, completions, seen_completions, slots }
+        Self { slots_used, last_serial, completions, seen_completions, wants_nudge, _spare, slots }
     }
 }
 
@@ -201,6 +205,17 @@ impl Tickets {
         let token = self.slots[index].token.load(Relaxed);
         self.slots[index].state.store(state & !PHASE, Release);
         Some(Completion { token, status: Status::of_state(state) })
+    }
+
+    /// Reader, then ringing the doorbell: asks for another nudge.
+    pub fn ask_for_nudge(&self) {
+        self.wants_nudge.store(1, Release);
+    }
+
+    /// Daemon: whether a reader has asked since the last call.
+    #[inline]
+    pub fn take_nudge_request(&self) -> bool {
+        self.wants_nudge.load(Relaxed) != 0 && self.wants_nudge.swap(0, Acquire) != 0
     }
 
     /// Daemon: whether the transfer is still to be made. If not, a recovery has ended it.

@@ -42,7 +42,7 @@ pub struct Sender {
     retired: u64,
     /// The newest request that holds its frame until it is retired.
     holding: u64,
-    /// A READ has been pushed since the last SEND.
+    /// A READ has been pushed since the last fence.
     owes_fence: bool,
     pub transfers_under_way: usize,
     /// Transfers that have succeeded and that the session has yet to hear of.
@@ -141,8 +141,10 @@ impl Sender {
         self.pushed += 1;
         self.signalled = self.pushed;
         self.transfers_under_way += 1;
-        self.owes_fence |= transfer.direction() == Direction::Read;
-        let flags = SendFlags { signalled: true, ..SendFlags::default() };
+        // An HCA keeps READs in order, but lets a WRITE overtake them.
+        let reads = transfer.direction() == Direction::Read;
+        let fence = std::mem::replace(&mut self.owes_fence, reads) && !reads;
+        let flags = SendFlags { signalled: true, fence, ..SendFlags::default() };
         let pushed = queue.push(Work::Transfer(transfer), flags, self.pushed);
         pushed.map_err(|_| LinkError::lost("the send queue overflowed"))
     }

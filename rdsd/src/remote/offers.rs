@@ -133,13 +133,9 @@ impl Offers {
         }
     }
 
-    /// A message says that a transfer has used this key. If the offer was for one use, this ends it
-    /// and gives its socket and serial number.
-    pub fn note_use(&self, host: Host, key: u32) -> Option<(SocketId, u64)> {
-        let mut table = self.0.write();
-        let owner = table.by_name.get(&(host, key)).filter(|offer| offer.terms.once)?.owner;
-        table.remove(owner);
-        Some(owner)
+    /// The socket and serial number of the offer with this key, if it is for one use.
+    pub fn find_use_once(&self, name: Name) -> Option<(SocketId, u64)> {
+        Some(self.0.read().by_name.get(&name).filter(|offer| offer.terms.once)?.owner)
     }
 
     /// Checks a transfer that is made by copying.

@@ -22,7 +22,7 @@ use super::{Core, Session};
 use crate::events::Topic;
 use crate::link::FrameSink;
 use crate::shared::Shared;
-use crate::socket::{Delivery, Load};
+use crate::socket::{Delivery, Load, SocketId};
 use crate::state::Journal;
 
 /// What a batch came to.
@@ -190,15 +190,19 @@ impl Batch<'_> {
 
     /// The offer that a message brings, and the use-once offer that it ends.
     #[cold]
-    fn read_extensions(&self, extensions: &Extensions, port: u16) -> Incoming {
-        let (mut incoming, host) = (Incoming::default(), self.session.key.local);
+    fn read_extensions(
+        &self,
+        extensions: &Extensions,
+        port: u16,
+    ) -> (Incoming, Option<(SocketId, u64)>) {
+        let (mut incoming, mut used, host) = (Incoming::default(), None, self.session.key.local);
         for extension in extensions.iter() {
             match extension {
                 Extension::RdmaDestination { key, offset } => {
                     incoming.offer = Some(Cookie::new(key, offset));
                 }
                 Extension::Rdma { key } => {
-                    let used = self.shared.remote.offers.note_use(host, key);
+                    used = self.shared.remote.offers.find_use_once((host, key));
                     let receiver = self.shared.sockets.bound_to(host, port).map(|socket| socket.id);
                     let own = used.filter(|(owner, _)| Some(*owner) == receiver);
                     incoming.used_serial = own.map_or(0, |(_, serial)| serial);
@@ -206,7 +210,7 @@ impl Batch<'_> {
                 _ => {}
             }
         }
-        incoming
+        (incoming, used)
     }
 
     fn greet(&mut self, greeting: Greeting) {
@@ -252,8 +256,8 @@ impl Batch<'_> {
     #[inline]
     fn fresh(&mut self, sequence: u64, header: &Header, message: Packed<'_>) -> ControlFlow<()> {
         let Packed { source_port, destination_port, payload } = message;
-        let incoming = match &header.extensions {
-            none if none.is_empty() => Incoming::default(),
+        let (incoming, used) = match &header.extensions {
+            none if none.is_empty() => (Incoming::default(), None),
             extensions => self.read_extensions(extensions, destination_port),
         };
         if destination_port == PING_PORT {
@@ -279,6 +283,10 @@ impl Batch<'_> {
                 None => self.session.counters.add(Counter::Unbound, 1),
             }
             self.received += Load::of(payload.len());
+        }
+        // Only now: a message that found no room comes again, and must still name the offer.
+        if let Some((owner, serial)) = used {
+            self.shared.remote.offers.revoke(owner, serial);
         }
         self.core.machine.delivered(sequence);
         ControlFlow::Continue(())

@@ -311,7 +311,13 @@ impl Delivery<'_> {
 
     /// Commits the messages together with whatever else the journal lists, and tells the client.
     /// Returns the serial number of the stall if the port is congested.
-    pub fn commit(mut self, journal: &mut Journal) -> Option<u64> {
+    #[inline]
+    pub fn commit(self, journal: &mut Journal) -> Option<u64> {
+        self.commit_with(journal, || ())
+    }
+
+    /// The same, with a step `between` the commit and the telling.
+    pub fn commit_with(mut self, journal: &mut Journal, between: impl FnOnce()) -> Option<u64> {
         let (socket, receiver) = (&self.socket, &mut *self.receiver);
         let Tail { position, skip_from } = receiver.tail;
         let stored_position = self.shared.storage.state.load(socket.id.word(field::RECEIVER));
@@ -320,6 +326,7 @@ impl Delivery<'_> {
             .set(socket.id.word(field::RECEIVER), [position, skip_from, receiver.delivered_bytes]);
         journal.set(socket.id.word(field::OVERFLOW), receiver.overflow.root());
         journal.commit();
+        between();
         receiver.overflow.release();
         socket.counters.add(Counter::SocketMessagesReceived, self.delivered.messages);
         socket.counters.add(Counter::SocketBytesReceived, self.delivered.bytes);

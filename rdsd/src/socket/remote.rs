@@ -151,8 +151,10 @@ impl Socket {
         shared: &Shared,
         journal: &mut Journal,
     ) -> bool {
-        let due = self.completion_due.load(Relaxed) && self.completion_due.swap(false, SeqCst);
-        if due && self.mapping().header.tickets.any_ended() {
+        let tickets = &self.mapping().header.tickets;
+        let due = self.completion_due.load(Relaxed) && self.completion_due.swap(false, SeqCst)
+            || tickets.take_nudge_request();
+        if due && tickets.any_ended() {
             self.nudge(shared, journal);
         }
         due

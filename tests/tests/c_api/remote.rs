@@ -6,12 +6,13 @@ use crate::library::{pkg_config, rpath};
 use crate::{Program, preloaded};
 
 const SOURCE: &str = "tests/programs/remote.c";
-const SCENARIOS: [&str; 6] = [
+const SCENARIOS: [&str; 7] = [
     "standing_offer",
     "use_once",
     "scattered_read",
     "errors_are_told_when_asked_for",
     "unreported_transfers_never_run_out",
+    "forked_children_leave_no_staging",
     "mistakes",
 ];
 

@@ -1,8 +1,10 @@
 //! Offers, READs and WRITEs on TCP and within one host, and the ways in which they fail.
 
 use std::net::{SocketAddr, TcpListener};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, poll};
 use rds::{Access, Cookie, Event, Region, Socket, Status, Transfer};
 use rds_proto::wire::{Extension, Extensions, Header, TCP_PORT, TransferRequest};
 use rds_tests::{Cluster, Daemon, Host, Member, Network, remote, run, scale, wait_until};
@@ -244,17 +246,16 @@ fn regions_and_offers_count_against_the_users_limit() {
     assert_eq!(one.rds().allocate_region(2 << 20).unwrap().get_mut().unwrap(), vec![0; 2 << 20]);
 }
 
+fn becomes_readable(socket: &Socket) -> bool {
+    poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], 60_000u16) == Ok(1)
+}
+
 #[test]
 fn completions_keep_their_order_and_the_socket_readable() {
-    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-    use std::os::fd::AsFd;
-
     let Cluster { members: [near, far], network: _network } = Cluster::start(Daemon::builder());
     for owner in [&near, &far] {
         let (moving, owning) = (near.bind(0), owner.bind(0));
         let (socket, to) = (moving.rds(), owning.rds().local_addr().unwrap());
-        let is_readable =
-            |timeout| poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1);
         let (mut target, source) =
             (owning.rds().allocate_region(2048).unwrap(), socket.allocate_region(256).unwrap());
         source.copy_in(0, &Vec::from_iter(0..=255));
@@ -266,11 +267,7 @@ fn completions_keep_their_order_and_the_socket_readable() {
         (0..1024).for_each(|index| _ = write(index).unwrap());
         assert_eq!(write(1024).unwrap_err().errno(), libc::ENOBUFS);
         for index in 0..1024 {
-            assert!(
-                is_readable(PollTimeout::from(60_000u16)),
-                "completion {index} is not announced"
-            );
-            socket.set_nonblocking(false).unwrap();
+            assert!(becomes_readable(socket), "completion {index} is not announced");
             let Event::Completed(completion) = socket.recv_event(&mut []).unwrap() else {
                 panic!("a message")
             };
@@ -284,6 +281,23 @@ fn completions_keep_their_order_and_the_socket_readable() {
             (0..2048).map(|index| if index < 1024 { index as u8 } else { 0 }).collect();
         assert_eq!(target.get_mut().unwrap(), expected);
     }
+}
+
+#[test]
+fn a_plain_receive_leaves_a_completion_announced() {
+    let Cluster { members: [only], network: _network } = Cluster::start(Daemon::builder());
+    let endpoint = only.bind(4200);
+    let (socket, own) = (endpoint.rds(), (only.ip(), 4200).into());
+    let region = socket.allocate_region(1).unwrap();
+    socket.set_nonblocking(true).unwrap();
+    read(socket, &region, 1, own);
+    assert!(becomes_readable(socket));
+    assert_eq!(socket.recv(&mut []).unwrap_err().errno(), libc::EAGAIN);
+    assert!(becomes_readable(socket), "after a receive that found nothing");
+    socket.send_to(&[], own).unwrap();
+    wait_until("the message", || socket.recv(&mut []).is_ok());
+    assert!(becomes_readable(socket), "after a receive that took a message");
+    expect_completion(socket, 1, Status::RemoteError);
 }
 
 #[test]

@@ -281,7 +281,7 @@ impl<'a> Drain<'a> {
             }
             next = self.advance(&entry, |record| (record.host, record.port) == (host, port));
         }
-        self.commit_delivery(delivery, pair);
+        self.commit_delivery(delivery, pair, || ());
         result
     }
 
@@ -320,18 +320,24 @@ impl<'a> Drain<'a> {
         used.into_iter().for_each(|(owner, serial)| offers.revoke(owner, serial));
         self.share_bytes = self.share_bytes.saturating_sub(part.length.into());
         self.advance(&entry, |_| false);
-        self.commit_delivery(delivery, pair);
-        operation.end(Status::Success);
+        // Before the receiver hears, or its reply could overtake the completion.
+        self.commit_delivery(delivery, pair, || operation.end(Status::Success));
         Ok(())
     }
 
-    fn commit_delivery(&mut self, delivery: Option<Delivery<'_>>, pair: &Counters) {
+    fn commit_delivery(
+        &mut self,
+        delivery: Option<Delivery<'_>>,
+        pair: &Counters,
+        committed: impl FnOnce(),
+    ) {
         let run = self.end_run();
         match delivery {
             // This marks any congestion, which the sender must see before its credit.
-            Some(delivery) => _ = delivery.commit(self.journal),
+            Some(delivery) => _ = delivery.commit_with(self.journal, committed),
             None => {
                 self.journal.commit();
+                committed();
                 pair.add(Counter::Unbound, run.messages);
             }
         }
