@@ -1,14 +1,19 @@
 //! Each of doctor's findings, by causing it.
 
 use std::fs::{self, Permissions};
+use std::io::Read;
 use std::net::{IpAddr, TcpListener};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::process::Command;
 
 use nix::sys::signal::Signal;
-use rds_tests::{Cluster, Daemon, Member, Network, ip, sh, wait_until};
+use rds_proto::admin::Status;
+use rds_proto::client::{Answer, Opening, Refusal};
+use rds_tests::{Cluster, Daemon, Member, Network, PATIENCE, admin, built, ip, sh, wait_until};
+use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::support::{NOBODY, assert_row, outcome, public_copy, rdsctl, reload};
+use crate::support::{Background, NOBODY, assert_row, outcome, public_copy, rdsctl, reload};
 
 /// Runs doctor until it has that finding, with `fix` in the next line. A fault, and only a fault,
 /// must make it fail.
@@ -62,6 +67,40 @@ fn finds_a_daemon_that_is_absent_dead_or_stuck() {
     expect(doctor(&daemon, ""), "FAIL daemon there is no", "systemctl start rdsd");
     fs::write(daemon.socket_path(), "").unwrap();
     expect(doctor(&daemon, ""), "is not a socket", "RDSD_SOCKET");
+}
+
+/// Runs doctor against a stand-in for the daemon, which gives that answer and status once.
+fn doctor_of_a_stand_in(answer: Answer, status: &Status) -> (i32, String) {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("rdsd.sock");
+    let listener = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+    listener.bind(&SockAddr::unix(&path).unwrap()).unwrap();
+    listener.listen(1).unwrap();
+    listener.set_read_timeout(Some(PATIENCE)).unwrap();
+    let doctor =
+        Background::spawn(Command::new(built("rdsctl")).env("RDSD_SOCKET", path).arg("doctor"));
+
+    let (connection, _) = listener.accept().unwrap();
+    assert!((&connection).read(&mut [0; Opening::MAX_BYTES]).unwrap() > 0);
+    let reply = tempfile::tempfile().unwrap();
+    serde_json::to_writer(&reply, status).unwrap();
+    admin::send(&connection, &answer.encode(), &[reply.as_fd()]).unwrap();
+    doctor.finish()
+}
+
+#[test]
+fn finds_a_daemon_of_another_version_and_passes_on_problems_that_it_does_not_know() {
+    let problems = vec!["something new is wrong".into()];
+    let status =
+        Status { version: "99.0.0".into(), problems, ..Daemon::builder().start().status() };
+    let (code, text) = doctor_of_a_stand_in(Answer(Ok(())), &status);
+    assert_row(&text, "warn daemon it is not of this rdsctl's version");
+    assert_row(&text, "FAIL daemon something new is wrong");
+    assert_eq!(code, 1);
+
+    let (code, text) = doctor_of_a_stand_in(Answer(Err(Refusal::Version)), &status);
+    assert_row(&text, "FAIL daemon rdsd is older than this client; upgrade rdsd");
+    assert_eq!(code, 1);
 }
 
 #[test]
@@ -185,7 +224,18 @@ pub fn last_in_a_guest(bare_peer: IpAddr) {
     expect(doctor(&daemon, ""), "FAIL ports rxe0 port 1 is down", "ip link set");
     drop(daemon);
 
-    sh("rmmod rdma_ucm");
+    // Even its owner needs the permission, once it has no capability.
+    sh("chmod 0 /dev/infiniband/uverbs0");
+    let daemon = Daemon::builder().through(&["setpriv", "--bounding-set=-all"]).start();
+    expect(doctor(&daemon, ""), "FAIL devices rxe0: skipped", "/dev/infiniband/uverbs");
+    sh("chmod 666 /dev/infiniband/uverbs0");
+    wait_until("the fix to work", || daemon.status().devices.len() == 1);
+    drop(daemon);
+
+    // The kernel would load the module again on demand.
+    sh("echo >/proc/sys/kernel/modprobe; rmmod rdma_ucm");
     let daemon = Daemon::builder().start();
-    expect(doctor(&daemon, ""), "there is no /dev/infiniband/rdma_cm", "modprobe rdma_ucm");
+    expect(doctor(&daemon, ""), "FAIL devices cannot open /dev/infiniband/rdma_cm", "rdma_ucm");
+    sh("modprobe rdma_ucm");
+    wait_until("the fix to work", || daemon.status().problems.is_empty());
 }

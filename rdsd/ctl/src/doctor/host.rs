@@ -11,6 +11,8 @@ use rds_proto::wire::TCP_PORT;
 use super::Findings;
 
 const RAISE_MEMLOCK: &str = "set LimitMEMLOCK=infinity with `systemctl edit rdsd`, or `ulimit -l unlimited` where rdsd starts";
+/// What follows a device's name in the daemon's problem with it.
+const SKIPPED: &str = ": skipped: ";
 const CAP_IPC_LOCK: u64 = 1 << 14;
 
 /// The kernel's transports listen on the ports that rdsd needs.
@@ -54,6 +56,18 @@ pub fn check(status: &Status, findings: &mut Findings) {
                  names it; rdsd then listens by itself"
             );
             findings.fail("listener", problem, fix);
+        } else if has("/dev/infiniband/rdma_cm") {
+            let fix = "run `modprobe rdma_ucm`, and see that rdsd may open /dev/infiniband/rdma_cm; \
+                       then restart rdsd";
+            findings.fail("devices", problem, fix);
+        } else if has(SKIPPED) {
+            let fix = "see that rdsd may open /dev/infiniband/uverbs*, and read `dmesg`; to use no \
+                       HCA, set rdma.enabled = false";
+            if status.devices.is_empty() {
+                findings.fail("devices", problem, fix)
+            } else {
+                findings.warn("devices", problem, fix)
+            }
         } else if has("no interface") {
             findings.fail("addresses", problem, "correct `tcp` and reload; `ip link` lists them");
         } else if has("hugepages") {
@@ -74,7 +88,7 @@ fn is_about_a_held_port(problem: &str) -> bool {
 
 fn check_devices(status: &Status, findings: &mut Findings) {
     let entries = fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
-    let unused: Vec<String> = (entries.map(|entry| entry.file_name().to_string_lossy().into()))
+    let mut unused: Vec<String> = (entries.map(|entry| entry.file_name().to_string_lossy().into()))
         .filter(|name| status.devices.iter().all(|device| device.name != *name))
         .collect();
     if !status.devices.is_empty() {
@@ -83,17 +97,16 @@ fn check_devices(status: &Status, findings: &mut Findings) {
     } else if unused.is_empty() {
         findings.ok("devices", "this host has no HCA");
     }
-    if unused.is_empty() {
-        return;
-    }
-    let text = format!("the kernel has {}, which rdsd does not use", unused.join(", "));
-    if Path::new("/dev/infiniband/rdma_cm").exists() {
-        let fix = "unless rdma.enabled is false on purpose, install the HCA's user-space driver \
-                   (ibverbs-providers), check that rdsd may open /dev/infiniband/*, and restart rdsd";
-        findings.warn("devices", text, fix);
-    } else {
-        let text = text + ": there is no /dev/infiniband/rdma_cm";
-        findings.fail("devices", text, "run `modprobe rdma_ucm`, and restart rdsd");
+    // Those that the daemon has skipped come with its own reason.
+    unused
+        .retain(|name| !status.problems.iter().any(|it| it.starts_with(&(name.clone() + SKIPPED))));
+    if !unused.is_empty() {
+        findings.warn(
+            "devices",
+            format!("the kernel has {}, which rdsd does not use", unused.join(", ")),
+            "unless rdma.enabled is false on purpose, install the HCA's user-space driver \
+             (ibverbs-providers), check that rdsd may open /dev/infiniband/*, and restart rdsd",
+        );
     }
 }
 
