@@ -113,7 +113,8 @@ impl DaemonBuilder {
         let log =
             File::options().create(true).append(true).open(directory.join(LOG)).expect("a log");
         let mut command = self.command(&directory.join(SOCKET));
-        if !self.configuration.is_empty() {
+        // An installed rdsd's file must not reach the tests.
+        if !self.configuration.is_empty() || Path::new("/etc/rdsd/rdsd.toml").exists() {
             command.arg("--config").arg(directory.join(CONFIGURATION));
         }
         Process::spawn(command.stdout(log.try_clone().expect("a descriptor")).stderr(log))
