@@ -155,24 +155,25 @@ impl Log {
         &self.blocks[((position - self.base) / BLOCK) as usize]
     }
 
-    #[inline]
+    #[inline(always)]
     fn words_at(&self, position: u64, count: usize) -> &[AtomicU64] {
         self.block_at(position).bytes().words((position % BLOCK) as usize, count)
     }
 
-    #[inline]
+    #[inline(always)]
     fn lengths_word(&self, position: u64) -> &AtomicU64 {
         &self.words_at(position, 1)[0]
     }
 
     /// The record at `position`, or `None` at the tail.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, position: u64) -> Option<Record> {
-        (position < self.tail).then(|| {
-            let lengths = self.lengths_word(position).load(Relaxed);
-            let (length, head_words) = (lengths as u32 as usize, (lengths >> 32) as u8 as usize);
-            Record::shape(position, head_words, length, lengths & DEAD != 0)
-        })
+        if position >= self.tail {
+            return None;
+        }
+        let lengths = self.lengths_word(position).load(Relaxed);
+        let (length, head_words) = (lengths as u32 as usize, (lengths >> 32) as u8 as usize);
+        Some(Record::shape(position, head_words, length, lengths & DEAD != 0))
     }
 
     /// The records from the oldest on.
@@ -181,7 +182,7 @@ impl Log {
     }
 
     /// A record's head words.
-    #[inline]
+    #[inline(always)]
     pub fn head_words(&self, record: &Record) -> &[AtomicU64] {
         self.words_at(record.position + 8, record.head_words)
     }
@@ -214,7 +215,7 @@ impl Log {
     }
 
     /// Adds a record, if `account` can pay for any blocks that it needs.
-    #[inline]
+    #[inline(always)]
     pub fn append(
         &mut self,
         storage: &Storage,
@@ -261,7 +262,7 @@ impl Log {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_head(&mut self, record: &Record, head: impl Iterator<Item = u64>) {
         debug_assert!(record.head_words <= MAX_HEAD_WORDS);
         let words = self.words_at(record.position, 1 + record.head_words);

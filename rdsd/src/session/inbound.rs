@@ -242,7 +242,7 @@ impl Batch<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn message(&mut self, sequence: u64, header: &Header, message: Packed<'_>) -> ControlFlow<()> {
         self.outcome.traffic = true;
         match self.core.machine.handle_message(sequence, header) {
@@ -253,7 +253,7 @@ impl Batch<'_> {
         ControlFlow::Continue(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn fresh(&mut self, sequence: u64, header: &Header, message: Packed<'_>) -> ControlFlow<()> {
         let Packed { source_port, destination_port, payload } = message;
         let (incoming, used) = match &header.extensions {
@@ -314,7 +314,7 @@ impl Batch<'_> {
 }
 
 impl<'a> Batch<'a> {
-    #[inline]
+    #[inline(always)]
     fn run_for(&mut self, port: u16) -> Option<&mut Delivery<'a>> {
         if self.run.as_ref().is_none_or(|run| run.0 != port) {
             if self.run.is_some() {

@@ -312,7 +312,7 @@ impl Session {
 
 impl Core {
     /// Logs a message under the next sequence number. It takes effect with [`Core::commit`].
-    #[inline]
+    #[inline(always)]
     pub fn append(
         &mut self,
         storage: &Storage,

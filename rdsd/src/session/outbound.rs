@@ -195,7 +195,7 @@ impl Batch<'_> {
     }
 
     /// Notes `message` as sent, and returns the one after it.
-    #[inline]
+    #[inline(always)]
     fn advance(
         core: &mut Core,
         message: &Message,

@@ -72,7 +72,7 @@ impl SendLog {
         (queued, self.in_flight)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn append(
         &mut self,
         storage: &Storage,
@@ -93,7 +93,7 @@ impl SendLog {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn message(&self, record: Record) -> Message {
         let head = self.log.head_words(&record);
         let word = |index: usize| head.get(index).map_or(0, |word| word.load(Relaxed));
@@ -125,7 +125,7 @@ impl SendLog {
     }
 
     /// The next live message that the link has not been given.
-    #[inline]
+    #[inline(always)]
     pub fn next_unsent(&mut self) -> Option<Message> {
         self.cursor = self.cursor.max(self.log.head());
         loop {
@@ -149,7 +149,7 @@ impl SendLog {
         (self.cursor, self.in_flight) = (0, Load::default());
     }
 
-    #[inline]
+    #[inline(always)]
     fn retire(&mut self, message: &Message, credits: &mut Credits) {
         let load = Load::of(message.record.length);
         self.live -= load;

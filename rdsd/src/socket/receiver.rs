@@ -249,7 +249,7 @@ impl Delivery<'_> {
     }
 
     /// Adds a message from `host` and `port`, unless it needs overflow room that is not there.
-    #[inline]
+    #[inline(always)]
     pub fn push(
         &mut self,
         host: Host,

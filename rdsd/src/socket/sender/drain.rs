@@ -123,7 +123,7 @@ impl<'a> Drain<'a> {
     }
 
     /// The next message, while this drain's share lasts.
-    #[inline]
+    #[inline(always)]
     fn peek(&self) -> Result<Option<Entry<'a>>, RingError> {
         if self.share_bytes == 0 {
             return Ok(None);
@@ -137,7 +137,7 @@ impl<'a> Drain<'a> {
 
     /// Takes `entry`, and returns the next if it `belongs` to the run. A bad one ends the run, to
     /// be found again once the run is committed.
-    #[inline]
+    #[inline(always)]
     fn advance(
         &mut self,
         entry: &Entry<'_>,
@@ -354,7 +354,7 @@ fn scoped(host: Host, binding: Binding) -> Host {
     Host::new(host.ip(), if host.scope() == 0 { binding.host.scope() } else { host.scope() })
 }
 
-#[inline]
+#[inline(always)]
 fn push(
     delivery: &mut Option<Delivery<'_>>,
     entry: &Entry<'_>,
