@@ -139,7 +139,7 @@ impl Default for Settings {
                 enabled: true,
                 // Drivers add one entry and round up to a power of two.
                 send_queue_depth: 63,
-                receive_queue_depth: 255,
+                receive_queue_depth: 127,
                 send_pool_bytes: 64 << 20,
                 receive_pool_bytes: 256 << 20,
                 registered_log_bytes: 2 << 20,

@@ -10,7 +10,9 @@ use super::frames::Frames;
 use crate::link::{FrameSink, LinkError};
 
 /// The receives of a new or quiet link.
-pub const IDLE_RECEIVES: usize = 16;
+pub const IDLE_RECEIVES: usize = 4;
+/// The fewest of a link that has found those all filled.
+const BUSY_RECEIVES: usize = 32;
 /// Polls in one call, so that a busy link holds up no other.
 const POLLS_PER_TURN: usize = 4;
 /// The most frames that wait to be reposted together.
@@ -102,7 +104,8 @@ impl Receiver {
 
 /// A backlog of a quarter of the queue means that a short stall would have emptied it.
 fn grown(target: usize, backlog: usize, depth: usize) -> usize {
-    if backlog * 4 > target { target * 2 } else { target }.min(depth)
+    let is_short = backlog * 4 > target && backlog >= IDLE_RECEIVES;
+    if is_short { (target * 2).max(BUSY_RECEIVES) } else { target }.min(depth)
 }
 
 #[cfg(test)]
@@ -111,8 +114,9 @@ mod tests {
 
     #[test]
     fn bursts_grow_the_queue_to_its_depth_and_an_opening_map_does_not() {
-        assert_eq!(grown(IDLE_RECEIVES, 4, 255), IDLE_RECEIVES);
-        assert_eq!(grown(IDLE_RECEIVES, 16, 255), 32);
+        assert_eq!(grown(IDLE_RECEIVES, 3, 255), IDLE_RECEIVES);
+        assert_eq!(grown(IDLE_RECEIVES, IDLE_RECEIVES, 255), 32);
+        assert_eq!((grown(32, 8, 255), grown(32, 9, 255)), (32, 64));
         assert_eq!(grown(128, 128, 255), 255);
     }
 }
