@@ -105,10 +105,11 @@ test-programs:
 	$(CARGO) build --locked --workspace --all-targets
 
 # Many of the fault tests only wait, so six run at once. The measurements come last, alone.
-SOAK = RDS_TEST_SOAK=1 $(CARGO) test --locked --workspace $(AS_ROOT) --test system -- --nocapture
+SOAK = RDS_TEST_SOAK=1 $(CARGO) test --locked --workspace $(AS_ROOT)
 soak: test-packages test-programs fuzz
-	$(SOAK) --test-threads=6 --skip guest_faults:: --skip kernel_tcp::
-	$(SOAK) guest_faults::
+	$(SOAK) --test system -- --nocapture --test-threads=6 --skip guest_faults:: --skip kernel_tcp::
+	$(SOAK) --test system -- --nocapture guest_faults::
+	$(SOAK) --test rdma --test c_api -- --nocapture
 	RDS_TEST_SOAK=1 $(if $(AS_ROOT),tests/as-root) $(TARGET_DIR)/debug/rds-measure
 
 SUDO := $(if $(AS_ROOT),tests/as-root)
