@@ -23,6 +23,8 @@ pub mod text;
 pub mod units;
 #[forbid(unsafe_code)]
 pub mod wire;
+#[forbid(unsafe_code)]
+pub mod yielding;
 
 pub use host::{Host, Transport};
 

@@ -75,6 +75,7 @@ fn header_layout() {
         signals.control: 400,
         signals.plugged: 404,
         signals.attached: 408,
+        signals.waiter_cpu: 412,
         send_lock: 448,
         receive_lock: 512,
         control_lock: 576,

@@ -1,8 +1,10 @@
 //! The waiting of a blocking call: a short spin, then sleeps on a futex.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rds_proto::client::WakeWord;
+use rds_proto::yielding::Yielding;
 
 use super::{Handle, Mode, Side};
 use crate::sys::{self, HeldSignals, Locked, Waking};
@@ -17,6 +19,8 @@ const HANG_UP_CHECK: Duration = Duration::from_micros(173_300);
 pub(super) const MOMENT: Duration = Duration::from_millis(10);
 /// How long a waiter keeps signals back for a ring's lock. A copy of any message takes less.
 const LOCK_PATIENCE: Duration = Duration::from_millis(1);
+
+static YIELDING: Yielding = Yielding::new();
 
 /// The waiting of one call. The caller tries its work, calls [`Waiter::pause`], and tries again.
 pub(super) struct Waiter<'a> {
@@ -95,15 +99,19 @@ impl<'a> Waiter<'a> {
             self.own_limit.get_or_insert(limit.unwrap_or(Duration::MAX));
         }
         let now = sys::now();
-        let started = *self.started.get_or_insert(now);
+        let started = *self.started.get_or_insert_with(|| {
+            self.handle.note_cpu();
+            now
+        });
         let limit = self.own_limit.or(limit).unwrap_or(Duration::MAX).min(self.longest);
         let deadline = started.saturating_add(limit);
         if now >= deadline {
             self.handle.check_connection()?;
             return Ok(false);
         }
-        if now < started + SPIN {
+        if now < started + SPIN && YIELDING.pays(now) {
             std::thread::yield_now();
+            YIELDING.note(now, sys::now());
             return Ok(true);
         }
         let Some(value) = self.announced.take() else {
@@ -132,6 +140,14 @@ impl<'a> Waiter<'a> {
 }
 
 impl<'a> Handle<'a> {
+    /// Tells the daemon where this thread runs. The word's cache line is the daemon's to poll.
+    fn note_cpu(self) {
+        let (word, cpu) = (&self.header().signals.waiter_cpu, sys::cpu().map_or(0, |cpu| cpu + 1));
+        if word.load(Relaxed) != cpu {
+            word.store(cpu, Relaxed);
+        }
+    }
+
     /// Takes a ring's lock, for a call that may have begun to wait.
     #[inline(always)]
     pub(super) fn lock_during(

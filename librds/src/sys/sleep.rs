@@ -39,6 +39,12 @@ pub(crate) fn pause(time: Duration) {
     unsafe { syscall(libc::SYS_nanosleep, &raw const time, NONE) };
 }
 
+/// The CPU that this thread runs on.
+pub(crate) fn cpu() -> Option<u32> {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::sched_getcpu() }.try_into().ok()
+}
+
 pub(crate) fn wake_all(word: &AtomicU32) {
     // SAFETY: the word is a valid futex.
     unsafe { syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, c_int::MAX) };

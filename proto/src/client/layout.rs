@@ -182,6 +182,8 @@ pub struct Signals {
     /// Set by the client once it has the mapping, before it takes the answer off the connection. A
     /// recovered daemon that finds neither the answer queued nor this set knows that it never went.
     pub attached: AtomicU32,
+    /// One more than the CPU on which a call last waited, or 0. It is only a hint.
+    pub waiter_cpu: AtomicU32,
 }
 
 /// Room for a process-shared `pthread_mutex_t`. The daemon never touches it.

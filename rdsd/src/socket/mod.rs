@@ -136,6 +136,11 @@ impl Socket {
         asked.min(MAX_BUFFER_BYTES).into()
     }
 
+    /// Where the client says that it last waited.
+    pub fn client_cpu(&self) -> Option<usize> {
+        (self.mapping().header.signals.waiter_cpu.load(Relaxed) as usize).checked_sub(1)
+    }
+
     /// Makes the home worker visit the socket.
     pub fn poke(&self) {
         if !self.attended.swap(true, SeqCst) {

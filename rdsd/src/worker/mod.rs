@@ -1,9 +1,10 @@
 //! A worker: the thread that carries traffic for its share of the sockets and sessions.
 //!
-//! It polls whatever has been busy lately, yielding the CPU between empty rounds. What falls quiet
+//! It polls whatever has been busy lately, yielding the CPU between rounds. What falls quiet
 //! is armed and left alone, and with nothing left to poll the worker sleeps.
 
 mod links;
+mod placement;
 mod roster;
 mod sockets;
 
@@ -15,13 +16,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 use mio::{Events, Poll, Registry, Token};
-use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
 use rds_proto::counters::Counter;
 use rds_proto::session::Peer;
+use rds_proto::yielding::Yielding;
 use slab::Slab;
 
 use self::links::Links;
+use self::placement::{Placement, pin_to};
 use self::sockets::Sockets;
 use crate::inbox::{INBOX_TOKEN, Inbox};
 use crate::link::{Link, LinkError, LinkId, Notifier, NotifierId, SessionKey};
@@ -151,27 +152,32 @@ pub fn spawn(shared: &Arc<Shared>, index: usize, poll: Poll) -> anyhow::Result<J
     Ok(thread)
 }
 
-fn pin_to(cpu: usize) -> nix::Result<()> {
-    let mut cpus = CpuSet::new();
-    cpus.set(cpu)?;
-    sched_setaffinity(Pid::from_raw(0), &cpus)
-}
-
 impl Worker {
     fn run(mut self) {
         let mut events = Events::with_capacity(256);
-        let mut events_due = Instant::now();
+        let (started, poll_for, yielding) =
+            (Instant::now(), self.context.poll_for, Yielding::new());
+        let (mut events_due, mut busy_rounds, mut placement) =
+            (started, 0, Placement::new(started));
         loop {
-            let busy = self.round();
+            self.context.now = Instant::now();
+            let yields = self.always_poll || yielding.pays(self.context.now - started);
+            self.context.poll_for = if yields { poll_for } else { Duration::ZERO };
+            busy_rounds = if self.round() { busy_rounds + 1 } else { 0u64 };
             if self.stopping && self.links.is_empty() {
                 return;
             }
             let now = self.context.now;
             let polling = self.always_poll || self.sockets.any_active() || self.links.any_active();
             let timeout = if polling {
-                if !busy {
-                    // Whoever will give us work may need this very CPU.
+                // Whoever brings work, or takes a lone message, may need this very CPU.
+                if yields {
+                    placement.review(now, || self.sockets.sole_client_cpu());
+                }
+                if yields && busy_rounds <= 1 {
+                    let before = started.elapsed();
                     std::thread::yield_now();
+                    yielding.note(before, started.elapsed());
                 }
                 if now < events_due {
                     continue;
@@ -190,7 +196,6 @@ impl Worker {
 
     /// Serves everything that is active once, and says whether anything moved.
     fn round(&mut self) -> bool {
-        self.context.now = Instant::now();
         self.read_mail();
         let drained = self.sockets.serve(&mut self.context);
         // What was just logged leaves in this round.

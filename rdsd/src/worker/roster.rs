@@ -48,6 +48,12 @@ impl<T> Roster<T> {
         !self.active.is_empty()
     }
 
+    /// The active entry, if there is just one.
+    pub fn sole_active(&self) -> Option<&T> {
+        let &[index] = &self.active[..] else { return None };
+        self.entries.get(index).map(|entry| &entry.value)
+    }
+
     pub fn next_deadline(&self) -> Option<Instant> {
         self.deadlines.first().map(|(deadline, _)| *deadline)
     }

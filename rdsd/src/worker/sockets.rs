@@ -35,6 +35,11 @@ impl Sockets {
         self.roster.any_active() || !self.readable.is_empty()
     }
 
+    /// If just one socket is active, where its client last ran.
+    pub fn sole_client_cpu(&self) -> Option<usize> {
+        self.roster.sole_active()?.socket.client_cpu()
+    }
+
     pub fn next_deadline(&self) -> Option<Instant> {
         self.roster.next_deadline()
     }
