@@ -59,6 +59,7 @@ counters! {
     Session Redials "redials" "Attempts to connect after the first.",
     Session PeerRestarts "peer_restarts" "Times that the peer came back without its state.",
     Session WorkRequests "work_requests" "Send work requests posted.",
+    Session WideSends "wide_sends" "SENDs that were longer than a header and 4 KiB.",
     Session Doorbells "doorbells" "Calls that posted send work requests.",
     Session Completions "completions" "Send and receive completions reaped.",
     Session Refills "receive_refills" "Calls that posted receive buffers.",

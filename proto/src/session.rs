@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use crate::Transport;
 use crate::client::MAX_TRANSFER_BYTES;
 use crate::wire::{
-    Extension, Extensions, FEATURE_PACKING, FEATURE_TRANSFERS, Header, Hello, MAP_BYTES,
-    PROBE_PORT, TransferRequest, Violation, flag,
+    Extension, Extensions, FEATURE_PACKING, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Header, Hello,
+    MAP_BYTES, PROBE_PORT, TransferRequest, Violation, flag,
 };
 
 /// How long an ack that nobody asked for waits for a message to ride on.
@@ -395,7 +395,7 @@ impl Session {
         if let Some(link) = &mut self.link {
             header.ack = link.ack_sent;
             if !std::mem::replace(&mut link.hello_sent, true) {
-                let features = FEATURE_PACKING | FEATURE_TRANSFERS;
+                let features = FEATURE_PACKING | FEATURE_TRANSFERS | FEATURE_WIDE_SENDS;
                 let hello = Hello { features, incarnation: self.incarnation };
                 header.extensions = Extensions::of([Extension::Hello(hello)]);
             }

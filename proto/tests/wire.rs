@@ -129,7 +129,10 @@ fn rdsds_own_extensions_keep_their_released_bytes() {
     let answer = Extension::TransferAnswer { granted: true };
     assert_eq!(&Extensions::of([request]).0, b"\xd7\x01\0\0\0\x02\0\0\0\x03\0\0\0\x04\0\0");
     assert_eq!((&Extensions::of([answer]).0[..3], FEATURE_TRANSFERS), (&b"\xd8\x01\0"[..], 2));
-    for extension in [hello, floor, request, answer] {
+    let wide = Extension::Wide(WideGrant { first: 2, count: 3, bytes: 4 });
+    assert_eq!(&Extensions::of([wide]).0, b"\xd9\0\0\0\0\0\0\0\x02\0\x03\0\0\0\x04\0");
+    assert_eq!(FEATURE_WIDE_SENDS, 4);
+    for extension in [hello, floor, request, answer, wide] {
         assert_eq!(Extensions::of([extension]).iter().collect::<Vec<_>>(), [extension]);
     }
     assert_eq!((flag::PACKED, Packed::prefix(1, 2, 3)), (0x80, [0, 1, 0, 2, 0, 3]));

@@ -122,11 +122,16 @@ impl Outbox {
         self.transfers.push_back((self.consumed_bytes.wrapping_add(self.len), transfer));
     }
 
-    /// Removes the transfer that comes before the rest of the stream, if one does.
+    /// Whether a transfer comes before the rest of the stream.
+    #[inline]
+    pub fn has_transfer_due(&self) -> bool {
+        self.transfers.front().is_some_and(|(turn, _)| *turn == self.consumed_bytes)
+    }
+
+    /// Removes that transfer.
     #[inline]
     pub fn take_transfer(&mut self) -> Option<Transfer> {
-        self.transfers.front().filter(|(turn, _)| *turn == self.consumed_bytes)?;
-        self.transfers.pop_front().map(|(_, transfer)| transfer)
+        self.has_transfer_due().then(|| self.transfers.pop_front())?.map(|(_, transfer)| transfer)
     }
 
     /// Gives back the buffers, if the stream is empty.

@@ -73,6 +73,8 @@ pub struct Rdma {
     pub send_pool_bytes: u64,
     /// The most registered memory for receives, for each HCA.
     pub receive_pool_bytes: u64,
+    /// The same for wide receives. With 0, none is posted.
+    pub wide_pool_bytes: u64,
     /// How much of the log pool is registered, so that payload goes out without another copy.
     pub registered_log_bytes: u64,
     /// Ask for huge pages for the pools.
@@ -142,6 +144,7 @@ impl Default for Settings {
                 receive_queue_depth: 127,
                 send_pool_bytes: 64 << 20,
                 receive_pool_bytes: 256 << 20,
+                wide_pool_bytes: 64 << 20,
                 registered_log_bytes: 2 << 20,
                 huge_pages: false,
             },

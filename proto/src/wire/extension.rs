@@ -5,6 +5,7 @@ const HELLO: u8 = 0xd5;
 const FLOOR: u8 = 0xd6;
 const TRANSFER_REQUEST: u8 = 0xd7;
 const TRANSFER_ANSWER: u8 = 0xd8;
+const WIDE: u8 = 0xd9;
 const HELLO_MAGIC: [u8; 3] = *b"rds";
 const HELLO_VERSION: u8 = 1;
 
@@ -12,6 +13,19 @@ const HELLO_VERSION: u8 = 1;
 pub const FEATURE_PACKING: u32 = 1 << 0;
 /// On TCP, the peer answers a [`TransferRequest`].
 pub const FEATURE_TRANSFERS: u32 = 1 << 1;
+/// On RDMA, the peer reads a [`WideGrant`].
+pub const FEATURE_WIDE_SENDS: u32 = 1 << 2;
+
+/// A receiver's promise that some of its receives on this link are wide.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WideGrant {
+    /// The number of the first.
+    pub first: u64,
+    /// How many.
+    pub count: u16,
+    /// The size of each.
+    pub bytes: u32,
+}
 
 /// What stands in for an RDMA READ or WRITE on TCP. The bytes of a write are the frame's payload,
 /// and those of a read the answer's.
@@ -63,6 +77,8 @@ pub enum Extension {
     TransferRequest(TransferRequest),
     /// The answer to that request.
     TransferAnswer { granted: bool },
+    /// Between rdsd ends on RDMA: see [`WideGrant`].
+    Wide(WideGrant),
 }
 
 /// A header's extension area.
@@ -106,6 +122,9 @@ impl Extensions {
                     put(TRANSFER_REQUEST, &[&[writes.into()], fields.as_flattened()]);
                 }
                 Extension::TransferAnswer { granted } => put(TRANSFER_ANSWER, &[&[granted.into()]]),
+                Extension::Wide(WideGrant { first, count, bytes }) => {
+                    put(WIDE, &[&first.to_be_bytes(), &count.to_be_bytes(), &bytes.to_be_bytes()]);
+                }
             }
         }
         Self(area)
@@ -159,6 +178,11 @@ fn decode(rest: &mut &[u8]) -> Option<Extension> {
             length: u32::from_be_bytes(take(rest)?),
         }),
         TRANSFER_ANSWER => Extension::TransferAnswer { granted: take(rest)? != [0] },
+        WIDE => Extension::Wide(WideGrant {
+            first: u64::from_be_bytes(take(rest)?),
+            count: u16::from_be_bytes(take(rest)?),
+            bytes: u32::from_be_bytes(take(rest)?),
+        }),
         _ => return None,
     })
 }

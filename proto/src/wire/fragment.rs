@@ -2,10 +2,12 @@
 
 use super::{HEADER_BYTES, Header, Violation};
 
-/// The payload of every fragment but a message's last.
+/// The payload of every fragment but a message's last. In a wide SEND, any multiple of it.
 pub const FRAGMENT_BYTES: usize = 4096;
-/// The largest SEND, and so the size of a receive buffer.
+/// The largest SEND that needs no grant, and so the size of an ordinary receive buffer.
 pub const FRAME_BYTES: usize = HEADER_BYTES + FRAGMENT_BYTES;
+
+type Frame<'a> = (Header, &'a [u8]);
 
 /// Joins the fragments that arrive on one link.
 #[derive(Debug, Default)]
@@ -19,33 +21,62 @@ impl Reassembler {
     /// Takes one SEND, and returns the frame that it completes, if any.
     ///
     /// The header is the first fragment's, with the ack of the last.
-    pub fn push<'a>(&'a mut self, send: &'a [u8]) -> Result<Option<(Header, &'a [u8])>, Violation> {
+    pub fn push<'a>(&'a mut self, send: &'a [u8]) -> Result<Option<Frame<'a>>, Violation> {
+        let (header, body, remaining_bytes) = self.open(send)?;
+        let expected = remaining_bytes.min(FRAGMENT_BYTES);
+        if body.len() != expected {
+            return Err(Violation::FragmentLength { got: body.len(), expected });
+        }
+        Ok(self.join(header, body))
+    }
+
+    /// The same for the first fragment in the `rest` of a wide SEND, which it moves past that.
+    ///
+    /// A fragment runs to the end of its message or of the SEND, whichever comes first.
+    pub fn push_wide<'a, 'send: 'a>(
+        &'a mut self,
+        rest: &mut &'send [u8],
+    ) -> Result<Option<Frame<'a>>, Violation> {
+        let (header, body, remaining_bytes) = self.open(rest)?;
+        let got = body.len().min(remaining_bytes);
+        let expected = remaining_bytes.min(got.max(1).next_multiple_of(FRAGMENT_BYTES));
+        if got != expected {
+            return Err(Violation::FragmentLength { got, expected });
+        }
+        *rest = &body[got..];
+        Ok(self.join(header, &body[..got]))
+    }
+
+    /// The first fragment's header, all that follows it, and how much its message still lacks.
+    fn open<'a>(&self, send: &'a [u8]) -> Result<(Header, &'a [u8], usize), Violation> {
         let (header, body) = send.split_first_chunk().ok_or(Violation::ShortFrame(send.len()))?;
         let header = Header::decode(header)?;
-        let first = match self.first {
-            // Ack frames may fall between fragments.
-            Some(first) if !header.is_ack_only() => first,
-            _ => {
-                expect_length(body, header.length as usize)?;
-                if body.len() == header.length as usize {
-                    return Ok(Some((header, body)));
-                }
-                self.payload.clear();
-                *self.first.insert(header)
-            }
+        // Ack frames may fall between fragments.
+        let Some(first) = self.first.filter(|_| !header.is_ack_only()) else {
+            return Ok((header, body, header.length as usize));
         };
         let identity = |h: &Header| (h.sequence, h.length, h.source_port, h.destination_port);
         if identity(&header) != identity(&first) {
             let (got, expected) = (header.sequence, first.sequence);
             return Err(Violation::FragmentMismatch { got, expected });
         }
-        expect_length(body, first.length as usize - self.payload.len())?;
+        Ok((header, body, first.length as usize - self.payload.len()))
+    }
+
+    fn join<'a>(&'a mut self, header: Header, body: &'a [u8]) -> Option<Frame<'a>> {
+        if body.len() == header.length as usize {
+            return Some((header, body));
+        }
+        if self.first.is_none() {
+            self.payload.clear();
+        }
+        let first = *self.first.get_or_insert(header);
         self.payload.extend_from_slice(body);
         if self.payload.len() < first.length as usize {
-            return Ok(None);
+            return None;
         }
         self.first = None;
-        Ok(Some((Header { ack: header.ack, ..first }, &self.payload)))
+        Some((Header { ack: header.ack, ..first }, &self.payload))
     }
 
     /// Gives back the buffer, unless a message is half received.
@@ -53,14 +84,5 @@ impl Reassembler {
         if self.first.is_none() {
             self.payload = Vec::new();
         }
-    }
-}
-
-fn expect_length(body: &[u8], remaining_bytes: usize) -> Result<(), Violation> {
-    let expected = remaining_bytes.min(FRAGMENT_BYTES);
-    if body.len() == expected {
-        Ok(())
-    } else {
-        Err(Violation::FragmentLength { got: body.len(), expected })
     }
 }

@@ -6,15 +6,18 @@ mod header;
 mod map;
 mod pack;
 mod private_data;
+mod widening;
 
 pub use extension::{
-    Extension, Extensions, FEATURE_PACKING, FEATURE_TRANSFERS, Hello, TransferRequest,
+    Extension, Extensions, FEATURE_PACKING, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Hello,
+    TransferRequest, WideGrant,
 };
 pub use fragment::{FRAGMENT_BYTES, FRAME_BYTES, Reassembler};
 pub use header::{HEADER_BYTES, Header, flag};
 pub use map::{CongestionMap, MAP_BYTES};
 pub use pack::{PACKED_PREFIX_BYTES, Packed, Unpacker};
 pub use private_data::{PrivateData, RejectData};
+pub use widening::{WIDE_BYTES, Widening};
 
 /// The TCP port, for both families.
 pub const TCP_PORT: u16 = 16385;
@@ -38,7 +41,7 @@ pub enum Violation {
     Length(u32),
     #[error("a frame of {0} bytes is shorter than a header")]
     ShortFrame(usize),
-    #[error("a frame is longer than a header and 4096 bytes")]
+    #[error("a SEND is longer than the receive that was posted for it")]
     LongFrame,
     #[error("a fragment holds {got} bytes where {expected} were due")]
     FragmentLength { got: usize, expected: usize },

@@ -86,6 +86,8 @@ keys! {
         "The most registered memory for frames being sent, for each HCA.";
     "rdma.receive_pool" Restart settings.rdma.receive_pool_bytes: POOL,
         "The most registered memory for receives, for each HCA.";
+    "rdma.wide_pool" Restart settings.rdma.wide_pool_bytes: Size(0, POOL.1),
+        "The same for the 64 KiB receives that streams of large messages from another rdsd get.";
     "rdma.registered_log" Restart settings.rdma.registered_log_bytes: Size(0, MAX_BUDGET_BYTES),
         "How much of the send logs is registered, so that payload goes out without another copy.";
     "rdma.huge_pages" Restart settings.rdma.huge_pages: Switch,

@@ -4,21 +4,51 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rds_proto::wire::FRAME_BYTES;
+use rds_proto::wire::{FRAME_BYTES, WIDE_BYTES};
 use rds_verbs::{Buffer, HUGE_PAGE_BYTES, Pages, ProtectionDomain};
 
 use super::Wake;
 use super::memlock::{self, Memlock};
 
-/// What one frame takes of a chunk.
-pub const STRIDE_BYTES: usize = Buffer::stride_bytes(FRAME_BYTES);
 /// The first chunks. Later ones are a quarter of the pool, so that there are few.
 pub const MIN_CHUNK_BYTES: usize = 256 << 10;
 const MAX_CHUNK_BYTES: usize = 4 << 20;
-/// With fewer free frames than this, a worker asks for another chunk.
-const LOW_WATER_FRAMES: usize = 32;
 /// For how many scans no worker must have taken frames before free chunks are given back.
 const QUIET_SCANS: u32 = 10;
+
+/// What a pool holds.
+#[derive(Clone, Copy)]
+pub struct Kind {
+    frame_bytes: usize,
+    /// The smallest chunk, of which all others are a multiple.
+    chunk_bytes: usize,
+    /// With fewer free frames than this, a worker asks for another chunk.
+    low_water_frames: usize,
+    /// Links work without these, so the pool leaves as much of the memlock limit as it takes.
+    is_optional: bool,
+}
+
+impl Kind {
+    /// Frames of a header and one fragment.
+    pub const ORDINARY: Self = Self {
+        frame_bytes: FRAME_BYTES,
+        chunk_bytes: MIN_CHUNK_BYTES,
+        low_water_frames: 32,
+        is_optional: false,
+    };
+    /// Wide receives.
+    pub const WIDE: Self = Self {
+        frame_bytes: WIDE_BYTES,
+        chunk_bytes: 1 << 20,
+        low_water_frames: 1,
+        is_optional: true,
+    };
+
+    /// What one frame takes of a chunk.
+    fn stride_bytes(self) -> usize {
+        Buffer::stride_bytes(self.frame_bytes)
+    }
+}
 
 struct Shelf {
     free: Vec<Buffer>,
@@ -32,6 +62,7 @@ struct Shelf {
 
 /// The workers' side of a pool.
 pub struct Frames {
+    kind: Kind,
     shelf: Mutex<Shelf>,
     wake: Wake,
 }
@@ -44,7 +75,7 @@ impl Frames {
         let left = shelf.free.len().saturating_sub(count.min(allowed));
         shelf.free.drain(left..).for_each(each);
         shelf.quiet_scans = 0;
-        if (left < LOW_WATER_FRAMES || allowed < count) && !shelf.wants_chunk {
+        if (left < self.kind.low_water_frames || allowed < count) && !shelf.wants_chunk {
             shelf.wants_chunk = true;
             drop(shelf);
             (self.wake)();
@@ -79,6 +110,7 @@ impl FramePool {
     /// An empty pool.
     pub fn new(
         domain: &Arc<ProtectionDomain>,
+        kind: Kind,
         setting: &'static str,
         limit_bytes: u64,
         region_limit_bytes: u64,
@@ -93,7 +125,7 @@ impl FramePool {
             quiet_scans: 0,
         };
         Self {
-            frames: Arc::new(Frames { shelf: Mutex::new(shelf), wake: wake.clone() }),
+            frames: Arc::new(Frames { kind, shelf: Mutex::new(shelf), wake: wake.clone() }),
             domain: domain.clone(),
             setting,
             limit_bytes: usize::try_from(limit_bytes).unwrap_or(usize::MAX),
@@ -119,7 +151,7 @@ impl FramePool {
     /// The bytes of the frames that links hold.
     pub fn used_bytes(&self) -> u64 {
         let shelf = self.frames.shelf.lock();
-        ((shelf.frames - shelf.free.len()) * STRIDE_BYTES) as u64
+        ((shelf.frames - shelf.free.len()) * self.frames.kind.stride_bytes()) as u64
     }
 
     /// The most that it registers.
@@ -140,7 +172,7 @@ impl FramePool {
         }
         drop(shelf);
         let room_bytes = self.limit_bytes.saturating_sub(self.registered_bytes);
-        if room_bytes < count * STRIDE_BYTES {
+        if room_bytes < count * self.frames.kind.stride_bytes() {
             return Err(format!("the pool is used up: raise {}", self.setting));
         }
         let usual_bytes = self.next_chunk_bytes().min(room_bytes);
@@ -157,12 +189,17 @@ impl FramePool {
         if self.refused || !self.frames.shelf.lock().wants_chunk {
             return;
         }
-        let memlock = Memlock::read();
-        let affordable = |bytes: &usize| {
-            self.registered_bytes + bytes <= self.limit_bytes / 4 * 3
-                && memlock.is_none_or(|memlock| memlock.can_spare(*bytes as u64))
+        let (memlock, kind) = (Memlock::read(), self.frames.kind);
+        let affordable = |&bytes: &usize| {
+            let total_bytes = self.registered_bytes + bytes;
+            let (limit_bytes, left_bytes) = match kind.is_optional {
+                true => (self.limit_bytes, total_bytes),
+                false => (self.limit_bytes / 4 * 3, 0),
+            };
+            total_bytes <= limit_bytes
+                && memlock.is_none_or(|memlock| memlock.can_spare((bytes + left_bytes) as u64))
         };
-        let bytes = [self.next_chunk_bytes(), MIN_CHUNK_BYTES].into_iter().find(affordable);
+        let bytes = [self.next_chunk_bytes(), kind.chunk_bytes].into_iter().find(affordable);
         let chunk = bytes.and_then(|bytes| self.register(bytes).ok());
         self.refused = chunk.is_none();
         let mut shelf = self.frames.shelf.lock();
@@ -185,11 +222,11 @@ impl FramePool {
         }
         let mut free_frames = HashMap::<usize, usize>::new();
         shelf.free.iter().for_each(|frame| *free_frames.entry(frame.chunk_id()).or_default() += 1);
-        let mut left_frames = shelf.free.len();
+        let (mut left_frames, kind) = (shelf.free.len(), self.frames.kind);
         self.chunks.retain(|id, bytes| {
-            let frames = *bytes / STRIDE_BYTES;
+            let frames = *bytes / kind.stride_bytes();
             let unused = free_frames.get(id) == Some(&frames);
-            let keep = !unused || left_frames < frames + LOW_WATER_FRAMES;
+            let keep = !unused || left_frames < frames + kind.low_water_frames;
             if !keep {
                 left_frames -= frames;
                 self.registered_bytes -= *bytes;
@@ -205,12 +242,14 @@ impl FramePool {
     }
 
     fn next_chunk_bytes(&self) -> usize {
-        let unit = if self.pages == Pages::Huge { HUGE_PAGE_BYTES } else { MIN_CHUNK_BYTES };
+        let unit =
+            if self.pages == Pages::Huge { HUGE_PAGE_BYTES } else { self.frames.kind.chunk_bytes };
         (self.registered_bytes / 4).max(1).next_multiple_of(unit).min(self.largest_chunk_bytes)
     }
 
     fn register(&mut self, bytes: usize) -> Result<Vec<Buffer>, String> {
-        let allocate = |pages| Buffer::allocate(&self.domain, bytes, FRAME_BYTES, pages);
+        let frame_bytes = self.frames.kind.frame_bytes;
+        let allocate = |pages| Buffer::allocate(&self.domain, bytes, frame_bytes, pages);
         let huge = self.pages == Pages::Huge && bytes.is_multiple_of(HUGE_PAGE_BYTES);
         let chunk = match huge.then(|| allocate(Pages::Huge)) {
             Some(Ok(chunk)) => chunk,

@@ -10,12 +10,13 @@ use rds_verbs::{
     QueuePair, QueuePairConfig, ReadDepths,
 };
 
-use super::frames::{FramePool, MIN_CHUNK_BYTES};
+use super::cutter::Cutter;
+use super::frames::{FramePool, Kind, MIN_CHUNK_BYTES};
 use super::link::RdmaLink;
 use super::memlock::{self, Memlock};
 use super::next_token;
 use super::notifier::Channel;
-use super::receiver::{IDLE_RECEIVES, Receiver};
+use super::receiver::{IDLE_RECEIVES, ReceivePools, Receiver};
 use super::registrar::Registrar;
 use super::sender::{RESERVED_FRAMES, Sender};
 use crate::events::Topic;
@@ -23,6 +24,8 @@ use crate::link::{LinkId, NotifierId, Surroundings, Switchboard};
 
 /// A header and a small message. More makes every send queue entry larger.
 const INLINE_BYTES: u32 = 160;
+/// As many as fit in the room that inline data takes anyway.
+const SEND_SEGMENTS: u32 = INLINE_BYTES / 16;
 /// A generous guess at the rings of a queue pair, which most drivers pin.
 const QUEUE_PAIR_PINNED_BYTES: u64 = 256 << 10;
 
@@ -36,6 +39,7 @@ pub struct Hca {
     receive_depth: u32,
     send_pool: FramePool,
     receive_pool: FramePool,
+    wide_pool: FramePool,
     log: Option<Arc<MemoryRegion>>,
     /// By worker.
     channels: HashMap<usize, (NotifierId, Arc<Channel>)>,
@@ -62,16 +66,17 @@ impl Hca {
         };
         let settings = &around.settings.rdma;
         let pages = if settings.huge_pages { Pages::Huge } else { Pages::Normal };
-        let pool = |setting, bytes| {
-            FramePool::new(&domain, setting, bytes, limits.region_bytes, pages, &around.wake)
+        let pool = |kind, setting, bytes| {
+            FramePool::new(&domain, kind, setting, bytes, limits.region_bytes, pages, &around.wake)
         };
         Ok(Self {
             name: name.into(),
             registrar: Registrar::new(&domain),
             send_depth: clamp("rdma.send_queue_depth", settings.send_queue_depth),
             receive_depth: clamp("rdma.receive_queue_depth", settings.receive_queue_depth),
-            send_pool: pool("rdma.send_pool", settings.send_pool_bytes),
-            receive_pool: pool("rdma.receive_pool", settings.receive_pool_bytes),
+            send_pool: pool(Kind::ORDINARY, "rdma.send_pool", settings.send_pool_bytes),
+            receive_pool: pool(Kind::ORDINARY, "rdma.receive_pool", settings.receive_pool_bytes),
+            wide_pool: pool(Kind::WIDE, "rdma.wide_pool", settings.wide_pool_bytes),
             domain,
             limits,
             log: None,
@@ -170,11 +175,13 @@ impl Hca {
     ) -> Result<RdmaLink, String> {
         let channel = self.channel(worker, board)?;
         let (sends, receives) = self.take_frames(around)?;
+        let send_segments =
+            if self.log.is_some() { self.limits.segments.min(SEND_SEGMENTS) } else { 1 };
         let config = QueuePairConfig {
             token: id.0,
             send_depth: self.send_depth,
             receive_depth: self.receive_depth,
-            send_segments: if self.log.is_some() { 2 } else { 1 },
+            send_segments,
             inline_bytes: INLINE_BYTES,
         };
         let mut pair = match QueuePair::new(&self.domain, &channel.completions, cm, config) {
@@ -188,14 +195,18 @@ impl Hca {
         // The queue is never shallower than this.
         receives.into_iter().for_each(|frame| drop(pair.receive.push(frame)));
         let posted = pair.receive.post();
+        let cutter = Cutter::new(self.log.clone(), send_segments as usize);
         let link = RdmaLink {
             id,
             device: self.name.clone(),
             registrar: self.registrar.clone(),
             channel,
             pair: Some(pair),
-            sender: Sender::new(self.send_pool.frames().clone(), self.log.clone(), sends),
-            receiver: Receiver::new(self.receive_pool.frames().clone()),
+            sender: Sender::new(self.send_pool.frames().clone(), cutter, sends),
+            receiver: Receiver::new(ReceivePools {
+                ordinary: self.receive_pool.frames().clone(),
+                wide: self.wide_pool.frames().clone(),
+            }),
             farewell: None,
         };
         posted.map(|_| link).map_err(|error| error.to_string())
@@ -222,12 +233,14 @@ impl Hca {
     pub fn refill(&mut self) {
         self.send_pool.refill();
         self.receive_pool.refill();
+        self.wide_pool.refill();
     }
 
     /// Called about once a second.
     pub fn scan(&mut self, around: &Surroundings) {
         self.send_pool.scan();
         self.receive_pool.scan();
+        self.wide_pool.scan();
         if self.shortage.is_some() {
             self.check_memory(around);
         }
@@ -247,7 +260,8 @@ impl Hca {
             link_layer: format!("{:?}", port.link_layer).to_lowercase(),
             mtu_bytes: port.mtu_bytes,
         });
-        let pools = [("send", &self.send_pool), ("receive", &self.receive_pool)];
+        let pools =
+            [("send", &self.send_pool), ("receive", &self.receive_pool), ("wide", &self.wide_pool)];
         let log_bytes = self.log.as_ref().map_or(0, |log| log.size_bytes() as u64);
         let pool_bytes: u64 = pools.iter().map(|(_, pool)| pool.registered_bytes()).sum();
         let name = &self.name;

@@ -111,7 +111,9 @@ impl Link for RdmaLink {
     }
 
     fn transmit(&mut self, outbox: &mut Outbox, counters: &Counters) -> Result<bool, LinkError> {
-        self.sender.transmit(&mut self.pair.as_mut().expect(HAS_PAIR).send, outbox, counters)
+        let queue = &mut self.pair.as_mut().expect(HAS_PAIR).send;
+        self.sender.peers_grant = self.receiver.widening.peers_grant();
+        self.sender.transmit(queue, outbox, &mut self.receiver.grant, counters)
     }
 
     fn registrar(&self) -> Option<&Arc<Registrar>> {
@@ -160,8 +162,8 @@ impl Drop for RdmaLink {
             id: self.id,
             pair: self.pair.take(),
             send_pool: self.sender.pool.clone(),
-            receive_pool: self.receiver.pool.clone(),
-            _blocks: std::mem::take(&mut self.sender.blocks),
+            receive_pools: self.receiver.pools.clone(),
+            _blocks: std::mem::take(&mut self.sender.cutter.blocks),
         };
         if let Some(farewell) = self.farewell.take() {
             farewell.send(remains);

@@ -5,6 +5,7 @@
 
 mod connections;
 mod crossing;
+mod cutter;
 mod devices;
 mod established;
 mod frames;

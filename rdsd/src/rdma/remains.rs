@@ -7,6 +7,7 @@ use rds_verbs::QueuePair;
 
 use super::Wake;
 use super::frames::Frames;
+use super::receiver::ReceivePools;
 use crate::link::LinkId;
 use crate::pool::Block;
 
@@ -16,7 +17,7 @@ pub struct Remains {
     pub id: LinkId,
     pub pair: Option<QueuePair>,
     pub send_pool: Arc<Frames>,
-    pub receive_pool: Arc<Frames>,
+    pub receive_pools: ReceivePools,
     pub _blocks: VecDeque<(Block, u64)>,
 }
 
@@ -25,7 +26,7 @@ impl Drop for Remains {
         match self.pair.take().map(QueuePair::into_buffers) {
             Some(Ok((sends, receives))) => {
                 self.send_pool.give(sends);
-                self.receive_pool.give(receives);
+                self.receive_pools.give(receives);
             }
             Some(Err(error)) => tracing::debug!("{error}"),
             None => {}

@@ -1,18 +1,15 @@
-//! The sending half of a link: cuts the outbox into fragments and posts them as one chain.
+//! The sending half of a link: posts what the outbox holds as one chain, and reaps completions.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rds_proto::counters::{Counter, Counters};
-use rds_proto::wire::{FRAGMENT_BYTES, HEADER_BYTES, Header};
-use rds_verbs::{
-    Buffer, CompletionError, Direction, MemoryRegion, Segment, SendFlags, SendQueue, Transfer, Work,
-};
+use rds_proto::wire::{FRAGMENT_BYTES, FRAME_BYTES, WideGrant};
+use rds_verbs::{Buffer, CompletionError, Direction, SendFlags, SendQueue, Transfer, Work};
 
+use super::cutter::{Cutter, Lengths};
 use super::frames::Frames;
 use crate::link::LinkError;
-use crate::outbox::{Outbox, Part};
-use crate::pool::Block;
+use crate::outbox::Outbox;
 
 /// The frames that a link keeps for itself, so that it can send whatever the pool's state.
 pub const RESERVED_FRAMES: usize = 2;
@@ -21,21 +18,14 @@ const TAKE_BATCH: usize = 32;
 /// At least one request in so many is signalled.
 const SIGNAL_INTERVAL: u64 = 32;
 
-/// The frame whose fragments are being posted.
-struct Current {
-    header: [u8; HEADER_BYTES],
-    remaining_bytes: usize,
-}
-
 /// See the module's description.
 pub struct Sender {
     pub pool: Arc<Frames>,
-    /// The registered part of the log pool.
-    log: Option<Arc<MemoryRegion>>,
     pub free: Vec<Buffer>,
-    /// Blocks that the HCA may be reading, each with the number of its last request.
-    pub blocks: VecDeque<(Block, u64)>,
-    current: Option<Current>,
+    pub cutter: Cutter,
+    pub peers_grant: WideGrant,
+    /// The number of the next SEND, as grants count them.
+    sends: u64,
     /// Requests are numbered from 1. These are the newest that have reached each state.
     pushed: u64,
     signalled: u64,
@@ -52,14 +42,13 @@ pub struct Sender {
 }
 
 impl Sender {
-    pub fn new(pool: Arc<Frames>, log: Option<Arc<MemoryRegion>>, free: Vec<Buffer>) -> Self {
-        let blocks = VecDeque::new();
+    pub fn new(pool: Arc<Frames>, cutter: Cutter, free: Vec<Buffer>) -> Self {
         Self {
             pool,
-            log,
             free,
-            blocks,
-            current: None,
+            cutter,
+            peers_grant: WideGrant::default(),
+            sends: 0,
             pushed: 0,
             signalled: 0,
             retired: 0,
@@ -73,16 +62,17 @@ impl Sender {
 
     /// Whether a completion would end a transfer, or free more than the link keeps anyway.
     pub fn holds_much(&self) -> bool {
-        !self.blocks.is_empty()
+        !self.cutter.blocks.is_empty()
             || self.transfers_under_way > 0
             || self.holding.saturating_sub(self.retired) > RESERVED_FRAMES as u64
     }
 
-    /// Reaps, then posts what fits. Says whether anything moved.
+    /// Reaps, then posts our `grant` and what else fits. Says whether anything moved.
     pub fn transmit(
         &mut self,
         queue: &mut SendQueue,
         outbox: &mut Outbox,
+        grant: &mut Option<WideGrant>,
         counters: &Counters,
     ) -> Result<bool, LinkError> {
         let mut completions = 0;
@@ -90,14 +80,24 @@ impl Sender {
             completions = self.reap(queue).map_err(LinkError::lost)?;
             counters.add(Counter::Completions, completions as u64);
         }
-        let first = self.pushed;
+        let (first, mut wide_sends) = (self.pushed, 0);
+        if let Some(due) = grant.filter(|_| queue.room() > 0)
+            && let Some(mut frame) = self.take_frame(queue, outbox)
+        {
+            let lengths = self.cutter.interject(&due.header(), &mut frame);
+            self.push_send(queue, frame, lengths)?;
+            *grant = None;
+        }
         while !outbox.is_empty() && queue.room() > 0 {
             if let Some(transfer) = outbox.take_transfer() {
                 self.push_transfer(queue, transfer)?;
                 continue;
             }
-            let Some(frame) = self.take_frame(queue, outbox) else { break };
-            self.push_fragment(queue, outbox, frame)?;
+            let Some(mut frame) = self.take_frame(queue, outbox) else { break };
+            let room_bytes = self.peers_grant.room_bytes(self.sends);
+            let lengths = self.cutter.cut(outbox, &mut frame, room_bytes, self.pushed + 1)?;
+            wide_sends += u64::from(lengths.total_bytes > FRAME_BYTES);
+            self.push_send(queue, frame, lengths)?;
         }
         if self.pushed == first {
             return Ok(completions > 0);
@@ -109,6 +109,7 @@ impl Sender {
         }
         let doorbells = queue.post(|frame| self.free.push(frame)).map_err(LinkError::lost)?;
         counters.add(Counter::WorkRequests, self.pushed - first);
+        counters.add(Counter::WideSends, wide_sends);
         counters.add(Counter::Doorbells, doorbells as u64);
         Ok(true)
     }
@@ -127,9 +128,7 @@ impl Sender {
             }
         });
         let count = polled.inspect_err(|&error| _ = self.failure.get_or_insert(error))?;
-        while self.blocks.front().is_some_and(|&(_, last)| last <= self.retired) {
-            self.blocks.pop_front();
-        }
+        self.cutter.release_through(self.retired);
         Ok(count)
     }
 
@@ -145,75 +144,46 @@ impl Sender {
         let reads = transfer.direction() == Direction::Read;
         let fence = std::mem::replace(&mut self.owes_fence, reads) && !reads;
         let flags = SendFlags { signalled: true, fence, ..SendFlags::default() };
-        let pushed = queue.push(Work::Transfer(transfer), flags, self.pushed);
+        let pushed = queue.push(Work::Transfer(transfer), &[], flags, self.pushed);
         pushed.map_err(|_| LinkError::lost("the send queue overflowed"))
     }
 
     fn take_frame(&mut self, queue: &SendQueue, outbox: &Outbox) -> Option<Buffer> {
         if self.free.is_empty() {
-            let count = outbox.len().div_ceil(FRAGMENT_BYTES).min(queue.room()).min(TAKE_BATCH);
+            let count =
+                outbox.len().div_ceil(FRAGMENT_BYTES).min(queue.room()).clamp(1, TAKE_BATCH);
             self.pool.take_spare(count, |frame| self.free.push(frame));
         }
         self.free.pop()
     }
 
-    fn push_fragment(
+    /// Takes the SEND that the cutter has just made.
+    fn push_send(
         &mut self,
         queue: &mut SendQueue,
-        outbox: &mut Outbox,
-        mut frame: Buffer,
+        frame: Buffer,
+        lengths: Lengths,
     ) -> Result<(), LinkError> {
-        let mut current = match self.current.take() {
-            Some(current) => current,
-            None => begin(outbox)?,
-        };
-        let number = self.pushed + 1;
-        let payload_bytes = current.remaining_bytes.min(FRAGMENT_BYTES);
-        let mut length = HEADER_BYTES;
-        let mut gather = None;
-        frame[..HEADER_BYTES].copy_from_slice(&current.header);
-        if let Some(part) = outbox.parts().next().filter(|_| payload_bytes > 0) {
-            if HEADER_BYTES + payload_bytes > queue.inline_bytes() as usize {
-                gather = self.gather(&part, payload_bytes, number);
-            }
-            if gather.is_none() {
-                length += payload_bytes;
-                part.view().slice(0, payload_bytes).copy_to(&mut frame[HEADER_BYTES..length]);
-            }
-        }
-        outbox.consume(payload_bytes);
-        current.remaining_bytes -= payload_bytes;
-        self.current = Some(current).filter(|current| current.remaining_bytes > 0);
-
-        let work = Work::Send { buffer: frame, length: length as u32, gather };
+        let (number, length, gathers) =
+            (self.pushed + 1, lengths.framed_bytes as u32, self.cutter.gathers());
         let interval = SIGNAL_INTERVAL.min(queue.depth() as u64 / 2);
         let flags = SendFlags {
             signalled: number - self.signalled >= interval,
             // A kernel looks at nothing until a solicited frame arrives.
-            solicited: self.current.is_none(),
+            solicited: !self.cutter.is_within_frame(),
             // Or the peer could hear of a READ, and reuse its memory, before the READ is done.
             fence: std::mem::take(&mut self.owes_fence),
         };
         self.pushed = number;
+        self.sends += 1;
         if flags.signalled {
             self.signalled = number;
         }
-        if !work.is_inline(queue.inline_bytes()) {
+        if !gathers.is_empty() || length > queue.inline_bytes() {
             self.holding = number;
         }
-        queue.push(work, flags, number).map_err(|_| LinkError::lost("the send queue overflowed"))
-    }
-
-    /// Names the payload in place, if it is registered, and holds its block for request `number`.
-    fn gather(&mut self, part: &Part, bytes: usize, number: u64) -> Option<Segment> {
-        let Part::Logged(block, range) = part else { return None };
-        let start = block.registrable_offset()? + range.start;
-        let segment = self.log.as_ref()?.segment(start..start + bytes)?;
-        match self.blocks.back_mut() {
-            Some((held, last)) if held.index() == block.index() => *last = number,
-            _ => self.blocks.push_back(((*block).clone(), number)),
-        }
-        Some(segment)
+        let pushed = queue.push(Work::Send { buffer: frame, length }, gathers, flags, number);
+        pushed.map_err(|_| LinkError::lost("the send queue overflowed"))
     }
 
     /// Gives back the frames that a burst took.
@@ -223,15 +193,4 @@ impl Sender {
             self.free.shrink_to_fit();
         }
     }
-}
-
-/// Consumes the header that the outbox starts with. It has its checksum already.
-fn begin(outbox: &mut Outbox) -> Result<Current, LinkError> {
-    let mut bytes = [0; HEADER_BYTES];
-    if let Some(part) = outbox.parts().next() {
-        part.view().slice(0, HEADER_BYTES).copy_to(&mut bytes);
-    }
-    outbox.consume(HEADER_BYTES);
-    let header = Header::decode(&bytes).map_err(LinkError::lost)?;
-    Ok(Current { header: bytes, remaining_bytes: header.length as usize })
 }

@@ -1,6 +1,6 @@
 //! Buffers carved from a chunk of registered memory.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -120,11 +120,12 @@ impl Buffer {
         self.length
     }
 
-    /// Names the first `length` bytes, or all of them if it has fewer.
-    pub(crate) fn segment(&self, length: usize) -> Segment {
-        let offset = self.offset as usize;
-        let end = offset + length.min(self.length as usize);
-        self.chunk.segment(offset..end).expect("a buffer lies within its chunk")
+    /// Names as much of `range` as lies within it.
+    pub(crate) fn segment(&self, range: Range<u32>) -> Segment {
+        let end = range.end.min(self.length);
+        let in_chunk = |offset: u32| (self.offset + offset) as usize;
+        let range = in_chunk(range.start.min(end))..in_chunk(end);
+        self.chunk.segment(range).expect("a buffer lies within its chunk")
     }
 }
 

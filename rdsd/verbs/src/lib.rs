@@ -37,4 +37,4 @@ pub use memory_region::{MemoryRegion, RemoteAccess, Segment};
 pub use protection_domain::ProtectionDomain;
 pub use queue_pair::{QueuePair, QueuePairConfig};
 pub use receive_queue::ReceiveQueue;
-pub use send_queue::{Direction, SendFlags, SendQueue, Transfer, Work};
+pub use send_queue::{Direction, Gather, SendFlags, SendQueue, Transfer, Work};

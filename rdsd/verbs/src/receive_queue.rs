@@ -47,6 +47,11 @@ impl ReceiveQueue {
         self.unposted
     }
 
+    /// How many buffers have ever been pushed. The peer's SEND of that number fills the next.
+    pub fn next_number(&self) -> u64 {
+        self.front_id + self.buffers.len() as u64
+    }
+
     /// Adds a buffer for the next [`Self::post`], or gives it back if the queue is full.
     pub fn push(&mut self, buffer: Buffer) -> std::result::Result<(), Buffer> {
         if self.buffers.len() == self.depth {
@@ -70,7 +75,7 @@ impl ReceiveQueue {
             for (index, (buffer, _)) in self.buffers.range(start..start + count).enumerate() {
                 // SAFETY: `index` is below `count`, which both arrays have room for.
                 unsafe {
-                    segments.add(index).write(buffer.segment(usize::MAX).to_sge());
+                    segments.add(index).write(buffer.segment(0..u32::MAX).to_sge());
                     requests.add(index).write(ibv_recv_wr {
                         wr_id: self.front_id + (start + index) as u64,
                         next: if index + 1 < count {
@@ -112,10 +117,10 @@ impl ReceiveQueue {
         })
     }
 
-    /// What the oldest filled buffer received.
-    pub fn front(&self) -> Option<&[u8]> {
+    /// The oldest filled buffer, and how many bytes it received.
+    pub fn front(&self) -> Option<(&Buffer, usize)> {
         let (buffer, length) = self.buffers.front().filter(|_| self.filled > 0)?;
-        Some(&buffer[..*length as usize])
+        Some((buffer, *length as usize))
     }
 
     /// Takes the oldest filled buffer.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -11,8 +12,6 @@ use crate::error::{Result, check};
 use crate::queue_pair::Handle;
 use crate::{Buffer, CompletionError, MemoryRegion, Segment};
 
-/// The most segments in a work request: a SEND's buffer and what it gathers.
-const SEGMENTS: usize = 2;
 const CHAIN: usize = 64;
 
 /// How a work request is posted.
@@ -50,7 +49,7 @@ impl Transfer {
     pub fn new(
         direction: Direction,
         region: &Arc<MemoryRegion>,
-        range: std::ops::Range<usize>,
+        range: Range<usize>,
         remote_address: u64,
         remote_key: u32,
     ) -> Option<Self> {
@@ -68,27 +67,30 @@ impl Transfer {
 pub enum Work {
     /// A SEND. It goes inline if it gathers nothing and is short enough.
     Send {
-        /// Holds the first bytes.
+        /// Holds the bytes that are not gathered.
         buffer: Buffer,
         /// How many bytes of `buffer` to send.
         length: u32,
-        /// What follows them.
-        gather: Option<Segment>,
     },
     /// A READ or WRITE.
     Transfer(Transfer),
 }
 
-impl Work {
-    /// Whether a queue with this [`SendQueue::inline_bytes`] copies it into the request itself.
-    pub fn is_inline(&self, inline_bytes: u32) -> bool {
-        matches!(self, Self::Send { length, gather: None, .. } if *length <= inline_bytes)
-    }
+/// Registered bytes that a SEND carries from where they are.
+#[derive(Clone, Copy, Debug)]
+pub struct Gather {
+    /// How many bytes of the SEND's buffer come before them.
+    pub after_bytes: u32,
+    /// The bytes.
+    pub segment: Segment,
 }
 
 struct Request {
     /// `None` once it has been posted inline.
     work: Option<Work>,
+    /// Until it is posted: its part of the queue's `segments`.
+    segments: Range<u32>,
+    inline: bool,
     flags: SendFlags,
     tag: u64,
 }
@@ -101,6 +103,8 @@ pub struct SendQueue {
     /// Oldest first: posted, then pushed but not yet posted.
     requests: VecDeque<Request>,
     unposted: usize,
+    /// Those of the unposted requests.
+    segments: Vec<ibv_sge>,
     /// The work request id of the front request.
     front_id: u64,
 }
@@ -109,7 +113,7 @@ impl SendQueue {
     pub(crate) fn new(pair: Arc<Handle>, depth: u32, inline_bytes: u32) -> Self {
         let depth = depth as usize;
         let requests = VecDeque::with_capacity(depth);
-        Self { pair, depth, inline_bytes, requests, unposted: 0, front_id: 0 }
+        Self { pair, depth, inline_bytes, requests, unposted: 0, segments: Vec::new(), front_id: 0 }
     }
 
     /// The most requests it can hold.
@@ -133,10 +137,11 @@ impl SendQueue {
     }
 
     /// Adds a request for the next [`Self::post`], or gives it back if the queue is full.
-    /// The one that fills the queue is always signalled, or nothing would ever retire it.
+    /// A SEND takes `gathers` in among its own bytes. The one that fills the queue is always signalled, or nothing would ever retire it.
     pub fn push(
         &mut self,
         work: Work,
+        gathers: &[Gather],
         mut flags: SendFlags,
         tag: u64,
     ) -> std::result::Result<(), Work> {
@@ -144,7 +149,29 @@ impl SendQueue {
             return Err(work);
         }
         flags.signalled |= self.room() == 1;
-        self.requests.push_back(Request { work: Some(work), flags, tag });
+        let first = self.segments.len() as u32;
+        // Some HCAs read a length of 0 as 2 GiB.
+        let mut add = |segment: Segment| {
+            self.segments.extend((!segment.is_empty()).then(|| segment.to_sge()));
+        };
+        let inline = match &work {
+            Work::Send { buffer, length } => {
+                let mut start = 0;
+                for gather in gathers {
+                    add(buffer.segment(start..gather.after_bytes));
+                    add(gather.segment);
+                    start = gather.after_bytes;
+                }
+                add(buffer.segment(start..*length));
+                gathers.is_empty() && *length <= self.inline_bytes
+            }
+            Work::Transfer(transfer) => {
+                add(transfer.local);
+                false
+            }
+        };
+        let segments = first..self.segments.len() as u32;
+        self.requests.push_back(Request { work: Some(work), segments, inline, flags, tag });
         self.unposted += 1;
         Ok(())
     }
@@ -164,12 +191,10 @@ impl SendQueue {
             let count = self.unposted.min(CHAIN);
             let start = self.requests.len() - self.unposted;
             let mut chain = MaybeUninit::<[ibv_send_wr; CHAIN]>::uninit();
-            let mut segments = [const { MaybeUninit::<[ibv_sge; SEGMENTS]>::uninit() }; CHAIN];
             let chain = chain.as_mut_ptr().cast::<ibv_send_wr>();
-            let requests = self.requests.range(start..start + count);
-            for (index, (request, segments)) in requests.zip(&mut segments).enumerate() {
-                let segments = segments.write([Segment::default().to_sge(); SEGMENTS]);
-                let mut raw = request.describe(segments, self.inline_bytes);
+            let segments = self.segments.as_mut_ptr();
+            for (index, request) in self.requests.range(start..start + count).enumerate() {
+                let mut raw = request.describe(segments);
                 raw.wr_id = self.front_id + (start + index) as u64;
                 // SAFETY: `index` is below `count`, which the chain has room for.
                 unsafe {
@@ -182,19 +207,21 @@ impl SendQueue {
             // Even if the call fails, some may have been posted.
             self.unposted -= count;
             let mut refused = ptr::null_mut();
-            // SAFETY: the chain is complete. The CPU reads only inline data, which lies in
-            // buffers held here; the HCA checks all else against its keys.
+            // SAFETY: the chain is complete, and `segments` keeps each request's until all are
+            // posted. The CPU reads only those and inline data, which lies in buffers held here;
+            // the HCA checks all else against its keys.
             check("ibv_post_send", unsafe {
                 rdma_sys::ibv_post_send(self.pair.raw(), chain, &mut refused)
             })?;
             doorbells += 1;
             for request in self.requests.range_mut(start..start + count) {
-                let inline = request.work.take_if(|work| work.is_inline(self.inline_bytes));
+                let inline = request.work.take_if(|_| request.inline);
                 if let Some(Work::Send { buffer, .. }) = inline {
                     released(buffer);
                 }
             }
         }
+        self.segments.clear();
         Ok(doorbells)
     }
 
@@ -246,26 +273,11 @@ impl SendQueue {
 }
 
 impl Request {
-    fn describe(&self, segments: &mut [ibv_sge; SEGMENTS], inline_bytes: u32) -> ibv_send_wr {
+    fn describe(&self, segments: *mut ibv_sge) -> ibv_send_wr {
         // SAFETY: it holds only integers and raw pointers.
         let mut raw: ibv_send_wr = unsafe { std::mem::zeroed() };
-        let mut count = 0;
-        // Some HCAs read a length of 0 as 2 GiB.
-        let mut add = |segment: Segment| {
-            if !segment.is_empty() {
-                segments[count] = segment.to_sge();
-                count += 1;
-            }
-        };
-        let mut inline = false;
         match &self.work {
-            None => {}
-            Some(work @ Work::Send { buffer, length, gather }) => {
-                raw.opcode = ibv_wr_opcode::IBV_WR_SEND;
-                add(buffer.segment(*length as usize));
-                add(gather.unwrap_or_default());
-                inline = work.is_inline(inline_bytes);
-            }
+            None | Some(Work::Send { .. }) => raw.opcode = ibv_wr_opcode::IBV_WR_SEND,
             Some(Work::Transfer(transfer)) => {
                 raw.opcode = match transfer.direction {
                     Direction::Read => ibv_wr_opcode::IBV_WR_RDMA_READ,
@@ -273,16 +285,15 @@ impl Request {
                 };
                 raw.wr.rdma =
                     rdma_t { remote_addr: transfer.remote_address, rkey: transfer.remote_key };
-                add(transfer.local);
             }
         }
         let flag = |set: bool, flag: ibv_send_flags| if set { flag.0 } else { 0 };
         raw.send_flags = flag(self.flags.signalled, ibv_send_flags::IBV_SEND_SIGNALED)
             | flag(self.flags.solicited, ibv_send_flags::IBV_SEND_SOLICITED)
             | flag(self.flags.fence, ibv_send_flags::IBV_SEND_FENCE)
-            | flag(inline, ibv_send_flags::IBV_SEND_INLINE);
-        raw.sg_list = segments.as_mut_ptr();
-        raw.num_sge = count as i32;
+            | flag(self.inline, ibv_send_flags::IBV_SEND_INLINE);
+        raw.sg_list = segments.wrapping_add(self.segments.start as usize);
+        raw.num_sge = self.segments.len() as i32;
         raw
     }
 }

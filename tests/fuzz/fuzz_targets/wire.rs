@@ -12,6 +12,7 @@ use rds_proto::{MAX_MESSAGE_BYTES, Transport};
 struct End {
     session: Session,
     reassembler: Reassembler,
+    widening: Widening,
     now: Instant,
     last_sent: u64,
     /// The last message delivered from an rdsd peer since it last restarted.
@@ -20,14 +21,32 @@ struct End {
 
 impl End {
     fn redial(&mut self, transport: Transport) {
-        self.reassembler = Reassembler::default();
+        (self.reassembler, self.widening) = Default::default();
         self.session.link_down();
         self.session.link_up(transport, self.now);
         self.session.map_header();
     }
 
-    fn take(&mut self, send: &[u8]) -> Result<(), Violation> {
-        let Some((header, payload)) = self.reassembler.push(send)? else { return Ok(()) };
+    fn take(&mut self, mut send: &[u8], wide: bool) -> Result<(), Violation> {
+        loop {
+            self.take_fragment(&mut send, wide)?;
+            if self.widening.handle_send() {
+                self.widening.grant(u32::MAX.into());
+            }
+            if send.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn take_fragment(&mut self, rest: &mut &[u8], wide: bool) -> Result<(), Violation> {
+        let frame = match wide {
+            true => self.reassembler.push_wide(rest),
+            false => self.reassembler.push(std::mem::take(rest)),
+        };
+        let Some((header, payload)) = frame? else { return Ok(()) };
+        self.widening.handle_frame(&header);
+        assert!(self.widening.peers_grant().room_bytes(header.sequence) >= FRAME_BYTES);
         assert!(payload.len() == header.length as usize && payload.len() <= MAX_MESSAGE_BYTES);
         assert_eq!(Header::decode(&header.encode_with_checksum()), Ok(header));
         let extensions = Extensions::of(header.extensions.iter());
@@ -125,6 +144,7 @@ fn play(input: &mut Unstructured<'_>) -> Result<()> {
     let mut end = End {
         session: Session::new(Durable::new(1), 99, patience),
         reassembler: Reassembler::default(),
+        widening: Widening::default(),
         now: Instant::now(),
         last_sent: 0,
         last_delivered: None,
@@ -132,15 +152,17 @@ fn play(input: &mut Unstructured<'_>) -> Result<()> {
     end.redial(transport);
     while !input.is_empty() {
         let mut sends = Vec::new();
-        match input.int_in_range(0..=6)? {
+        match input.int_in_range(0..=7)? {
             0 => sends.push(input.arbitrary()?),
             1 => sends.extend(frame(input)?.into_iter().take(1)),
             2 if end.session.peer().is_some() => end.send(),
             3 => end.wait(Duration::from_millis(input.int_in_range(0..=6000)?)),
             4 => end.redial(transport),
+            5 => sends.push([frame(input)?, frame(input)?].concat().concat()),
             _ => sends = frame(input)?,
         }
-        if sends.iter().try_for_each(|send| end.take(send)).is_err() {
+        let wide = input.arbitrary()?;
+        if sends.iter().try_for_each(|send| end.take(send, wide)).is_err() {
             end.redial(transport);
         }
     }

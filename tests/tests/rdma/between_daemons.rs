@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use rds_tests::traffic::{self, End, Plan, Sizes};
-use rds_tests::{Daemon, Lab, Node, checks, ip, sh, wait_until};
+use rds_tests::{Daemon, Lab, Node, checks, ip, run, sh, wait_until};
 
 use crate::support::{
     First, PATIENT, add_addresses, first_messages, other, resources, wait_until_served,
@@ -25,6 +25,7 @@ fn every_byte_arrives() {
             assert!(daemon.terminate().success());
             wait_until("every verbs object to be freed", || resources() == unused);
         }
+        wide_sends(node);
         tightest_settings(node);
         huge_pages(node);
         many_peers_under_the_usual_memlock_limit(node);
@@ -68,12 +69,49 @@ fn exchange(node: &Node, daemon: &Daemon) {
     traffic::between_nodes(node, &daemon.stack(), local, remote, Plan::mixed(1, 16));
 }
 
+/// Streams earn wide receives, lose nothing when their link is reset, and give the frames back.
+fn wide_sends(node: &Node) {
+    // A small registered log mixes payload that is gathered with payload that is copied.
+    let (log, wanted) = if node.number() == 1 { ("1M", 1) } else { ("32M", 64) };
+    let config = format!("{PATIENT}\n[rdma]\nregistered_log = \"{log}\"");
+    let daemon = Daemon::builder().config(&config).start();
+    let (local, remote) = (node.ipv4(node.number()), node.ipv4(other(node)));
+    let reset = || {
+        node.barrier("ready for a reset");
+        if node.number() == 1 {
+            run(daemon.rdsctl().arg("reset").arg(remote.to_string()));
+        }
+    };
+    let sizes = [Sizes::Fixed(4096), Sizes::Fixed(70_001), Sizes::UpTo(256 << 10)];
+    let mut ends = [0, 1, 2].map(|index| {
+        let plan = Plan::endless(1, sizes[index]).on_ports_from(4000 + index as u16);
+        End::bind(&daemon.stack(), local, remote, plan)
+    });
+    node.barrier("bound for wide SENDs");
+    ends.iter_mut().for_each(End::start);
+    for round in 0..rds_tests::scale(2, 20) {
+        if round > 0 {
+            reset();
+        }
+        let before = daemon.counter("wide_sends");
+        wait_until("wide SENDs", || daemon.counter("wide_sends") >= before + wanted);
+    }
+    node.barrier("both ends have sent wide");
+    ends.iter_mut().for_each(|end| println!("with wide SENDs: {}", end.finish()));
+    assert_eq!(daemon.counter("peer_violations"), 0, "{}", daemon.log());
+    reset();
+    wait_until("the wide frames to be given back", || {
+        daemon.status().pools.iter().any(|pool| pool.name == "rxe0 wide" && pool.used_bytes == 0)
+    });
+    node.barrier("wide SENDs checked");
+}
+
 /// One end has the shallowest queues and copies all payload; the other asks for the impossible.
 fn tightest_settings(node: &Node) {
     let tight = node.number() == 1;
     let settings = if tight {
         "send_queue_depth = 16\nreceive_queue_depth = 16\nregistered_log = 0\n\
-         send_pool = \"256K\"\nreceive_pool = \"256K\""
+         send_pool = \"256K\"\nreceive_pool = \"256K\"\nwide_pool = 0"
     } else {
         "send_queue_depth = 16\nreceive_queue_depth = 65536"
     };
@@ -124,7 +162,7 @@ fn many_peers_under_the_usual_memlock_limit(node: &Node) {
         let (before, resident) = (frame_bytes(), daemon.usage().resident_bytes);
         peers.iter().for_each(|&peer| checks::ping_from(&socket, peer));
         wait_until("idle peers to hold few frames", || {
-            frame_bytes() <= before + PEERS * (80 << 10)
+            frame_bytes() <= before + PEERS * (32 << 10)
         });
         let resident = daemon.usage().resident_bytes.saturating_sub(resident) / PEERS;
         println!("an idle peer adds {} KiB of resident memory", resident >> 10);

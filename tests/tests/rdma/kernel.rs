@@ -46,6 +46,7 @@ fn interoperates() {
                     checks::ping_and_congestion_between_nodes(node, &stack, local, remote);
                 }
             }
+            daemon.iter().for_each(|daemon| assert_eq!(daemon.counter("wide_sends"), 0));
             let (local, remote, _) = cases[0];
             if workers == 1 {
                 resets_and_crashes(node, &stack, daemon.as_ref(), local, remote);

@@ -146,12 +146,12 @@ impl Connection {
     pub fn send(&mut self, parts: &[&[u8]], fence: bool) {
         let (bytes, mut buffer) = (parts.concat(), self.spare.pop().expect("a spare buffer"));
         buffer[..bytes.len()].copy_from_slice(&bytes);
-        self.post(Work::Send { buffer, length: bytes.len() as u32, gather: None }, fence);
+        self.post(Work::Send { buffer, length: bytes.len() as u32 }, fence);
     }
 
     pub fn post(&mut self, work: Work, fence: bool) {
         let flags = SendFlags { signalled: true, solicited: true, fence };
-        assert!(self.pair.send.push(work, flags, 0).is_ok());
+        assert!(self.pair.send.push(work, &[], flags, 0).is_ok());
         self.pair.send.post(drop).unwrap();
     }
 
@@ -168,7 +168,7 @@ impl Connection {
         let queue = &mut self.pair.receive;
         let bytes = wait_for("a frame", || {
             queue.poll().unwrap();
-            queue.front().map(<[u8]>::to_vec)
+            queue.front().map(|(buffer, length)| buffer[..length].to_vec())
         });
         let buffer = queue.pop().unwrap();
         assert!(queue.push(buffer).is_ok());
