@@ -190,9 +190,11 @@ def last_row(output: str) -> list[float]:
 
 def verbs(place: Place, seconds: float) -> Figures:
     """Bare verbs with perftest, sleeping on completions except for WRITEs, where it cannot."""
+    # It spins even so, which on one CPU would starve Soft-RoCE's own threads and flatter rdsd.
+    launcher = f"{LIMIT} chrt --idle 0"
 
     def run(tool: str, size: int, count: float, least: int = 200) -> list[float]:
-        command = f"{LIMIT} {tool} -R -F -s {size} -n {max(int(count * seconds), least)}"
+        command = f"{launcher} {tool} -R -F -s {size} -n {max(int(count * seconds), least)}"
         return last_row(exchange(place, command, "sleep 2", f"{command} {place.server.address}"))
 
     # Its latency is half a round trip, and its rate is in millions.
