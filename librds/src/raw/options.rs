@@ -101,8 +101,12 @@ impl Endpoint {
         self.set_timeout(Word::WriteTimeoutNanos, timeout);
     }
 
+    #[inline]
     fn timeout(&self, word: Word) -> Option<Duration> {
-        Some(Duration::from_nanos(self.word(word).load(Relaxed))).filter(|t| !t.is_zero())
+        match self.word(word).load(Relaxed) {
+            0 => None,
+            nanos => Some(Duration::from_nanos(nanos)),
+        }
     }
 
     fn set_timeout(&self, word: Word, timeout: Option<Duration>) {
