@@ -62,6 +62,8 @@ enum Fault {
 pub enum Visit {
     /// Something was done, so more is likely soon.
     Busy,
+    /// The same, and messages are left in the ring.
+    Behind,
     /// There was nothing to do.
     Idle,
     /// Messages wait in the ring for a limit to ease. Nothing announces that, so try again later.
@@ -185,7 +187,7 @@ impl Socket {
         busy |= self.settle_interest(&mut sender, shared, journal);
         busy |= self.announce_completions(shared, journal);
         self.unplug_if_room(shared);
-        if busy {
+        if busy && visit != Visit::Behind {
             visit = Visit::Busy;
         }
         visit

@@ -194,16 +194,17 @@ impl Worker {
         }
     }
 
-    /// Serves everything that is active once, and says whether anything moved.
+    /// Serves everything that is active once, and says whether more is likely at once. After a ring
+    /// that was emptied it is not: looking again would only take its cache lines from the client.
     fn round(&mut self) -> bool {
         self.read_mail();
-        let drained = self.sockets.serve(&mut self.context);
+        let behind = self.sockets.serve(&mut self.context);
         // What was just logged leaves in this round.
         self.read_mail();
         let carried = self.links.serve(&mut self.context);
         // Bells have done their job by now, so reading them delays no message.
         self.sockets.read_connections(&self.context);
-        drained || carried
+        behind || carried
     }
 
     fn dispatch(&mut self, events: &Events) {

@@ -75,10 +75,10 @@ impl Sockets {
         self.roster.activate(index);
     }
 
-    /// Visits the active sockets, and says whether any had work.
+    /// Visits the active sockets, and says whether any moved messages and has more.
     pub fn serve(&mut self, context: &mut Context) -> bool {
         let Context { shared, journal, registry, now, poll_for } = context;
-        let mut busy = false;
+        let mut behind = false;
         self.roster.serve(*now, |index, homed| {
             let socket = &homed.socket;
             let quiet_for = *now - homed.busy_at;
@@ -91,7 +91,8 @@ impl Sockets {
             }
             homed.attended = !leaving;
             match socket.visit(shared, journal, *now) {
-                Visit::Busy => (busy, homed.busy_at) = (true, *now),
+                Visit::Busy => homed.busy_at = *now,
+                Visit::Behind => (behind, homed.busy_at) = (true, *now),
                 Visit::Finished => self.finished.push(index),
                 Visit::Idle if leaving => return Next::Rest(None),
                 Visit::HeldUp if leaving => {
@@ -109,7 +110,7 @@ impl Sockets {
             }
             shared.conductor.post(Report::SocketFinished(socket));
         }
-        busy
+        behind
     }
 
     pub fn read_connections(&mut self, context: &Context) {

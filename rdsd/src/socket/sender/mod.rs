@@ -88,7 +88,11 @@ impl Sender {
             Err(Stop::Limit(limit)) => self.note_limit(socket, shared, limit, now),
             Err(Stop::Full) | Ok(()) => {}
         }
-        if moved { Visit::Busy } else { Visit::HeldUp }
+        match moved {
+            true if self.read == tail.position => Visit::Busy,
+            true => Visit::Behind,
+            false => Visit::HeldUp,
+        }
     }
 
     fn note_limit(&mut self, socket: &Socket, shared: &Shared, limit: Refusal, now: Instant) {
