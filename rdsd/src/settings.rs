@@ -35,6 +35,8 @@ pub struct Settings {
     pub socket: PathBuf,
     /// The addresses served by TCP.
     pub tcp: Vec<Selector>,
+    /// Whether TCP links use another congestion control where the system's is BBR.
+    pub tcp_avoids_bbr: bool,
     /// The networks that peers may be in. Empty allows all.
     pub allow_peers: Vec<IpNet>,
     /// See [`Workers`].
@@ -130,6 +132,7 @@ impl Default for Settings {
         Self {
             socket: DEFAULT_SOCKET_PATH.into(),
             tcp: Vec::new(),
+            tcp_avoids_bbr: true,
             allow_peers: Vec::new(),
             workers: Workers {
                 count: 1,

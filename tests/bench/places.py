@@ -95,6 +95,9 @@ def two_namespaces(programs: str) -> Iterator[Place]:
         place.server.run(f"ip link add eth0 type veth peer name eth0 netns {second}")
         for end in place.ends:
             end.run(f"ip addr add {end.address}/24 dev eth0; ip link set eth0 up")
+            # rdsd avoids BBR's pacing, so its peers are spared it too.
+            setting = "/proc/sys/net/ipv4/tcp_congestion_control"
+            end.run(f"! grep -q ^bbr {setting} || echo cubic >{setting} || echo reno >{setting}")
         yield place
 
 

@@ -64,6 +64,8 @@ keys! {
         "Where clients attach. They look at RDSD_SOCKET for any path but the default.";
     "tcp" Live settings.tcp: List(Served),
         "This host's addresses to serve by TCP, even if an HCA serves them. Others use RDMA.";
+    "tcp_avoids_bbr" Restart settings.tcp_avoids_bbr: Switch,
+        "Where the system's congestion control is BBR, whose pacing slows a LAN, use CUBIC or Reno.";
     "allow_peers" Live settings.allow_peers: List(Network),
         "Where peers may be. RDS has no authentication, and an empty list allows everyone.";
 

@@ -16,15 +16,14 @@ use rds_proto::session::Peer;
 use rds_proto::wire::TCP_PORT;
 use rds_proto::{Host, admin};
 use slab::Slab;
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::link::TcpLink;
+use super::sockets;
 use crate::events::Topic;
 use crate::link::{Admission, Connector, LinkError, LinkId, SessionKey, Surroundings, Switchboard};
 use crate::settings::Settings;
 
 const LISTENERS: Token = Token(usize::MAX - 1);
-const BACKLOG: i32 = 1024;
 const ACCEPTS_PER_POLL: usize = 256;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// How long a knock waits to be dialled back, and a second connection for the first to end.
@@ -62,36 +61,6 @@ pub struct TcpConnector {
     next_id: u64,
 }
 
-fn open_socket(local: Host, port: u16) -> io::Result<Socket> {
-    let address = local.with_port(port);
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    // A new IPv6 address is tentative for a while, and could not be bound otherwise.
-    if address.is_ipv6() {
-        socket.set_freebind_v6(true)?;
-    }
-    socket.set_reuse_address(port != 0)?;
-    socket.bind(&address.into())?;
-    Ok(socket)
-}
-
-fn connect(key: SessionKey) -> io::Result<TcpStream> {
-    let socket = open_socket(key.local, 0)?;
-    match socket.connect(&key.remote.with_port(TCP_PORT).into()) {
-        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-        _ => Ok(TcpStream::from_std(socket.into())),
-    }
-}
-
-/// A kernel peer has no heartbeats, so TCP must notice its death. The figures are the kernel's.
-fn tune(stream: &TcpStream) -> io::Result<()> {
-    let (socket, pause) = (SockRef::from(stream), Duration::from_secs(5));
-    socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_keepalive(
-        &TcpKeepalive::new().with_time(pause).with_interval(pause).with_retries(5),
-    )?;
-    socket.set_tcp_user_timeout(Some(6 * pause))
-}
-
 impl TcpConnector {
     /// Makes a connector that listens nowhere yet.
     pub fn new(surroundings: Surroundings) -> io::Result<Self> {
@@ -114,9 +83,7 @@ impl TcpConnector {
     }
 
     fn listen(&self, host: Host) -> io::Result<TcpListener> {
-        let socket = open_socket(host, TCP_PORT)?;
-        socket.listen(BACKLOG)?;
-        let mut listener = TcpListener::from_std(socket.into());
+        let mut listener = sockets::listen(host, &self.surroundings.settings)?;
         self.poll.registry().register(&mut listener, LISTENERS, Interest::READABLE)?;
         Ok(listener)
     }
@@ -153,7 +120,7 @@ impl TcpConnector {
 
     fn establish(&mut self, key: SessionKey, stream: TcpStream, board: &mut dyn Switchboard) {
         self.next_id += 1;
-        match tune(&stream) {
+        match sockets::tune(&stream) {
             Ok(()) => board.established(key, LinkId(self.next_id), Box::new(TcpLink::new(stream))),
             Err(error) => board.failed(key, LinkError::lost(error)),
         }
@@ -293,8 +260,8 @@ impl Connector for TcpConnector {
             return;
         }
         let deadline = now + self.surroundings.settings.timeouts.connect;
-        let begun =
-            connect(key).and_then(|stream| self.begin(key, Step::Connecting(stream), deadline));
+        let begun = sockets::connect(key, &self.surroundings.settings)
+            .and_then(|stream| self.begin(key, Step::Connecting(stream), deadline));
         if let Err(error) = begun {
             board.failed(key, cannot_connect(&error));
         }

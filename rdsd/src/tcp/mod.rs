@@ -2,5 +2,6 @@
 
 mod connector;
 mod link;
+mod sockets;
 
 pub use connector::TcpConnector;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use rds_proto::Transport;
 use rds_proto::admin::SessionState;
 use rds_tests::traffic::{Exchange, Plan, Sizes};
-use rds_tests::{Cluster, Daemon, Host, Member, Network, Stack, checks, ip};
+use rds_tests::{Cluster, Daemon, Host, Lab, Member, Network, Stack, checks, ip, sh};
 
 fn carries_everything(one: (&Stack, IpAddr), other: (&Stack, IpAddr)) {
     assert_eq!(Exchange::start(one, other, Plan::mixed(12, 80)).finish().messages, 2 * 12 * 80);
@@ -103,4 +103,26 @@ fn two_tcp_addresses_of_one_daemon_need_no_link() {
     let stack = member.daemon.stack();
     carries_everything((&stack, member.ip()), (&stack, ip("198.18.0.77")));
     assert_eq!(connections(&member.host), 0);
+}
+
+#[test]
+fn links_avoid_bbr_and_keep_any_other_congestion_control() {
+    Lab::guests(1).run(|_| {
+        sh("modprobe tcp_bbr; sysctl -q net.ipv4.tcp_allowed_congestion_control='reno bbr'");
+        let unprivileged = Daemon::builder().through(&["setpriv", "--bounding-set=-net_admin"]);
+        for (system, builder, expected) in [
+            ("bbr", Daemon::builder(), "cubic"),
+            ("bbr", unprivileged, "reno"),
+            ("bbr", Daemon::builder().config("tcp_avoids_bbr = false"), "bbr"),
+            ("reno", Daemon::builder(), "reno"),
+        ] {
+            sh(&format!("sysctl -q net.ipv4.tcp_congestion_control={system}"));
+            let addresses = ["127.0.0.1", "127.0.0.2"].map(ip);
+            let daemons = addresses.map(|address| builder.clone().tcp(address).start());
+            checks::ping(&daemons[0].stack(), addresses[0], addresses[1]);
+            let listing = sh("ss -Htni state established");
+            let ends = listing.split_whitespace().filter(|word| *word == expected).count();
+            assert_eq!(ends, 2, "not {expected} at both ends:\n{listing}");
+        }
+    });
 }
