@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rds::Socket;
 use rds_proto::admin::SessionState;
-use rds_tests::{Cluster, Daemon, Host, wait_until};
+use rds_tests::{Cluster, Daemon, Host, Member, wait_until};
 
 const IDLE_SOCKETS: usize = 8000;
 const IDLE_PEERS: usize = 1000;
@@ -127,8 +127,22 @@ fn idle_peers(time: Duration, rounds: usize) {
 
 fn beside_bulk(time: Duration) {
     let cluster = Cluster::start(Daemon::builder());
-    let [a, b, c] = &cluster.members;
-    let [bulk_from, bulk_to, asker, echo] = [a, b, a, c].map(|m| bind(&m.daemon, m.ip()));
+    let [a, b, c, d] = &cluster.members;
+    let round_trips = |members: [&Member; 4]| {
+        let [median, p99] = round_trip_micros(members.map(|m| bind(&m.daemon, m.ip())), time);
+        format!("median {median} µs, p99 {p99} µs")
+    };
+    let shared = round_trips([a, b, a, c]);
+    println!(
+        "| 64 B round trip beside a bulk stream to another peer | {shared} | p99 under 1 ms |"
+    );
+    // This shares nothing but the CPUs, so it shows how much of the delay is the scheduler's.
+    let apart = round_trips([d, b, a, c]);
+    println!("| The same with the stream between two other daemons | {apart} | |");
+}
+
+/// The median and the p99 of small round trips, while a bulk stream runs.
+fn round_trip_micros([bulk_from, bulk_to, asker, echo]: [Socket; 4], time: Duration) -> [u128; 2] {
     let (done, echo_address) = (AtomicBool::new(false), echo.local_addr().expect("an address"));
     let round_trip = || {
         let sent = Instant::now();
@@ -154,14 +168,8 @@ fn beside_bulk(time: Duration) {
         samples
     });
     samples.sort();
-    let micros =
-        |percent: usize| samples.get(samples.len() * percent / 100).map_or(0, Duration::as_micros);
-    println!(
-        "| 64 B round trip beside a bulk stream to another peer: median, p99 | {} µs, {} µs | p99 \
-         under 1,000 µs |",
-        micros(50),
-        micros(99)
-    );
+    [50, 99]
+        .map(|percent| samples.get(samples.len() * percent / 100).map_or(0, Duration::as_micros))
 }
 
 fn equal_senders(time: Duration) {
