@@ -195,7 +195,14 @@ def verbs(place: Place, seconds: float) -> Figures:
 
     def run(tool: str, size: int, count: float, least: int = 200) -> list[float]:
         command = f"{launcher} {tool} -R -F -s {size} -n {max(int(count * seconds), least)}"
-        return last_row(exchange(place, command, "sleep 2", f"{command} {place.server.address}"))
+        client = f"{command} {place.server.address}"
+        try:
+            return last_row(exchange(place, command, "sleep 2", client))
+        except RuntimeError as error:
+            # Its client makes a second connection without waiting for the server to listen.
+            if "RDMA_CM_EVENT_REJECTED" not in f"{error} {error.__context__}":
+                raise
+            return last_row(exchange(place, command, "sleep 2", client))
 
     # Its latency is half a round trip, and its rate is in millions.
     latency = run("ib_send_lat -e", 64, 1000)
