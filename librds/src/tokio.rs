@@ -120,6 +120,7 @@ impl Socket {
     /// Like [`rds::Socket::flush`](crate::Socket::flush).
     pub async fn flush(&self) -> Result<()> {
         let position = self.get_ref().handle().send_position();
+        self.get_ref().handle().begin_flush(position)?;
         self.until(|handle| handle.is_settled(position)).await
     }
 

@@ -15,8 +15,11 @@ use crate::wire::{
     MAP_BYTES, PROBE_PORT, TransferRequest, Violation, flag,
 };
 
-/// How long an ack that nobody asked for waits for a message to ride on.
-pub const ACK_DELAY: Duration = Duration::from_millis(2);
+/// How long an ack that nobody asked for waits for a message to ride on. An rdsd asks whenever it
+/// waits for one, and each lone ack wakes both ends.
+pub const ACK_DELAY: Duration = Duration::from_millis(20);
+/// The same for a kernel, which may be waiting without having asked.
+const KERNEL_ACK_DELAY: Duration = Duration::from_millis(2);
 /// The ports that fences come from. They are never given out as ephemeral ports.
 pub const FENCE_PORTS: RangeInclusive<u16> = 2..=1023;
 /// The lowest incarnation that a daemon may have.
@@ -197,13 +200,15 @@ pub struct Session {
     patience: Patience,
     /// The peer will send no number below this again.
     peer_floor: u64,
+    /// Once this number is sent, the peer is asked for an ack.
+    ask_after: Option<u64>,
     link: Option<Link>,
 }
 
 impl Session {
     /// Starts or recovers a session of the daemon with this `incarnation`.
     pub fn new(durable: Durable, incarnation: u64, patience: Patience) -> Self {
-        Self { durable, incarnation, patience, peer_floor: 0, link: None }
+        Self { durable, incarnation, patience, peer_floor: 0, ask_after: None, link: None }
     }
 
     /// What the caller must store.
@@ -255,6 +260,11 @@ impl Session {
     pub fn assign_sequence(&mut self) -> u64 {
         self.durable.next_sequence += 1;
         self.durable.next_sequence - 1
+    }
+
+    /// Somebody waits for the ack of all that is logged, so the peer is not to delay it.
+    pub fn hasten_ack(&mut self) {
+        self.ask_after = self.durable.next_sequence.checked_sub(1);
     }
 
     /// A new link carries the session. Its first frame must be a map.
@@ -333,7 +343,7 @@ impl Session {
             }
             return Ok(reaction);
         }
-        link.owe_ack_by(now + ACK_DELAY);
+        link.owe_ack_by(now + if link.has_heartbeats() { ACK_DELAY } else { KERNEL_ACK_DELAY });
         let packed = header.has(flag::PACKED) && link.has_heartbeats();
         reaction.content = if packed { Content::Packed } else { Content::Message };
         Ok(reaction)
@@ -418,9 +428,10 @@ impl Session {
         if header.sequence <= link.resent_through {
             header.flags |= flag::RETRANSMITTED;
         }
+        let hastens = self.ask_after.take_if(|awaited| *awaited <= last).is_some();
         if link.uses_fences() {
             header.flags &= !flag::ACK_REQUIRED;
-        } else if ends_burst && !link.has_heartbeats() {
+        } else if hastens || ends_burst && !link.has_heartbeats() {
             // A kernel acknowledges only when asked.
             header.flags |= flag::ACK_REQUIRED;
         }
@@ -473,7 +484,10 @@ impl Session {
     ) -> Option<Header> {
         let interval = self.patience.peer / 3;
         let link = self.link.as_mut()?;
-        let asks = link.has_heartbeats() && now >= link.heard.max(link.asked) + interval;
+        let is_sent = |awaited: &mut u64| link.sent.is_some_and(|(_, last)| *awaited <= last);
+        let hastens = self.ask_after.take_if(is_sent).is_some();
+        let is_silent = now >= link.heard.max(link.asked) + interval;
+        let asks = link.has_heartbeats() && (hastens || is_silent);
         // A peer in the middle of sending a long message cannot hear an answer to its own asking.
         let reassures = link.has_heartbeats() && now >= link.spoke + interval;
         if !(asks || reassures || link.ack_due.is_some_and(|due| now >= due)) {

@@ -61,6 +61,7 @@ fn header_layout() {
         sending.tail: 128,
         sending.sent_bytes: 144,
         sending.gate: 168,
+        sending.flushing: 176,
         drained.read: 192,
         drained.credited_bytes: 200,
         drained.settled: 208,

@@ -1,7 +1,7 @@
 //! Sending: admission to the send ring, and the wait for it.
 
 use std::io::IoSlice;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::client::{
@@ -316,10 +316,7 @@ impl<'a> Handle<'a> {
     /// The same for all that was sent before a [`Endpoint::send_position`].
     pub fn flush_to(self, position: u64, mode: Mode) -> Result<()> {
         let mut waiter = Waiter::new(self, &self.endpoint.header().signals.writable, mode);
-        if !self.is_settled(position) {
-            // A sender may have been killed before it rang.
-            self.ring_doorbell()?;
-        }
+        self.begin_flush(position)?;
         while !self.is_settled(position) {
             if !waiter.may_block()? {
                 self.check_connection()?;
@@ -330,6 +327,15 @@ impl<'a> Handle<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Has the daemon ask at once for the acks of all before a [`Endpoint::send_position`].
+    pub fn begin_flush(self, position: u64) -> Result<()> {
+        if self.is_settled(position) {
+            return Ok(());
+        }
+        self.header().sending.flushing.fetch_max(position, Release);
+        self.ring_doorbell()
     }
 
     #[inline(always)]

@@ -123,6 +123,8 @@ pub struct Sending {
     pub sent_bytes: Tally,
     /// Entered before writing to the ring.
     pub gate: TrimGate,
+    /// The furthest position that a flush has waited for. Raised without the lock.
+    pub flushing: AtomicU64,
 }
 
 /// Written by the daemon as it takes messages and as peers acknowledge them.

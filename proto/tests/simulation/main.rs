@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use node::{Frame, Node, PATIENCE, PORT};
 use rds_proto::Transport;
-use rds_proto::session::Silence;
+use rds_proto::session::{ACK_DELAY, Silence};
 use rds_proto::wire::{Header, MAP_BYTES, PING_PORT, Violation, flag};
 
 const SEEDS: u64 = 150;
@@ -120,6 +120,9 @@ impl World {
     fn send(&mut self, side: usize) {
         self.nodes[side].send(self.sent[side]);
         self.sent[side] += 1;
+        if self.rng.u8(..8) == 0 {
+            self.nodes[side].machine.hasten_ack();
+        }
     }
 
     fn settle(&mut self) {
@@ -266,17 +269,44 @@ fn an_ack_for_what_this_link_never_carried_is_a_violation() {
     }
 }
 
+/// Carries frames both ways until none is due, and counts them.
+fn converse(nodes: &mut [Node; 2], now: Instant) -> usize {
+    let mut count = 0;
+    for side in [0, 1, 0] {
+        while let Some(frame) = nodes[side].transmit(1, now) {
+            nodes[1 - side].receive(&frame, now);
+            count += 1;
+        }
+    }
+    count
+}
+
+#[test]
+fn an_ack_waits_unless_it_is_hastened_before_or_after_its_message_leaves() {
+    let (mut nodes, now) = ([Node::new(2, 1), Node::new(3, 1)], Instant::now());
+    nodes.iter_mut().for_each(|node| node.link_up(Transport::Tcp, now));
+    converse(&mut nodes, now);
+    (0..3).for_each(|number| nodes[0].send(number));
+    nodes[0].machine.hasten_ack();
+    assert_eq!((converse(&mut nodes, now), nodes[0].unacknowledged()), (3 + 1, vec![]));
+
+    nodes[0].send(3);
+    assert_eq!((converse(&mut nodes, now), nodes[0].unacknowledged()), (1, vec![3]));
+    nodes[0].machine.hasten_ack();
+    assert_eq!((converse(&mut nodes, now), nodes[0].unacknowledged()), (2, vec![]));
+
+    nodes[0].send(4);
+    assert_eq!(converse(&mut nodes, now) + converse(&mut nodes, now + ACK_DELAY / 2), 1);
+    assert_eq!((converse(&mut nodes, now + ACK_DELAY), nodes[0].unacknowledged()), (1, vec![]));
+}
+
 #[test]
 fn silence_ends_a_link_in_time_and_heartbeats_keep_an_idle_one() {
     let (mut nodes, mut now) = ([Node::new(2, 1), Node::new(3, 1)], Instant::now());
     nodes.iter_mut().for_each(|node| node.link_up(Transport::Tcp, now));
     assert_eq!(nodes[0].machine.check_silence(now + PATIENCE.greeting), Err(Silence::NoGreeting));
     for _ in 0..100 {
-        for side in [0, 1, 0] {
-            while let Some(frame) = nodes[side].transmit(1, now) {
-                nodes[1 - side].receive(&frame, now);
-            }
-        }
+        converse(&mut nodes, now);
         now = nodes.iter().filter_map(|node| node.machine.next_deadline(true)).min().unwrap();
         assert!(nodes.iter().all(|node| node.machine.check_silence(now).is_ok()));
     }

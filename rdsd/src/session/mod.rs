@@ -240,6 +240,16 @@ impl Session {
         count
     }
 
+    /// Has the peer asked to acknowledge what is logged without delay.
+    pub fn hasten_ack(&self) {
+        let mut core = self.lock();
+        if core.has_messages() {
+            core.machine.hasten_ack();
+            drop(core);
+            self.kick();
+        }
+    }
+
     /// Gives a closed socket's messages until `deadline` to arrive.
     pub fn linger(&self, owner: SocketId, deadline: Instant) {
         let mut core = self.lock();

@@ -177,6 +177,7 @@ impl Socket {
         let header = self.mapping().header;
         let request = (!header.mailbox.is_idle()).then(|| header.mailbox.asked());
         let mut visit = sender.drain(self, shared, journal, now, request.is_some());
+        sender.serve_flush(self);
         let mut busy = request.is_some();
         if self.awaits_reader.load(SeqCst) || request.is_some() {
             busy |= self.serve_reader(shared, journal);

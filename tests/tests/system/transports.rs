@@ -4,8 +4,11 @@ use std::net::IpAddr;
 
 use rds_proto::Transport;
 use rds_proto::admin::SessionState;
+use rds_proto::wire::{Header, flag};
 use rds_tests::traffic::{Exchange, Plan, Sizes};
 use rds_tests::{Cluster, Daemon, Host, Lab, Member, Network, Stack, checks, ip, sh};
+
+use crate::scripted_peer::{SOURCE_PORT, ScriptedPeer, frame};
 
 fn carries_everything(one: (&Stack, IpAddr), other: (&Stack, IpAddr)) {
     assert_eq!(Exchange::start(one, other, Plan::mixed(12, 80)).finish().messages, 2 * 12 * 80);
@@ -125,4 +128,26 @@ fn links_avoid_bbr_and_keep_any_other_congestion_control() {
             assert_eq!(ends, 2, "not {expected} at both ends:\n{listing}");
         }
     });
+}
+
+#[test]
+fn a_flush_asks_for_its_ack() {
+    let (_network, [lower, higher]) = Network::with_hosts();
+    // Heartbeats ask too, so they are put out of reach.
+    let member = Member::start(higher, Daemon::builder().config("timeouts.peer = '1h'"));
+    let socket = rds::Socket::options().daemon(member.daemon.socket_path());
+    let socket = socket.bind((member.ip(), 0)).unwrap();
+    socket.set_write_timeout(Some(rds_tests::PATIENCE)).unwrap();
+    let mut peer = ScriptedPeer::dial(&lower, lower.ipv4(), member.ip()).greet(Some(7));
+    for _ in 0..3 {
+        socket.send_to(b"unhurried", (lower.ipv4(), SOURCE_PORT)).unwrap();
+        let mut frames = std::iter::repeat_with(|| peer.read_frame());
+        let (sent, _) = frames.find(|(_, payload)| payload == b"unhurried").unwrap();
+        assert!(!sent.has(flag::ACK_REQUIRED));
+        std::thread::scope(|scope| {
+            scope.spawn(|| socket.flush().unwrap());
+            while !peer.read_frame().0.has(flag::ACK_REQUIRED) {}
+            peer.write(&frame(Header { ack: sent.sequence, ..Header::default() }, &[]));
+        });
+    }
 }

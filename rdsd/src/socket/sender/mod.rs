@@ -3,7 +3,7 @@
 mod drain;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use rds_proto::Host;
@@ -43,6 +43,8 @@ pub(super) struct Sender {
     overshoot: Overshoot,
     /// Payload logged since the peer was last asked for a prompt ack, and in which session.
     unasked: (u64, usize),
+    /// The read position when acks were last hastened.
+    hastened_at: u64,
     limited_since: Option<Instant>,
     stall_published: bool,
     /// Once closed: where the ring ended, and when to give up on it.
@@ -83,6 +85,9 @@ impl Sender {
                 socket.mapping().header.identity.set_stall(Ok(()));
             }
         }
+        if matches!(result, Err(Stop::Full | Stop::Limit(_))) {
+            self.hasten_acks(socket);
+        }
         match result {
             Err(Stop::Fault(fault)) => socket.fault(shared, fault),
             Err(Stop::Limit(limit)) => self.note_limit(socket, shared, limit, now),
@@ -92,6 +97,24 @@ impl Sender {
             true if self.read == tail.position => Visit::Busy,
             true => Visit::Behind,
             false => Visit::HeldUp,
+        }
+    }
+
+    /// Hastens the acks that a flush waits for, once its messages are logged.
+    #[inline]
+    pub(super) fn serve_flush(&mut self, socket: &Socket) {
+        let position = socket.mapping().header.sending.flushing.load(Acquire);
+        if self.hastened_at < position && position <= self.read {
+            self.hasten_acks(socket);
+        }
+    }
+
+    /// It acts only if more has been taken since, so no client can make it repeat for nothing.
+    fn hasten_acks(&mut self, socket: &Socket) {
+        if std::mem::replace(&mut self.hastened_at, self.read) != self.read
+            && socket.logged().messages > 0
+        {
+            self.routes.sessions().for_each(|session| session.hasten_ack());
         }
     }
 
