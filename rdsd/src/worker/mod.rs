@@ -33,6 +33,9 @@ use crate::state::Journal;
 
 /// While polling, how often the worker also asks the kernel about everything that is armed.
 const EVENT_INTERVAL: Duration = Duration::from_micros(20);
+/// A busy worker yields this often. Whoever polls on its CPU would otherwise wait out a whole time
+/// slice for a message that has arrived.
+const LONGEST_TURN: Duration = Duration::from_micros(100);
 /// With `always_poll`, quiet sockets and links are still armed in the end, or thousands of them
 /// would slow every round.
 const ALWAYS_POLL_FOR: Duration = Duration::from_secs(1);
@@ -159,6 +162,7 @@ impl Worker {
             (Instant::now(), self.context.poll_for, Yielding::new());
         let (mut events_due, mut busy_rounds, mut placement) =
             (started, 0, Placement::new(started));
+        let mut yielded = started;
         loop {
             self.context.now = Instant::now();
             let yields = self.always_poll || yielding.pays(self.context.now - started);
@@ -174,10 +178,11 @@ impl Worker {
                 if yields {
                     placement.review(now, || self.sockets.sole_client_cpu());
                 }
-                if yields && busy_rounds <= 1 {
+                if yields && (busy_rounds <= 1 || yielded.elapsed() >= LONGEST_TURN) {
                     let before = started.elapsed();
                     std::thread::yield_now();
-                    yielding.note(before, started.elapsed());
+                    yielded = Instant::now();
+                    yielding.note(before, yielded - started);
                 }
                 if now < events_due {
                     continue;

@@ -75,9 +75,10 @@ pub fn run() {
         connections
     });
     let links: std::collections::BTreeSet<_> = links.collect();
+    let links = links.iter().map(usize::to_string).collect::<Vec<_>>().join(" or ");
     let messages = processes.len().pow(2) * usize::from(MESSAGES_PER_PAIR);
     println!(
-        "| Links per host in a mesh of {HOSTS} hosts with {PROCESSES} processes each | {links:?}; \
+        "| Links per host in a mesh of {HOSTS} hosts with {PROCESSES} processes each | {links}; \
          {messages} checked messages in {time:.1?} | {} |",
         HOSTS - 1
     );
