@@ -209,3 +209,23 @@ fn the_socket_admits_its_group_and_only_root_changes_things() {
     });
     assert_eq!(admin::request::<u64>(&path, &reset).expect("root may"), 0);
 }
+
+#[test]
+fn workers_can_be_pinned_and_kept_awake() {
+    let allowed_cpus = |status: &str| {
+        let line = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+        line.unwrap().trim().to_owned()
+    };
+    let own = allowed_cpus(&fs::read_to_string("/proc/self/status").unwrap());
+    let cpu = own.rsplit([',', '-']).next().unwrap();
+    let config = format!("[workers]\nalways_poll = true\ncpus = [{cpu}]");
+    let (tuned, plain) = (Daemon::builder().config(&config).start(), Daemon::builder().start());
+    [&tuned, &plain].into_iter().for_each(serves_loopback);
+    rds_tests::wait_until("the plain worker to sleep", || plain.counter("worker_sleeps") > 0);
+    assert_eq!(tuned.counter("worker_sleeps"), 0);
+
+    let threads = fs::read_dir(format!("/proc/{}/task", tuned.status().pid)).unwrap();
+    let statuses = threads.map(|task| fs::read_to_string(task.unwrap().path().join("status")));
+    let workers = statuses.flatten().filter(|status| status.contains("rdsd-worker"));
+    assert_eq!(workers.map(|status| allowed_cpus(&status)).collect::<Vec<_>>(), [cpu]);
+}
