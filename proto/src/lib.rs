@@ -14,13 +14,7 @@ pub mod counters;
 mod host;
 pub mod memory;
 #[forbid(unsafe_code)]
-pub mod metrics;
-#[forbid(unsafe_code)]
 pub mod session;
-#[forbid(unsafe_code)]
-pub mod text;
-#[forbid(unsafe_code)]
-pub mod units;
 #[forbid(unsafe_code)]
 pub mod wire;
 #[forbid(unsafe_code)]

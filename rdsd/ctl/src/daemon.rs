@@ -28,7 +28,7 @@ impl Peer {
         Ok(peer)
     }
 
-    /// All that its name stands for.
+    /// Every address that its name resolves to.
     pub fn candidates(&self) -> Vec<SocketAddr> {
         [&[self.first], &self.others[..]].concat()
     }
@@ -59,7 +59,7 @@ impl FromStr for Peer {
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&rds_proto::text::plain(&self.typed))
+        f.pad(&rds_text::terminal::escape_controls(&self.typed))
     }
 }
 
@@ -70,7 +70,7 @@ pub struct Route {
     pub remote: SocketAddr,
 }
 
-/// Where rdsd is.
+/// The daemon, known by the path of its socket.
 #[derive(Debug)]
 pub struct Daemon {
     pub path: PathBuf,
@@ -118,7 +118,7 @@ impl Daemon {
     }
 
     /// The last error of `route`'s session, as a clause to append.
-    pub fn excuse(&self, route: Route) -> String {
+    pub fn last_error_suffix(&self, route: Route) -> String {
         let down = self.session(route).filter(|s| s.state != rds_proto::admin::SessionState::Up);
         down.and_then(|session| session.last_error)
             .map(|why| format!(": {why}"))
@@ -126,7 +126,7 @@ impl Daemon {
     }
 }
 
-/// The source that the kernel's routes give. Connecting a UDP socket sends nothing.
+/// The source address that the kernel's routing table picks. Connecting a UDP socket sends nothing.
 pub fn kernel_source(mut remote: SocketAddr) -> std::io::Result<SocketAddr> {
     let any: IpAddr =
         if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
@@ -153,8 +153,8 @@ fn served_source(status: &Status, remote: SocketAddr) -> Option<SocketAddr> {
     };
     let (host, _) = served()
         .find(|&(host, _)| host == target)
-        .or_else(|| served().find(|&(host, leaves)| host == routed && leaves))
-        .or_else(|| served().find(|&(host, leaves)| alike(host) && leaves))?;
+        .or_else(|| served().find(|&(host, reaches_peers)| host == routed && reaches_peers))
+        .or_else(|| served().find(|&(host, reaches_peers)| alike(host) && reaches_peers))?;
     Some(host.with_port(0))
 }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use rds_proto::admin::{Event, Request};
-use rds_proto::text::plain;
+use rds_text::terminal::escape_controls;
 
 use crate::daemon::Daemon;
 use crate::{print, words};
@@ -28,7 +28,7 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<()> {
         let mut events = since(daemon, last.as_ref())?;
         for event in &events {
             print(if flags.json {
-                words::plain_json(&serde_json::to_string(event)?)
+                words::escape_json(&serde_json::to_string(event)?)
             } else {
                 line(event)
             })?;
@@ -41,7 +41,8 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<()> {
     }
 }
 
-/// Numbers start again with each process. So ask for `last` too: if it is gone, all is new.
+/// The events after `last`. A restarted daemon numbers its events from the start again, so this
+/// asks for `last` too. If the daemon no longer has it, every event that it has is new.
 fn since(daemon: &Daemon, last: Option<&Event>) -> rds::Result<Vec<Event>> {
     let after = |after| rds::admin::query::<Vec<Event>>(&daemon.path, &Request::Events { after });
     let Some(last) = last else { return after(0) };
@@ -57,5 +58,5 @@ fn since(daemon: &Daemon, last: Option<&Event>) -> rds::Result<Vec<Event>> {
 fn line(event: &Event) -> String {
     let time = SystemTime::UNIX_EPOCH + Duration::from_millis(event.unix_millis);
     let text = format!("{:6}  {}: {}", event.kind, event.subject, event.text);
-    format!("{}  {}\n", humantime::format_rfc3339_millis(time), plain(&text))
+    format!("{}  {}\n", humantime::format_rfc3339_millis(time), escape_controls(&text))
 }

@@ -1,4 +1,4 @@
-//! Ctrl-C as a request to finish and sum up.
+//! Turns Ctrl-C into a request to stop, so that a command can still print its summary.
 
 use std::sync::Arc;
 use std::thread;
@@ -46,5 +46,5 @@ impl Interrupt {
     }
 }
 
-/// How long a blocking call may keep a command from looking at the flag.
-pub const GLANCE: Duration = Duration::from_millis(100);
+/// The longest that a command may block before it checks the [`Interrupt`] again.
+pub const INTERRUPT_CHECK_INTERVAL: Duration = Duration::from_millis(100);

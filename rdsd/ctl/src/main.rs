@@ -21,7 +21,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::{CommandFactory, Parser, Subcommand, ValueHint};
 use rds_proto::admin::Request;
-use rds_proto::text::plain;
+use rds_text::terminal::escape_controls;
 
 use daemon::{Daemon, Peer};
 
@@ -88,7 +88,7 @@ fn main() -> ExitCode {
 
 fn complain(text: impl AsRef<str>) {
     // With standard error closed, the exit status still tells.
-    let _ = writeln!(io::stderr(), "rdsctl: {}", plain(text.as_ref()));
+    let _ = writeln!(io::stderr(), "rdsctl: {}", escape_controls(text.as_ref()));
 }
 
 fn print(text: impl AsRef<[u8]>) -> Result<()> {
@@ -106,7 +106,7 @@ fn execute(command: Command, daemon: &Daemon) -> Result<ExitCode> {
         Command::Top(flags) => top::run(daemon, &flags),
         Command::Events(flags) => events::run(daemon, &flags),
         Command::Reset { peer } => reset(daemon, &peer),
-        Command::Metrics => print(rds_proto::metrics::render(&daemon.status()?)),
+        Command::Metrics => print(rds_text::metrics::render(&daemon.status()?)),
         Command::Send(flags) => pipe::send(daemon, &flags),
         Command::Recv(flags) => pipe::receive(daemon, &flags),
         Command::Stress(flags) => stress::run(daemon, &flags),

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rds::Socket;
-use rds_proto::text::plain;
 use rds_proto::wire::PING_PORT;
+use rds_text::terminal::escape_controls;
 
 use crate::daemon::{Daemon, Peer, Route};
-use crate::interrupt::{GLANCE, Interrupt};
+use crate::interrupt::{INTERRUPT_CHECK_INTERVAL, Interrupt};
 use crate::{print, words};
 
 #[derive(Debug, clap::Args)]
@@ -47,7 +47,8 @@ pub struct Pinger<'a> {
     daemon: &'a Daemon,
     route: Route,
     tos: u8,
-    /// A pong has no number, so a socket whose ping went unanswered is not used again.
+    /// A pong does not say which ping it answers. So after an unanswered ping the socket is
+    /// replaced, or a late pong would pass for the answer to the next one.
     socket: Option<Socket>,
 }
 
@@ -74,7 +75,7 @@ impl<'a> Pinger<'a> {
                     self.socket = Some(socket);
                     return Ok(Some(start.elapsed()));
                 }
-                Err(error) if !is_passing(&error) => return Err(error),
+                Err(error) if !is_transient(&error) => return Err(error),
                 _ => {}
             }
         }
@@ -85,14 +86,14 @@ impl<'a> Pinger<'a> {
     fn open(&self, timeout: Duration) -> rds::Result<Socket> {
         let socket = self.daemon.bind(self.route.local)?;
         socket.set_tos(self.tos)?;
-        socket.set_read_timeout(Some(timeout.min(GLANCE)))?;
+        socket.set_read_timeout(Some(timeout.min(INTERRUPT_CHECK_INTERVAL)))?;
         socket.set_write_timeout(Some(timeout))?;
         Ok(socket)
     }
 }
 
 /// Whether a call merely ran out of time, or was stopped and continued.
-pub fn is_passing(error: &rds::Error) -> bool {
+pub fn is_transient(error: &rds::Error) -> bool {
     matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Interrupted)
 }
 
@@ -112,7 +113,11 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<ExitCode> {
         times.extend(reply);
         let outcome = match reply {
             Some(time) => words::latency(time),
-            None => format!("no reply within {:?}{}", flags.timeout, plain(&daemon.excuse(route))),
+            None => format!(
+                "no reply within {:?}{}",
+                flags.timeout,
+                escape_controls(&daemon.last_error_suffix(route))
+            ),
         };
         print(format!("{sent:>4}  {local} -> {remote}  {outcome}\n"))?;
     }

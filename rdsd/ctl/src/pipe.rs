@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rds::MAX_MESSAGE_BYTES;
-use rds_proto::text::plain;
+use rds_text::terminal::escape_controls;
 
 use crate::daemon::{Daemon, Peer};
 use crate::{print, words};
@@ -54,8 +54,8 @@ pub struct ReceiveFlags {
     timeout: Option<Duration>,
 }
 
-/// Repeats a call that was cut short by a stop and a continue.
-pub fn persist<T>(mut call: impl FnMut() -> rds::Result<T>) -> rds::Result<T> {
+/// Repeats a call that was interrupted, as happens when the process is stopped and continued.
+pub fn retry_interrupted<T>(mut call: impl FnMut() -> rds::Result<T>) -> rds::Result<T> {
     loop {
         match call() {
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -69,21 +69,21 @@ pub fn send(daemon: &Daemon, flags: &SendFlags) -> Result<()> {
     let route = daemon.route(&flags.to, flags.from.as_ref())?;
     let socket = daemon.bind(route.local)?;
     socket.set_write_timeout(flags.timeout)?;
-    let context = || format!("cannot send to {}{}", flags.to, daemon.excuse(route));
+    let context = || format!("cannot send to {}{}", flags.to, daemon.last_error_suffix(route));
     let mut input = io::BufReader::with_capacity(MAX_MESSAGE_BYTES, io::stdin().lock());
     let mut message = Vec::new();
     loop {
         let more = read_message(&mut input, flags, &mut message).context("standard input")?;
         if more || !flags.lines {
-            persist(|| socket.send_to(&message, route.remote)).with_context(context)?;
+            retry_interrupted(|| socket.send_to(&message, route.remote)).with_context(context)?;
         }
         if !more {
-            return persist(|| socket.flush()).with_context(context);
+            return retry_interrupted(|| socket.flush()).with_context(context);
         }
     }
 }
 
-/// False, with `message` empty, at the end of the input.
+/// Reads the next message. At the end of the input it returns false, with `message` empty.
 fn read_message(
     input: &mut impl BufRead,
     flags: &SendFlags,
@@ -111,24 +111,24 @@ pub fn receive(daemon: &Daemon, flags: &ReceiveFlags) -> Result<()> {
     let to_terminal = io::stdout().is_terminal();
     let mut buffer = vec![0; MAX_MESSAGE_BYTES + 1];
     for _ in 0..flags.count.unwrap_or(u64::MAX) {
-        let mut length = persist(|| socket.recv(&mut buffer))?;
+        let mut length = retry_interrupted(|| socket.recv(&mut buffer))?;
         if flags.lines {
             buffer[length] = b'\n';
             length += 1;
         }
         match &buffer[..length] {
             [] => break,
-            bytes if to_terminal => print(harmless(bytes))?,
+            bytes if to_terminal => print(escape_for_terminal(bytes))?,
             bytes => print(bytes)?,
         }
     }
     Ok(())
 }
 
-/// Keeps lines and tabs, and escapes all else that would steer a terminal.
-fn harmless(bytes: &[u8]) -> String {
+/// Escapes every control character but newlines and tabs.
+fn escape_for_terminal(bytes: &[u8]) -> String {
     let text = String::from_utf8_lossy(bytes);
-    let line = |line: &str| line.split('\t').map(plain).collect::<Vec<_>>().join("\t");
+    let line = |line: &str| line.split('\t').map(escape_controls).collect::<Vec<_>>().join("\t");
     text.split('\n').map(line).collect::<Vec<_>>().join("\n")
 }
 
@@ -136,6 +136,6 @@ fn harmless(bytes: &[u8]) -> String {
 mod tests {
     #[test]
     fn a_terminal_gets_lines_and_tabs_but_no_escapes() {
-        assert_eq!(super::harmless(b"a\tb\n\x1b[2J\r\n"), "a\tb\n\\u{1b}[2J\\r\n");
+        assert_eq!(super::escape_for_terminal(b"a\tb\n\x1b[2J\r\n"), "a\tb\n\\u{1b}[2J\\r\n");
     }
 }

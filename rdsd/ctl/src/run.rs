@@ -32,13 +32,13 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<ExitCode> {
         "cannot find {LIBRARY}; install it with `make install` or the library's package \
          (`cargo install` leaves libraries out), or name it with --library"
     ))?;
-    // The loader would only warn, and the program would run on the kernel's RDS.
+    // If the library is missing, the loader only warns, and the program runs on the kernel's RDS.
     ensure!(library.is_file(), "{} is not a file", library.display());
     let library = path::absolute(library)?;
 
     let (program, arguments) = flags.program.split_first().context("no program was named")?;
     let mut command = Command::new(program);
-    // The program may change its directory.
+    // The path is made absolute because the program may change its directory.
     command.args(arguments).env(SOCKET_PATH_VARIABLE, path::absolute(&daemon.path)?);
     preload(&mut command, &library)?;
     let error = command.exec();
@@ -58,7 +58,7 @@ fn preload(command: &mut Command, library: &Path) -> Result<()> {
     let text = library.to_string_lossy();
     ensure!(!text.contains(':'), "the loader cannot take a path with a colon: {text}");
     match (library.parent(), library.file_name()) {
-        // LD_PRELOAD splits at spaces too.
+        // LD_PRELOAD is split at spaces, so a directory that has one goes in LD_LIBRARY_PATH.
         (Some(directory), Some(name)) if text.contains(' ') => {
             prepend("LD_LIBRARY_PATH", directory);
             prepend("LD_PRELOAD", name.as_ref());

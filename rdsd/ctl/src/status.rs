@@ -7,8 +7,8 @@ use anyhow::Result;
 use nix::unistd::User;
 use rds_proto::admin::{Device, Request, Session, Status};
 use rds_proto::counters::Counter;
-use rds_proto::text::plain;
-use rds_proto::units::rounded_size;
+use rds_text::terminal::escape_controls;
+use rds_text::units::rounded_size;
 
 use crate::daemon::Daemon;
 use crate::table::{Table, row};
@@ -29,7 +29,7 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<()> {
     if flags.json {
         // Untyped, so that a newer daemon's fields are kept.
         let status: serde_json::Value = rds::admin::query(&daemon.path, &Request::Status)?;
-        return print(words::plain_json(&format!("{status:#}")));
+        return print(words::escape_json(&format!("{status:#}")));
     }
     let mut status = daemon.status()?;
     status.addresses.sort_by_key(|own| (own.transport, own.address));
@@ -37,7 +37,9 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<()> {
     status.sockets.sort_by_key(|socket| (socket.address.is_none(), socket.address, socket.port));
 
     let mut text = headline(&status) + "\n";
-    text.extend(status.problems.iter().map(|problem| format!("PROBLEM: {}\n", plain(problem))));
+    text.extend(
+        status.problems.iter().map(|problem| format!("PROBLEM: {}\n", escape_controls(problem))),
+    );
     let sections = [
         ("Devices", devices(&status)),
         ("Addresses", addresses(&status)),
@@ -59,7 +61,7 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<()> {
 pub fn headline(status: &Status) -> String {
     format!(
         "rdsd {}, pid {}, up {}, {}, {}",
-        plain(&status.version),
+        escape_controls(&status.version),
         status.pid,
         humantime::format_duration(Duration::from_secs(status.uptime_seconds)),
         words::counted(status.workers as u64, "worker"),

@@ -1,8 +1,8 @@
-//! Aligned columns. Every cell is made plain here, so no caller can forget to.
+//! Aligned columns. Control characters in cells are escaped here, so no caller can forget to.
 
 use std::fmt;
 
-use rds_proto::text::plain;
+use rds_text::terminal::escape_controls;
 use unicode_width::UnicodeWidthStr;
 
 /// Makes a row from values of any printable types.
@@ -13,7 +13,7 @@ pub(crate) use row;
 
 #[derive(Debug)]
 pub struct Table {
-    /// A heading that starts with `>` is of a column that is aligned to the right.
+    /// A `>` at the start of a heading aligns that column to the right.
     headings: &'static [&'static str],
     rows: Vec<Vec<String>>,
 }
@@ -21,7 +21,7 @@ pub struct Table {
 impl Table {
     pub fn new(headings: &'static [&'static str], rows: impl Iterator<Item = Vec<String>>) -> Self {
         let heading = headings.iter().map(|text| text.trim_start_matches('>').into()).collect();
-        let rows = rows.map(|row| row.iter().map(|cell| plain(cell).into()).collect());
+        let rows = rows.map(|row| row.iter().map(|cell| escape_controls(cell).into()).collect());
         Self { headings, rows: std::iter::once(heading).chain(rows).collect() }
     }
 

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use rds_proto::admin::{Session, SessionState, Status};
 use rds_proto::counters::Counter;
-use rds_proto::text::plain;
-use rds_proto::units::rounded_size;
+use rds_text::terminal::escape_controls;
+use rds_text::units::rounded_size;
 use unicode_width::UnicodeWidthChar;
 
 use crate::daemon::Daemon;
@@ -46,7 +46,7 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<()> {
         std::thread::sleep(flags.interval);
         let (current, now) = (daemon.status()?, Instant::now());
         if current.pid != before.pid {
-            // A restart counts from 0 again.
+            // A restarted daemon's counters begin at 0 again.
             before = Status::default();
         }
         match terminal_size::terminal_size_of(std::io::stdout()) {
@@ -78,7 +78,7 @@ fn overwrite_screen(frame: &str, columns: usize) -> String {
     screen + "\x1b[J"
 }
 
-/// Messages and bytes out, then in, for each second.
+/// Rates per second: messages sent, bytes sent, messages received and bytes received.
 fn flow(counters: [Counter; 4], old: Option<&Counts>, new: &Counts, time: Duration) -> [u64; 4] {
     counters.map(|counter| {
         let read = |counts: &Counts| counts.get(counter.name()).copied().unwrap_or(0);
@@ -95,7 +95,7 @@ fn cells([sent, sent_bytes, got, got_bytes]: [u64; 4]) -> Vec<String> {
     ]
 }
 
-/// What is in trouble comes first, and then the busiest.
+/// Sorts rows that are congested or down first, and then the busiest.
 fn rank(in_trouble: bool, flow: [u64; 4]) -> impl Ord {
     Reverse((in_trouble, flow[1] + flow[3], flow[0] + flow[2]))
 }
@@ -117,7 +117,7 @@ fn frame(before: &Status, now: &Status, time: Duration, most_rows: usize) -> Str
     sockets.sort_by_key(|&(s, flow)| (rank(s.congested, flow), s.address, s.port));
 
     let session_rows = sessions.len().min(most_rows - sockets.len().min(most_rows / 2));
-    // A narrow screen cuts lines short, so trouble is at the left.
+    // A narrow screen cuts lines short, so the state is in a column near the left.
     let session_table = Table::new(
         &[
             "REMOTE",
@@ -161,7 +161,7 @@ fn frame(before: &Status, now: &Status, time: Duration, most_rows: usize) -> Str
         }),
     );
     let total = cells(flow(SOCKET_FLOW, Some(&before.counters), &now.counters, time));
-    let problem = now.problems.first().map(|text| format!("PROBLEM: {}", plain(text)));
+    let problem = now.problems.first().map(|text| format!("PROBLEM: {}", escape_controls(text)));
     format!(
         "{}\nSockets send {} messages and {} a second, and receive {} and {}.\n{}\n\
          Sessions: {}\n{session_table}\nSockets: {}\n{socket_table}",

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use rds_proto::admin::{SessionState, Socket};
-use rds_proto::units::{UnitError, parse_duration, parse_size};
+use rds_text::units::{UnitError, parse_duration, parse_size};
 
 /// "1 session", "2 sessions".
 pub fn counted(count: u64, noun: &str) -> String {
@@ -73,12 +73,12 @@ pub fn message_size(text: &str) -> Result<usize, String> {
     bytes.ok_or("a message has at most 1 MiB".into())
 }
 
-/// JSON in which no string can move a terminal's cursor. The data is the same.
-pub fn plain_json(json: &str) -> String {
+/// Escapes the characters in JSON's strings that could control a terminal. The data is the same.
+pub fn escape_json(json: &str) -> String {
     let mut text = String::new();
     for character in json.chars() {
         // Within strings, JSON has already escaped what is below a space.
-        if character >= ' ' && rds_proto::text::is_control(character) {
+        if character >= ' ' && rds_text::terminal::is_control(character) {
             text += &format!("\\u{:04x}", u32::from(character));
         } else {
             text.push(character);
@@ -100,9 +100,9 @@ mod tests {
     }
 
     #[test]
-    fn plain_json_holds_the_same_data_and_no_control() {
+    fn escaped_json_holds_the_same_data_and_no_control() {
         let value = serde_json::json!({"name": "\x1b\u{7f}\u{9b}\u{202e}é"});
-        let text = plain_json(&value.to_string());
+        let text = escape_json(&value.to_string());
         assert_eq!(text, "{\"name\":\"\\u001b\\u007f\\u009b\\u202eé\"}\n");
         assert_eq!(serde_json::from_str::<serde_json::Value>(&text).unwrap(), value);
     }

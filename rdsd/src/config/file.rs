@@ -6,31 +6,33 @@ use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use rds_proto::text::plain;
+use rds_text::terminal::escape_controls;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+use toml_parser::Source;
+use toml_parser::lexer::TokenKind;
 
 use super::keys::{KEYS, Key};
-use super::value::Given;
-use super::{Config, typed};
+use super::value::RawValue;
+use super::{Config, lenient};
 
 /// The version of the file's format. A file that does not say is of version 1.
 pub const VERSION: u32 = 1;
 const VERSION_KEY: &str = "version";
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const MAX_MISTAKES: usize = 20;
+const MAX_ERRORS: usize = 20;
 
-/// All that is wrong with a file, each as `FILE:LINE: cause`.
+/// Every error in a file, each as `FILE:LINE: cause`.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", .0.join("\n"))]
-pub struct Mistakes(Vec<String>);
+pub struct ConfigErrors(Vec<String>);
 
-impl Mistakes {
+impl ConfigErrors {
     pub(super) fn unreadable(path: &Path, error: &io::Error) -> Self {
-        Self(vec![plain(&format!("{}: cannot read it: {error}", path.display())).into()])
+        Self(vec![escape_controls(&format!("{}: cannot read it: {error}", path.display())).into()])
     }
 
-    /// One for each mistake.
+    /// One line for each error.
     pub fn lines(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(String::as_str)
     }
@@ -48,29 +50,33 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 /// Sets what the file sets. After an error, `config` is partly changed.
-pub fn apply(path: &Path, bytes: &[u8], config: &mut Config) -> Result<(), Mistakes> {
-    let text = typed::to_toml(bytes);
-    let mut reader = Reader { text: &text, config, mistakes: Vec::new() };
+pub fn apply(path: &Path, bytes: &[u8], config: &mut Config) -> Result<(), ConfigErrors> {
+    // This reads UTF-8, unless a byte-order mark says UTF-16. Invalid bytes become U+FFFD.
+    let (text, _, has_invalid_bytes) = encoding_rs::UTF_8.decode(bytes);
+    let text = lenient::to_toml(&text);
+    let mut reader = Reader { text: &text, config, errors: Vec::new() };
     match DeTable::parse(&text) {
+        _ if !reader.is_text(has_invalid_bytes) => {}
         Ok(table) if reader.knows_version(table.get_ref()) => reader.table("", table.get_ref()),
         Ok(_) => {}
         Err(error) => reader.syntax_error(&error),
     }
-    let mut mistakes = reader.mistakes;
-    if mistakes.is_empty() {
+    let mut errors = reader.errors;
+    if errors.is_empty() {
         return Ok(());
     }
-    mistakes.sort();
-    let lines = mistakes.iter().take(MAX_MISTAKES);
-    let describe = |(line, cause): &_| plain(&format!("{}:{line}: {cause}", path.display())).into();
-    Err(Mistakes(lines.map(describe).collect()))
+    errors.sort();
+    let lines = errors.iter().take(MAX_ERRORS);
+    let describe =
+        |(line, cause): &_| escape_controls(&format!("{}:{line}: {cause}", path.display())).into();
+    Err(ConfigErrors(lines.map(describe).collect()))
 }
 
 struct Reader<'a> {
     text: &'a str,
     config: &'a mut Config,
     /// Line numbers and causes.
-    mistakes: Vec<(usize, String)>,
+    errors: Vec<(usize, String)>,
 }
 
 impl Reader<'_> {
@@ -79,25 +85,40 @@ impl Reader<'_> {
         1 + before.filter(|&byte| byte == b'\n').count()
     }
 
-    fn complain(&mut self, span: Range<usize>, cause: String) {
-        self.mistakes.push((self.line_number(&span), cause));
+    fn report(&mut self, span: Range<usize>, cause: String) {
+        self.errors.push((self.line_number(&span), cause));
+    }
+
+    /// Reports the first bytes that are not text. Those in a comment change nothing, so they pass.
+    fn is_text(&mut self, has_invalid_bytes: bool) -> bool {
+        let is_bad = |c| c == '\0' || (has_invalid_bytes && c == char::REPLACEMENT_CHARACTER);
+        let bad = (Source::new(self.text).lex())
+            .filter(|token| token.kind() != TokenKind::Comment)
+            .map(|token| token.span().start()..token.span().end())
+            .find(|span| self.text[span.clone()].contains(is_bad));
+        let Some(span) = bad else { return true };
+        let cause = "this line has bytes that are not text; save the file as UTF-8, or as UTF-16 \
+                     with a byte-order mark";
+        self.report(span, cause.into());
+        false
     }
 
     fn syntax_error(&mut self, error: &toml::de::Error) {
         let span = error.span().unwrap_or_default();
         let line = self.text.lines().nth(self.line_number(&span) - 1).unwrap_or_default();
         let line: String = line.trim().chars().take(80).collect();
-        self.complain(span, format!("{}, in: {line}", error.message()));
+        self.report(span, format!("{}, in: {line}", error.message()));
     }
 
-    /// A later version's keys may mean something else, so they are not looked at.
+    /// Reports a version that this daemon does not know. Such a file's keys may mean something
+    /// else, so the caller does not read them.
     fn knows_version(&mut self, table: &DeTable) -> bool {
         let Some(value) = table.get(VERSION_KEY) else { return true };
-        let version = word(value.get_ref()).unwrap_or_default();
+        let version = scalar_text(value.get_ref()).unwrap_or_default();
         let known = version.trim().parse() == Ok(f64::from(VERSION));
         if !known {
             let cause = format!("version: this rdsd reads only version {VERSION}, not {version:?}");
-            self.complain(value.span(), cause);
+            self.report(value.span(), cause);
         }
         known
     }
@@ -114,42 +135,43 @@ impl Reader<'_> {
                 (None, DeValue::Table(_)) if prefix.is_empty() => {
                     let nearest = nearest(&full, tables());
                     let cause = format!("unknown table [{full}]; the nearest is [{nearest}]");
-                    self.complain(name.span(), cause);
+                    self.report(name.span(), cause);
                 }
-                (None, _) => self.complain(name.span(), unknown_key(&full)),
+                (None, _) => self.report(name.span(), unknown_key(&full)),
             }
         }
     }
 
     fn set(&mut self, key: &Key, value: &Spanned<DeValue>) {
         let items = value.get_ref().as_array();
-        let given = match items {
+        let raw = match items {
             Some(items) => items
                 .iter()
-                .map(|item| word(item.get_ref()))
+                .map(|item| scalar_text(item.get_ref()))
                 .collect::<Option<_>>()
-                .map(Given::Many),
-            None => word(value.get_ref()).map(Given::One),
+                .map(RawValue::Many),
+            None => scalar_text(value.get_ref()).map(RawValue::One),
         };
-        let Some(given) = given else {
+        let Some(raw) = raw else {
             let example = format!("{} = {}", leaf(key.name), (key.show)(&Config::default()));
             let cause = format!("{} is a key with a plain value, as in: {example}", key.name);
-            return self.complain(value.span(), cause);
+            return self.report(value.span(), cause);
         };
-        if let Err(complaint) = (key.set)(self.config, &given) {
-            let item = items.and_then(|items| items.get(complaint.item)).unwrap_or(value);
-            self.complain(item.span(), format!("{}: {}", key.name, complaint.cause));
+        if let Err(error) = (key.set)(self.config, &raw) {
+            let item = items.and_then(|items| items.get(error.item)).unwrap_or(value);
+            self.report(item.span(), format!("{}: {}", key.name, error.cause));
         }
     }
 }
 
-fn word(value: &DeValue) -> Option<String> {
+/// A single value as text, whatever its TOML type. Arrays and tables give `None`.
+fn scalar_text(value: &DeValue) -> Option<String> {
     Some(match value {
         DeValue::String(text) => text.to_string(),
         DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
             .map_or_else(|_| number.to_string(), |number| number.to_string()),
         DeValue::Float(number) => number.as_str().into(),
-        DeValue::Boolean(truth) => truth.to_string(),
+        DeValue::Boolean(boolean) => boolean.to_string(),
         DeValue::Datetime(time) => time.to_string(),
         DeValue::Array(_) | DeValue::Table(_) => return None,
     })
@@ -163,19 +185,22 @@ fn leaf(name: &str) -> &str {
     name.rsplit('.').next().unwrap_or(name)
 }
 
-/// The likest name. A right key in the wrong table is as near as a slip of the finger.
+/// The most similar name. The part after the dot counts most, so that a correct key in the wrong
+/// table is found as readily as a misspelt one.
 fn nearest(typed: &str, names: impl Iterator<Item = &'static str>) -> &'static str {
     let typed: String = typed.to_lowercase().replace('-', "_").chars().take(64).collect();
-    let likeness = |name: &str| {
-        let like = strsim::normalized_damerau_levenshtein;
+    let similarity = |name: &str| {
+        let score = strsim::normalized_damerau_levenshtein;
         if name.starts_with(&format!("{typed}.")) {
             return f64::MAX;
         }
-        let begun = leaf(name).starts_with(leaf(&typed));
-        like(leaf(&typed), leaf(name)) + like(&typed, name) / 4.0 + f64::from(u8::from(begun)) / 2.0
+        let is_prefix = leaf(name).starts_with(leaf(&typed));
+        score(leaf(&typed), leaf(name))
+            + score(&typed, name) / 4.0
+            + f64::from(u8::from(is_prefix)) / 2.0
     };
     names
-        .reduce(|best, name| if likeness(name) > likeness(best) { name } else { best })
+        .reduce(|best, name| if similarity(name) > similarity(best) { name } else { best })
         .unwrap_or("")
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Parser, ValueHint};
 
-use super::value::{Count, Scalar, Served, SocketPath};
+use super::value::{AddressSelector, Count, Scalar, SocketPath};
 use crate::settings::{MAX_WORKERS, Selector, Settings};
 
 /// Reliable Datagram Sockets in user space: the daemon.
@@ -24,7 +24,7 @@ pub struct Flags {
 
     /// Serve these of the host's addresses by TCP; may be repeated
     #[arg(long, value_name = "ADDRESS|CIDR|INTERFACE", value_delimiter = ',')]
-    #[arg(value_parser = |text: &str| Served.parse(text.trim()))]
+    #[arg(value_parser = |text: &str| AddressSelector.parse(text.trim()))]
     pub tcp: Vec<Selector>,
 
     /// How many threads carry traffic [default: 1]

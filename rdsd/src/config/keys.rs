@@ -4,15 +4,16 @@
 use std::time::Duration;
 
 use super::value::{
-    Complaint, Count, Given, Kind, List, Listen, Network, Served, Size, SocketPath, Switch, Time,
+    AddressSelector, Boolean, Count, Kind, List, Listen, Network, RawValue, Size, SocketPath, Time,
+    ValueError,
 };
 use super::{Config, MAX_SHUTDOWN};
 use crate::settings::{MAX_BUDGET_BYTES, MAX_SESSIONS, MAX_SOCKETS, MAX_WORKERS};
 
 /// When a new value takes effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Change {
-    Live,
+pub enum AppliedBy {
+    Reload,
     Restart,
 }
 
@@ -20,8 +21,8 @@ pub enum Change {
 pub struct Key {
     /// With its table, as in `limits.sockets`.
     pub name: &'static str,
-    pub change: Change,
-    pub set: fn(&mut Config, &Given) -> Result<(), Complaint>,
+    pub applied_by: AppliedBy,
+    pub set: fn(&mut Config, &RawValue) -> Result<(), ValueError>,
     pub show: fn(&Config) -> String,
     pub copy: fn(&Config, &mut Config),
     #[cfg(test)]
@@ -31,11 +32,11 @@ pub struct Key {
 }
 
 macro_rules! keys {
-    ($($name:literal $change:ident $($field:ident).+: $kind:expr, $help:literal;)*) => {
+    ($($name:literal $applied_by:ident $($field:ident).+: $kind:expr, $help:literal;)*) => {
         pub const KEYS: &[Key] = &[$(Key {
             name: $name,
-            change: Change::$change,
-            set: |config, given| $kind.read(given).map(|value| config.$($field).+ = value),
+            applied_by: AppliedBy::$applied_by,
+            set: |config, raw| $kind.read(raw).map(|value| config.$($field).+ = value),
             show: |config| $kind.show(&config.$($field).+),
             copy: |from, to| to.$($field).+.clone_from(&from.$($field).+),
             #[cfg(test)]
@@ -61,24 +62,24 @@ const CPU: Count<usize> = Count(0, 1023);
 
 keys! {
     "socket" Restart settings.socket: SocketPath,
-        "Where clients attach. They look at RDSD_SOCKET for any path but the default.";
-    "tcp" Live settings.tcp: List(Served),
+        "Where clients attach. If you change it, give clients the new path in RDSD_SOCKET.";
+    "tcp" Reload settings.tcp: List(AddressSelector),
         "This host's addresses to serve by TCP, even if an HCA serves them. Others use RDMA.";
-    "tcp_avoids_bbr" Restart settings.tcp_avoids_bbr: Switch,
-        "Where the system's congestion control is BBR, whose pacing slows a LAN, use CUBIC or Reno.";
-    "allow_peers" Live settings.allow_peers: List(Network),
-        "Where peers may be. RDS has no authentication, and an empty list allows everyone.";
+    "tcp_avoids_bbr" Restart settings.tcp_avoids_bbr: Boolean,
+        "If the system's TCP congestion control is BBR, use CUBIC or Reno instead. BBR's pacing slows a LAN.";
+    "allow_peers" Reload settings.allow_peers: List(Network),
+        "The networks that peers may be in. RDS has no authentication, and an empty list allows everyone.";
 
     "workers.count" Restart settings.workers.count: Count(1, MAX_WORKERS),
         "Threads that carry traffic.";
     "workers.poll_for" Restart settings.workers.poll_for: Time(Duration::ZERO, millis(10_000)),
         "How long a worker goes on polling a socket or link that has fallen quiet.";
-    "workers.always_poll" Restart settings.workers.always_poll: Switch,
-        "Never sleep: a whole core for each worker buys the lowest latency.";
+    "workers.always_poll" Restart settings.workers.always_poll: Boolean,
+        "Workers never sleep. This gives the lowest latency, and takes a whole core for each worker.";
     "workers.cpus" Restart settings.workers.cpus: List(CPU),
         "CPUs to pin the workers to, in turn. An empty list pins none.";
 
-    "rdma.enabled" Restart settings.rdma.enabled: Switch,
+    "rdma.enabled" Restart settings.rdma.enabled: Boolean,
         "Whether to use HCAs at all.";
     "rdma.send_queue_depth" Restart settings.rdma.send_queue_depth: DEPTH,
         "Work requests in each link's send queue. Lowered to what the HCA allows.";
@@ -89,46 +90,46 @@ keys! {
     "rdma.receive_pool" Restart settings.rdma.receive_pool_bytes: POOL,
         "The most registered memory for receives, for each HCA.";
     "rdma.wide_pool" Restart settings.rdma.wide_pool_bytes: Size(0, POOL.1),
-        "The same for the 64 KiB receives that streams of large messages from another rdsd get.";
+        "The most registered memory for 64 KiB receives, for each HCA. They serve streams of large messages from another rdsd.";
     "rdma.registered_log" Restart settings.rdma.registered_log_bytes: Size(0, MAX_BUDGET_BYTES),
         "How much of the send logs is registered, so that payload goes out without another copy.";
-    "rdma.huge_pages" Restart settings.rdma.huge_pages: Switch,
+    "rdma.huge_pages" Restart settings.rdma.huge_pages: Boolean,
         "Ask for huge pages for the pools.";
 
-    "limits.sockets" Live settings.limits.sockets: Count(1, MAX_SOCKETS),
+    "limits.sockets" Reload settings.limits.sockets: Count(1, MAX_SOCKETS),
         "Open sockets. The descriptor limit and the descriptor store may allow fewer.";
-    "limits.sockets_per_user" Live settings.limits.sockets_per_user: Count(1, MAX_SOCKETS),
+    "limits.sockets_per_user" Reload settings.limits.sockets_per_user: Count(1, MAX_SOCKETS),
         "Open sockets of one user.";
-    "limits.sessions" Live settings.limits.sessions: Count(1, MAX_SESSIONS),
-        "Sessions, and so links.";
-    "limits.sessions_per_user" Live settings.limits.sessions_per_user: Count(1, MAX_SESSIONS),
+    "limits.sessions" Reload settings.limits.sessions: Count(1, MAX_SESSIONS),
+        "Sessions. Each has at most one link, so this limits links too.";
+    "limits.sessions_per_user" Reload settings.limits.sessions_per_user: Count(1, MAX_SESSIONS),
         "Sessions that one user's sends opened.";
-    "limits.handshakes" Live settings.limits.handshakes: Count(1, MAX_SESSIONS),
+    "limits.handshakes" Reload settings.limits.handshakes: Count(1, MAX_SESSIONS),
         "Links from peers that have not yet sent their first frame.";
-    "limits.send_bytes" Live settings.limits.send_bytes: BUDGET,
+    "limits.send_bytes" Reload settings.limits.send_bytes: BUDGET,
         "Memory for unacknowledged messages, headers included.";
-    "limits.send_bytes_per_user" Live settings.limits.send_bytes_per_user: BUDGET,
+    "limits.send_bytes_per_user" Reload settings.limits.send_bytes_per_user: BUDGET,
         "Memory for one user's unacknowledged messages.";
-    "limits.overflow_bytes" Live settings.limits.overflow_bytes: BUDGET,
+    "limits.overflow_bytes" Reload settings.limits.overflow_bytes: BUDGET,
         "Memory for messages that wait outside full receive rings.";
-    "limits.overflow_bytes_per_user" Live settings.limits.overflow_bytes_per_user: BUDGET,
+    "limits.overflow_bytes_per_user" Reload settings.limits.overflow_bytes_per_user: BUDGET,
         "Memory for messages that wait outside one user's full receive rings.";
-    "limits.region_bytes" Live settings.limits.region_bytes: PINNED,
+    "limits.region_bytes" Reload settings.limits.region_bytes: PINNED,
         "Memory pinned for READs and WRITEs: regions, and each offer made of one.";
-    "limits.region_bytes_per_user" Live settings.limits.region_bytes_per_user: PINNED,
+    "limits.region_bytes_per_user" Reload settings.limits.region_bytes_per_user: PINNED,
         "Memory pinned for one user's regions and offers.";
 
-    "timeouts.connect" Live settings.timeouts.connect: Time(millis(10), HOUR),
-        "For each step of making a link, the peer's first frame included. A READ or WRITE waits this long for a link.";
-    "timeouts.peer" Live settings.timeouts.peer: Time(millis(100), HOUR),
-        "Within this, a silent rdsd peer is taken for dead and redialled.";
-    "timeouts.redial" Live settings.timeouts.redial: Time(millis(1), HOUR),
+    "timeouts.connect" Reload settings.timeouts.connect: Time(millis(10), HOUR),
+        "The time allowed for each step of making a link, including the wait for the peer's first frame. A READ or WRITE also waits this long for a link.";
+    "timeouts.peer" Reload settings.timeouts.peer: Time(millis(100), HOUR),
+        "An rdsd peer that falls silent is taken for dead, and redialled, within this time.";
+    "timeouts.redial" Reload settings.timeouts.redial: Time(millis(1), HOUR),
         "The longest pause between redials.";
-    "timeouts.linger" Live settings.timeouts.linger: Time(Duration::ZERO, DAY),
-        "How long a closed socket's messages are still offered.";
-    "timeouts.shutdown" Live settings.timeouts.shutdown: Time(Duration::ZERO, MAX_SHUTDOWN),
+    "timeouts.linger" Reload settings.timeouts.linger: Time(Duration::ZERO, DAY),
+        "How long the daemon keeps trying to deliver the messages of a closed socket.";
+    "timeouts.shutdown" Reload settings.timeouts.shutdown: Time(Duration::ZERO, MAX_SHUTDOWN),
         "How long SIGTERM waits for acknowledgements.";
-    "timeouts.idle_session" Live settings.timeouts.idle_session: Time(Duration::ZERO, DAY),
+    "timeouts.idle_session" Reload settings.timeouts.idle_session: Time(Duration::ZERO, DAY),
         "How long a session with no link and nothing to send is kept and redialled.";
 
     "metrics.listen" Restart metrics_listen: Listen,

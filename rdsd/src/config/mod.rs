@@ -3,11 +3,11 @@
 mod file;
 mod flags;
 mod keys;
+mod lenient;
 #[cfg(test)]
 mod reference;
 #[cfg(test)]
 mod tests;
-mod typed;
 mod value;
 
 use std::net::SocketAddr;
@@ -17,9 +17,9 @@ use std::{env, io};
 
 use rds_proto::client::SOCKET_PATH_VARIABLE;
 
-pub use file::Mistakes;
+pub use file::ConfigErrors;
 pub use flags::Flags;
-use keys::{Change, KEYS};
+use keys::{AppliedBy, KEYS};
 
 use crate::settings::{Selector, Settings};
 
@@ -29,7 +29,7 @@ pub const DEFAULT_PATH: &str = "/etc/rdsd/rdsd.toml";
 /// The most that `timeouts.shutdown` may be.
 pub const MAX_SHUTDOWN: Duration = Duration::from_secs(60);
 
-/// All that the flags and the file say.
+/// The settings that result from the defaults, the file and the flags.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
     /// What the daemon's core reads.
@@ -41,8 +41,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// The defaults, then the file, then the flags.
-    pub fn load(flags: &Flags) -> Result<Self, Mistakes> {
+    /// Starts from the defaults, then applies the file, and then the flags.
+    pub fn load(flags: &Flags) -> Result<Self, ConfigErrors> {
         let mut config = Self::default();
         if let Some(path) = env::var_os(SOCKET_PATH_VARIABLE).filter(|path| !path.is_empty()) {
             config.settings.socket = path.into();
@@ -54,7 +54,7 @@ impl Config {
                 config.file = Some(path.into());
             }
             Err(error) if error.kind() == io::ErrorKind::NotFound && flags.config.is_none() => {}
-            Err(error) => return Err(Mistakes::unreadable(path, &error)),
+            Err(error) => return Err(ConfigErrors::unreadable(path, &error)),
         }
         flags.apply(&mut config.settings);
         Ok(config)
@@ -67,7 +67,7 @@ impl Config {
         changed.map(|key| format!("{} = {}", key.name, (key.show)(self))).collect()
     }
 
-    /// What is valid, but probably not what was meant.
+    /// Warnings about settings that are valid, but probably not what was meant.
     pub fn doubts(&self) -> Vec<String> {
         let mut doubts = Vec::new();
         for selector in &self.settings.tcp {
@@ -84,21 +84,21 @@ impl Config {
     /// with the live changes made, or nothing if the file is bad.
     pub fn reload(&self, flags: &Flags) -> Option<Settings> {
         let wanted = Self::load(flags)
-            .inspect_err(|mistakes| {
-                mistakes.lines().for_each(|line| tracing::error!("{line}"));
+            .inspect_err(|errors| {
+                errors.lines().for_each(|line| tracing::error!("{line}"));
                 tracing::error!("not reloaded: the running settings stay as they are");
             })
             .ok()?;
         let mut next = self.clone();
         for key in KEYS {
             let (name, old, new) = (key.name, (key.show)(self), (key.show)(&wanted));
-            match key.change {
+            match key.applied_by {
                 _ if old == new => {}
-                Change::Live => {
+                AppliedBy::Reload => {
                     (key.copy)(&wanted, &mut next);
                     tracing::info!("{name} is now {new}, and was {old}");
                 }
-                Change::Restart => tracing::warn!("{name} stays {old}: {new} needs a restart"),
+                AppliedBy::Restart => tracing::warn!("{name} stays {old}: {new} needs a restart"),
             }
         }
         wanted.doubts().iter().for_each(|doubt| tracing::warn!("{doubt}"));

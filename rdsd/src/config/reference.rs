@@ -6,10 +6,10 @@ use std::path::Path;
 use std::{env, fs};
 
 use rds_proto::counters::{Counter, Scope};
-use rds_proto::metrics::GAUGES;
+use rds_text::metrics::GAUGES;
 
 use super::Config;
-use super::keys::{Change, KEYS, Key};
+use super::keys::{AppliedBy, KEYS, Key};
 
 /// Checks what `file` has between the line that ends in `begin` and the next that starts with `end`.
 fn check(file: &str, begin: &str, end: &str, expected: &str) {
@@ -32,9 +32,9 @@ fn default_of(key: &Key) -> String {
 }
 
 fn applied_by(key: &Key) -> &'static str {
-    match key.change {
-        Change::Live => "reload",
-        Change::Restart => "restart",
+    match key.applied_by {
+        AppliedBy::Reload => "reload",
+        AppliedBy::Restart => "restart",
     }
 }
 

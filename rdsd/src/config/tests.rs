@@ -26,7 +26,7 @@ listen = "[::1]:9385"
 pub(super) fn parse(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
     let mut config = Config::default();
     let result = file::apply(Path::new("f"), bytes.as_ref(), &mut config);
-    result.map(|()| config).map_err(|mistakes| mistakes.to_string())
+    result.map(|()| config).map_err(|errors| errors.to_string())
 }
 
 #[test]
@@ -86,10 +86,36 @@ fn a_file_as_saved_means_the_same() {
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         [b"# caf\xe9\n", CLEAN.as_bytes()].concat(),
+        [CLEAN.trim_end().as_bytes(), b" # \x93caf\xe9\x94"].concat(),
         CLEAN.trim_end().into(),
     ];
     for bytes in encodings {
         assert_eq!(parse(bytes), parse(CLEAN));
+    }
+}
+
+#[test]
+fn a_path_keeps_its_letters_in_utf8_and_utf16() {
+    let text = "\u{feff}socket = '/run/é名\u{fffd}'";
+    for bytes in [text.into(), text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()] {
+        assert_eq!(parse(bytes).unwrap().settings.socket, Path::new("/run/é名\u{fffd}"));
+    }
+}
+
+#[test]
+fn bytes_that_are_not_text_are_refused_outside_comments() {
+    let unmarked_utf16 = "# ours\ntcp = []".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let cases: [Vec<u8>; 5] = [
+        b"# caf\xe9\nsocket = '/run/caf\xe9'".into(),
+        b"\nsocket = '/run/#\xe9'".into(),
+        b"\nsocket = /run/caf\xe9".into(),
+        b"\ntcp\xa0= []".into(),
+        unmarked_utf16,
+    ];
+    for bytes in cases {
+        let message = parse(&bytes).unwrap_err();
+        assert!(message.starts_with("f:2: this line has bytes that are not text"), "{message}");
+        assert_eq!(message.lines().count(), 1);
     }
 }
 

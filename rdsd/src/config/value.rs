@@ -6,20 +6,21 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use rds_proto::units::{exact_duration, exact_size, parse_duration, parse_size};
+use rds_text::units::{exact_duration, exact_size, parse_duration, parse_size};
 
 use crate::settings::Selector;
 
-/// What the file gives a key. Numbers and truth values have become text, so quotes never matter.
+/// A key's value before it is parsed. Numbers and booleans are held as text too, so that quotes
+/// around them make no difference.
 #[derive(Debug)]
-pub enum Given {
+pub enum RawValue {
     One(String),
     Many(Vec<String>),
 }
 
 /// Why a value is wrong.
 #[derive(Debug)]
-pub struct Complaint {
+pub struct ValueError {
     /// Which item of a list is at fault.
     pub item: usize,
     pub cause: String,
@@ -28,7 +29,7 @@ pub struct Complaint {
 /// A kind of value.
 pub trait Kind {
     type Value;
-    fn read(&self, given: &Given) -> Result<Self::Value, Complaint>;
+    fn read(&self, raw: &RawValue) -> Result<Self::Value, ValueError>;
     /// The value as TOML.
     fn show(&self, value: &Self::Value) -> String;
     /// What is accepted, for the manual.
@@ -36,7 +37,7 @@ pub trait Kind {
     fn accepts(&self) -> String;
 }
 
-/// A kind that is written as one word.
+/// A kind whose value is a single item, not a list.
 pub trait Scalar {
     type Value;
     /// The error completes the sentence `"TEXT" is …`.
@@ -44,9 +45,9 @@ pub trait Scalar {
     fn print(&self, value: &Self::Value) -> String;
     fn range(&self) -> String;
 
-    fn parse_item(&self, item: usize, text: &str) -> Result<Self::Value, Complaint> {
+    fn parse_item(&self, item: usize, text: &str) -> Result<Self::Value, ValueError> {
         self.parse(text.trim())
-            .map_err(|why| Complaint { item, cause: format!("{text:?} is {why}") })
+            .map_err(|why| ValueError { item, cause: format!("{text:?} is {why}") })
     }
 
     fn within<T: PartialOrd>(&self, value: T, least: T, most: T) -> Result<T, String> {
@@ -60,11 +61,11 @@ pub trait Scalar {
 impl<S: Scalar> Kind for S {
     type Value = S::Value;
 
-    fn read(&self, given: &Given) -> Result<S::Value, Complaint> {
-        match given {
-            Given::One(text) => self.parse_item(0, text),
-            Given::Many(_) => {
-                Err(Complaint { item: 0, cause: format!("takes {}, not a list", self.range()) })
+    fn read(&self, raw: &RawValue) -> Result<S::Value, ValueError> {
+        match raw {
+            RawValue::One(text) => self.parse_item(0, text),
+            RawValue::Many(_) => {
+                Err(ValueError { item: 0, cause: format!("takes {}, not a list", self.range()) })
             }
         }
     }
@@ -89,13 +90,13 @@ pub struct List<S>(pub S);
 impl<S: Scalar> Kind for List<S> {
     type Value = Vec<S::Value>;
 
-    fn read(&self, given: &Given) -> Result<Self::Value, Complaint> {
-        match given {
-            Given::One(text) => {
+    fn read(&self, raw: &RawValue) -> Result<Self::Value, ValueError> {
+        match raw {
+            RawValue::One(text) => {
                 let words = text.split([',', ' ']).filter(|word| !word.is_empty());
                 words.map(|word| self.0.parse_item(0, word)).collect()
             }
-            Given::Many(items) => {
+            RawValue::Many(items) => {
                 items.iter().enumerate().map(|(item, text)| self.0.parse_item(item, text)).collect()
             }
         }
@@ -175,9 +176,9 @@ impl Scalar for Time {
 }
 
 /// True or false.
-pub struct Switch;
+pub struct Boolean;
 
-impl Scalar for Switch {
+impl Scalar for Boolean {
     type Value = bool;
 
     fn parse(&self, text: &str) -> Result<bool, String> {
@@ -261,14 +262,14 @@ impl Scalar for Network {
     }
 }
 
-/// Some of this host's addresses.
-pub struct Served;
+/// An address, a network or an interface that selects some of this host's addresses.
+pub struct AddressSelector;
 
-impl Served {
+impl AddressSelector {
     /// Linux's `IFNAMSIZ`, less the terminator.
     const MAX_INTERFACE_BYTES: usize = 15;
 
-    /// The interface that was meant, where only the letter case is off.
+    /// Corrects the letter case of an interface's name, if exactly one interface matches.
     fn interface(typed: &str) -> String {
         let Ok(interfaces) = nix::net::if_::if_nameindex() else { return typed.into() };
         let names = interfaces.iter().filter_map(|interface| interface.name().to_str().ok());
@@ -279,7 +280,7 @@ impl Served {
     }
 }
 
-impl Scalar for Served {
+impl Scalar for AddressSelector {
     type Value = Selector;
 
     fn parse(&self, text: &str) -> Result<Selector, String> {
@@ -322,7 +323,7 @@ impl Scalar for Served {
     }
 }
 
-/// Where to listen, or nowhere.
+/// An address and port to listen on, or `off`.
 pub struct Listen;
 
 impl Scalar for Listen {

@@ -1,11 +1,13 @@
 //! Prometheus metrics over HTTP.
 //!
-//! One thread asks for the status as any client would, so it shares nothing with the workers. What
-//! scrapers can cost is bounded: connections, their time, and how often the status is taken.
+//! One thread asks for the status as any client would, so it shares nothing with the workers. Three
+//! limits bound what scrapers can cost: the number of connections, how long each may last, and how
+//! often the status is taken.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::thread;
@@ -13,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rds_proto::admin::Status;
-use rds_proto::metrics;
+use rds_text::metrics;
 
 /// A new connection pushes out the oldest, so idle ones cannot keep a scraper away.
 const MAX_CONNECTIONS: usize = 16;
@@ -22,8 +24,8 @@ const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
 const PAGE_LIFETIME: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-/// Starts the thread. An address that cannot be bound yet is no reason to keep the daemon's clients
-/// waiting, so the thread logs that and goes on trying.
+/// Starts the thread. If the address cannot be bound yet, the thread logs that and keeps trying,
+/// so that the daemon's clients do not have to wait for it.
 pub fn serve_metrics(
     address: SocketAddr,
     status: impl Fn() -> io::Result<Status> + Send + 'static,
@@ -42,14 +44,14 @@ pub fn serve_metrics(
 }
 
 fn bind(address: SocketAddr) -> TcpListener {
-    let mut complained = false;
+    let mut logged = false;
     loop {
         match TcpListener::bind(address).and_then(|to| to.set_nonblocking(true).map(|()| to)) {
             Ok(listener) => {
                 tracing::info!("serving metrics at http://{address}/metrics");
                 return listener;
             }
-            Err(error) if !std::mem::replace(&mut complained, true) => {
+            Err(error) if !std::mem::replace(&mut logged, true) => {
                 tracing::error!("metrics.listen: cannot bind {address}, and will retry: {error}");
             }
             Err(_) => thread::sleep(RETRY_PAUSE),
@@ -68,7 +70,7 @@ struct Connection {
     opened: Instant,
     request: Vec<u8>,
     /// The response, and the part of it that is still to be written.
-    response: Option<(Rc<str>, std::ops::Range<usize>)>,
+    response: Option<(Rc<str>, Range<usize>)>,
 }
 
 impl Exporter {
@@ -132,28 +134,33 @@ impl Connection {
                         0 => return Err(ErrorKind::UnexpectedEof.into()),
                         length => self.request.extend(&chunk[..length]),
                     }
-                    self.response = answer(&String::from_utf8_lossy(&self.request), page);
+                    self.response = answer(&self.request, page);
                 }
             }
         }
     }
 }
 
-/// The response, once the request is whole.
-fn answer(
-    request: &str,
-    page: &mut impl FnMut() -> Rc<str>,
-) -> Option<(Rc<str>, std::ops::Range<usize>)> {
-    let mut words = request.split([' ', '?']);
-    let (method, path) = (words.next(), words.next());
-    let text = match (method, path) {
-        _ if request.len() > MAX_REQUEST_BYTES => response("431 Request Too Long", ""),
-        _ if !request.contains("\n\r\n") && !request.contains("\n\n") => return None,
-        (Some("GET" | "HEAD"), Some("/metrics")) => page(),
-        (Some("GET" | "HEAD"), _) => response("404 Not Found", "The metrics are at /metrics.\n"),
+/// The response and the range of it to send, or `None` while the request is incomplete.
+fn answer(bytes: &[u8], page: &mut impl FnMut() -> Rc<str>) -> Option<(Rc<str>, Range<usize>)> {
+    let lines = bytes.iter().filter(|&&byte| byte == b'\n').count();
+    let mut headers = vec![httparse::EMPTY_HEADER; lines];
+    let mut request = httparse::Request::new(&mut headers);
+    // No header affects the response, so a malformed one is no reason to refuse.
+    let parsed = httparse::ParserConfig::default()
+        .ignore_invalid_headers_in_requests(true)
+        .parse_request(&mut request, bytes);
+    let path = request.path.and_then(|target| target.split('?').next());
+    let text = match (parsed, request.method, path) {
+        _ if bytes.len() > MAX_REQUEST_BYTES => response("431 Request Too Long", ""),
+        (Err(error), ..) => response("400 Bad Request", &format!("{error}\n")),
+        (Ok(httparse::Status::Partial), ..) => return None,
+        (_, Some("GET" | "HEAD"), Some("/metrics")) => page(),
+        (_, Some("GET" | "HEAD"), _) => response("404 Not Found", "The metrics are at /metrics.\n"),
         _ => response("501 Not Implemented", "Only GET and HEAD are served.\n"),
     };
-    let length = if method == Some("HEAD") { text.find("\r\n\r\n")? + 4 } else { text.len() };
+    let is_head = request.method == Some("HEAD");
+    let length = if is_head { text.find("\r\n\r\n")? + 4 } else { text.len() };
     Some((text, 0..length))
 }
 
@@ -164,4 +171,36 @@ fn response(status: &str, body: &str) -> Rc<str> {
          Connection: close\r\n\r\n{body}"
     )
     .into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn status_of(request: &str) -> Option<String> {
+        let (text, _) = answer(request.as_bytes(), &mut || response("200 OK", ""))?;
+        text.split(' ').nth(1).map(String::from)
+    }
+
+    #[test]
+    fn a_request_is_answered_only_when_it_is_whole() {
+        let request = "GET /metrics?a=b HTTP/1.1\r\nHost: a\r\n\r\n";
+        assert!((0..request.len()).all(|length| status_of(&request[..length]).is_none()));
+        assert_eq!(status_of(request).unwrap(), "200");
+    }
+
+    #[test]
+    fn odd_requests_get_the_right_status() {
+        let with_headers = |count| format!("GET /metrics HTTP/1.1\n{}\n", "a:\n".repeat(count));
+        let cases = [
+            ("GET /metrics HTTP/1.0\n\n".into(), "200"),
+            ("GET /metrics HTTP/1.1\r\nno colon\r\n\r\n".into(), "200"),
+            (with_headers(2000), "200"),
+            (with_headers(3000), "431"),
+            ("GET /metrics SPDY\r\n\r\n".into(), "400"),
+        ];
+        for (request, status) in cases {
+            assert_eq!(status_of(&request).unwrap(), status, "{request:.40}");
+        }
+    }
 }

@@ -35,7 +35,7 @@ pub fn take_inherited() -> Vec<(String, OwnedFd)> {
         .map_while(|(fd, name)| {
             // SAFETY: F_GETFD reads no memory and is harmless on any number.
             let flags = unsafe { libc::fcntl(fd, libc::F_GETFD) };
-            // What is closed, or close-on-exec, did not come through `exec`.
+            // A descriptor that is closed, or marked close-on-exec, cannot have been inherited.
             (flags == 0).then(|| {
                 // SAFETY: the descriptor is open and was passed to this process, and `TAKEN` makes
                 // this its only owner.
@@ -49,7 +49,8 @@ pub fn take_inherited() -> Vec<(String, OwnedFd)> {
         .collect()
 }
 
-/// Undoes an inherited "ignore SIGCHLD", under which children would vanish without a word.
+/// Undoes an inherited "ignore SIGCHLD", under which the kernel would discard the exit statuses of
+/// children.
 pub fn keep_exit_statuses() -> nix::Result<()> {
     // SAFETY: the default action runs no handler.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map(drop)
@@ -62,8 +63,8 @@ pub fn spawn(mut command: Command, mut descriptors: Vec<(&str, BorrowedFd)>) -> 
     if fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() > 1) {
         return Err(io::Error::other("the supervisor must have a single thread"));
     }
-    // In rising order each descriptor moves down, onto a number that no later one has. So the move
-    // needs no spare numbers, however full the table is.
+    // The child renumbers the descriptors from 3 up. If it takes them in rising order, each moves to
+    // a lower number that no later one occupies. So it needs no free numbers, even in a full table.
     descriptors.sort_unstable_by_key(|(_, fd)| fd.as_raw_fd());
     let names: Vec<&str> = descriptors.iter().map(|(name, _)| *name).collect();
     command.env("LISTEN_FDS", names.len().to_string()).env("LISTEN_FDNAMES", names.join(":"));
@@ -109,7 +110,8 @@ pub struct Packet {
 
 /// The next datagram, if one is waiting.
 ///
-/// nix hides the control messages of a truncated packet, which would leak its descriptors.
+/// This calls `recvmsg` itself because nix hides the control messages of a truncated packet, and
+/// the descriptors in them would leak.
 pub fn receive(socket: BorrowedFd) -> io::Result<Option<Packet>> {
     let mut text = [0; 4096];
     let mut control = [0u64; MAX_PACKET_DESCRIPTORS / 2 + 16];

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 use std::{env, io};
 
-use rds_proto::text::plain;
+use rds_text::terminal::escape_controls;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::{EnvFilter, LevelFilter};
@@ -18,13 +18,14 @@ pub fn start_logging() {
     tracing_subscriber::fmt()
         .with_env_filter(filter.from_env_lossy())
         .with_writer(io::stderr)
-        // It would report a closed standard error on standard error, and panic.
+        // Otherwise a failed write to standard error is reported on standard error, which panics.
         .log_internal_errors(false)
         .event_format(Line { for_journal: writes_to_journal() })
         .init();
 }
 
-/// The variable alone is not enough: it is inherited by programs whose output goes elsewhere.
+/// Whether standard error is the stream that `JOURNAL_STREAM` names. That the variable is set
+/// proves nothing, because programs whose output goes elsewhere inherit it too.
 fn writes_to_journal() -> bool {
     let stream =
         nix::sys::stat::fstat(io::stderr()).map(|to| format!("{}:{}", to.st_dev, to.st_ino));
@@ -56,7 +57,7 @@ where
                 name => write!(text, "{name}={value:?} "),
             });
         });
-        result.and(writeln!(out, "{}", plain(text.trim_end())))
+        result.and(writeln!(out, "{}", escape_controls(text.trim_end())))
     }
 }
 

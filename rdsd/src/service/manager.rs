@@ -1,4 +1,4 @@
-//! The daemon's side: what it tells systemd or the supervisor.
+//! The daemon's side of `sd_notify(3)`: what it tells systemd or the supervisor.
 
 use std::env;
 use std::io::{self, IoSlice};
@@ -18,7 +18,9 @@ use super::{CAPACITY_VARIABLE, NOTIFY_VARIABLE, WATCHDOG_PID_VARIABLE, WATCHDOG_
 /// A manager that has stopped reading must not hang the daemon.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Whatever started this process. With no manager, as by default, every call does nothing.
+/// The service manager that started this process: systemd or the supervisor.
+///
+/// With no manager, as by default, every call does nothing.
 #[derive(Debug, Default)]
 pub struct Manager {
     channel: Option<(UnixDatagram, UnixAddr)>,
@@ -49,25 +51,26 @@ impl Manager {
         (manager, inherited)
     }
 
-    /// Whether lodged descriptors outlive this process.
+    /// Whether there is a descriptor store, which keeps descriptors after this process ends.
     pub fn has_store(&self) -> bool {
         self.channel.is_some() && self.capacity != Some(0)
     }
 
-    /// How many descriptors the store takes, if there is one and it says. A full store refuses
-    /// silently.
+    /// How many descriptors the descriptor store holds, if the manager says. Once it is full, it
+    /// drops further descriptors without telling the daemon.
     pub fn store_capacity(&self) -> Option<usize> {
         self.capacity.filter(|_| self.has_store())
     }
 
-    /// Has the store keep copies of `fds` under `name`. It ignores one that it already holds, and
-    /// drops a connection that hangs up.
+    /// Puts copies of `fds` in the descriptor store, under `name`. The descriptor store ignores one
+    /// that it already holds, and drops a connection that hangs up.
     ///
-    /// All names, each with a colon, must fit in 128 KiB: about 3 bytes for each of a full store.
+    /// Keep names short. They come back joined by colons in one environment variable of at most
+    /// 128 KiB, which leaves about 3 bytes for each name when the descriptor store is full.
     pub fn lodge(&self, name: &str, fds: &[BorrowedFd]) -> io::Result<()> {
         if !is_valid_name(name) {
-            let complaint = format!("{name:?} cannot name a stored descriptor");
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, complaint));
+            let cause = format!("{name:?} cannot name a stored descriptor");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
         if !self.has_store() {
             return Ok(());
@@ -76,27 +79,27 @@ impl Manager {
         fds.chunks(MAX_PACKET_DESCRIPTORS).try_for_each(|fds| self.send(&text, fds))
     }
 
-    /// Has the store close all that it keeps under `name`.
+    /// Closes everything that the descriptor store keeps under `name`.
     pub fn remove(&self, name: &str) {
         if self.has_store() && is_valid_name(name) {
-            self.tell(&format!("FDSTOREREMOVE=1\nFDNAME={name}"));
+            self.notify(&format!("FDSTOREREMOVE=1\nFDNAME={name}"));
         }
     }
 
-    /// The daemon serves: it has started, or finished a reload.
+    /// Reports that the daemon has started, or has finished a reload.
     pub fn ready(&self) {
-        self.tell("READY=1");
+        self.notify("READY=1");
     }
 
-    /// A reload begins. Follow it with [`Manager::ready`], whether or not it succeeds.
+    /// Reports that a reload begins. Follow it with [`Manager::ready`], whether or not it succeeds.
     pub fn reloading(&self) {
         let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
-        self.tell(&format!("RELOADING=1\nMONOTONIC_USEC={}", now.as_micros()));
+        self.notify(&format!("RELOADING=1\nMONOTONIC_USEC={}", now.as_micros()));
     }
 
-    /// The daemon is about to exit.
+    /// Reports that the daemon is about to exit.
     pub fn stopping(&self) {
-        self.tell("STOPPING=1");
+        self.notify("STOPPING=1");
     }
 
     /// How often to call [`Manager::feed_watchdog`]: a third of the time after which the manager
@@ -109,12 +112,12 @@ impl Manager {
         self.watchdog.filter(|_| self.channel.is_some())
     }
 
-    /// The daemon is alive.
+    /// Reports that the daemon is alive.
     pub fn feed_watchdog(&self) {
-        self.tell("WATCHDOG=1");
+        self.notify("WATCHDOG=1");
     }
 
-    fn tell(&self, text: &str) {
+    fn notify(&self, text: &str) {
         if let Err(error) = self.send(text, &[]) {
             tracing::warn!("cannot tell the service manager {text:?}: {error}");
         }

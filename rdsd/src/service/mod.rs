@@ -2,6 +2,8 @@
 //! where systemd does not run it, logs and metrics.
 
 #[forbid(unsafe_code)]
+mod descriptor_store;
+#[forbid(unsafe_code)]
 mod exporter;
 mod handover;
 #[forbid(unsafe_code)]
@@ -11,8 +13,6 @@ mod manager;
 #[forbid(unsafe_code)]
 mod notification;
 #[forbid(unsafe_code)]
-mod store;
-#[forbid(unsafe_code)]
 mod supervisor;
 
 pub use exporter::serve_metrics;
@@ -20,7 +20,8 @@ pub use logging::start_logging;
 pub use manager::Manager;
 pub use supervisor::{RUN_VARIABLE, supervise};
 
-/// The descriptors that the supervisor holds, and `FileDescriptorStoreMax` in `rdsd.service`.
+/// The capacity of the supervisor's descriptor store. `rdsd.service` gives systemd's the same, in
+/// `FileDescriptorStoreMax`.
 pub const STORE_CAPACITY: usize = 30_000;
 
 const NOTIFY_VARIABLE: &str = "NOTIFY_SOCKET";

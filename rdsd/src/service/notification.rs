@@ -5,8 +5,8 @@
 pub struct Notification<'a> {
     pub ready: bool,
     pub watchdog: bool,
-    pub lodge: bool,
-    pub remove: bool,
+    pub store_descriptors: bool,
+    pub remove_descriptors: bool,
     pub name: Option<&'a str>,
 }
 
@@ -17,8 +17,8 @@ impl<'a> Notification<'a> {
             match assignment {
                 ("READY", "1") => notification.ready = true,
                 ("WATCHDOG", "1") => notification.watchdog = true,
-                ("FDSTORE", "1") => notification.lodge = true,
-                ("FDSTOREREMOVE", "1") => notification.remove = true,
+                ("FDSTORE", "1") => notification.store_descriptors = true,
+                ("FDSTOREREMOVE", "1") => notification.remove_descriptors = true,
                 ("FDNAME", name) if is_valid_name(name) => notification.name = Some(name),
                 _ => {}
             }
@@ -38,7 +38,8 @@ mod tests {
 
     #[test]
     fn reads_known_lines_and_skips_the_rest() {
-        let expected = Notification { lodge: true, name: Some("a=b"), ..Default::default() };
+        let expected =
+            Notification { store_descriptors: true, name: Some("a=b"), ..Default::default() };
         assert_eq!(Notification::parse("STATUS=x\nFDSTORE=1\nREADY=0\n\nFDNAME=a=b\n"), expected);
     }
 

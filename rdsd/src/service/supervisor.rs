@@ -18,8 +18,8 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockop
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
+use super::descriptor_store::DescriptorStore;
 use super::notification::Notification;
-use super::store::Store;
 use super::{CAPACITY_VARIABLE, NOTIFY_VARIABLE, WATCHDOG_PID_VARIABLE, WATCHDOG_VARIABLE};
 use super::{Manager, STORE_CAPACITY, handover};
 
@@ -27,11 +27,11 @@ use super::{Manager, STORE_CAPACITY, handover};
 pub const RUN_VARIABLE: &str = "RDSD_RUN";
 /// The supervisor's own descriptors, with room to spare.
 const OWN_DESCRIPTORS: u64 = 16;
-/// More than a socket's queue holds, so a dead child's last words are all read. It is a bound
-/// because other processes can write to the socket too.
+/// This is more than the socket's queue holds, so one turn reads all that a dead child sent. There
+/// must be a limit, because other processes can write to the socket too.
 const NOTIFICATIONS_PER_TURN: usize = 65_536;
-/// The daemon gives up a state that it failed to recover three times, so the fourth start is worth
-/// making at once.
+/// After three failures to recover its stored state, the daemon discards that state. So the fourth
+/// start is likely to succeed, and is made without a pause.
 const FAILURES_WITHOUT_PAUSE: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -58,13 +58,15 @@ struct Supervisor {
     program: PathBuf,
     arguments: Vec<OsString>,
     stop_timeout: Duration,
-    /// Whatever started the supervisor, which hears of readiness and gets the watchdog's food.
+    /// The supervisor's own service manager. The child's readiness and watchdog notifications are
+    /// passed on to it.
     manager: Manager,
     signals: SignalFd,
     notifications: OwnedFd,
     notify_address: String,
-    store: Store,
-    refusing: bool,
+    store: DescriptorStore,
+    /// The last descriptor could not be kept. Only the first of a run of such failures is logged.
+    last_add_failed: bool,
     child: Option<Child>,
     runs: u64,
     ever_ready: bool,
@@ -94,8 +96,8 @@ impl Supervisor {
             )?,
             notifications,
             notify_address,
-            store: Store::new(room.min(STORE_CAPACITY as u64) as usize)?,
-            refusing: false,
+            store: DescriptorStore::new(room.min(STORE_CAPACITY as u64) as usize)?,
+            last_add_failed: false,
             child: None,
             runs: 0,
             ever_ready: false,
@@ -109,11 +111,11 @@ impl Supervisor {
         loop {
             self.wait()?;
             self.handle_signals()?;
-            // Reap first: all that the child said before it died is then in the queue.
-            let ending = self.reap()?;
+            // Reap before reading, so that all that a dead child sent is read before it is replaced.
+            let exit = self.reap()?;
             self.read_notifications()?;
             self.store.drop_hung_up()?;
-            if let Some(status) = ending.and_then(|ending| self.child_ended(ending)) {
+            if let Some(status) = exit.and_then(|exit| self.child_ended(exit)) {
                 return Ok(status);
             }
             if self.stopping && self.child.is_none() {
@@ -169,24 +171,24 @@ impl Supervisor {
     }
 
     /// How the child ended, if it has. As a container's first process, this reaps orphans too.
-    fn reap(&self) -> io::Result<Option<Ending>> {
-        let mut ending = None;
+    fn reap(&self) -> io::Result<Option<ChildExit>> {
+        let mut exit = None;
         loop {
             let (pid, how) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-                Ok(WaitStatus::Exited(pid, status)) => (pid, Ending::Exited(status)),
-                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, Ending::Killed(signal)),
+                Ok(WaitStatus::Exited(pid, status)) => (pid, ChildExit::Exited(status)),
+                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, ChildExit::Killed(signal)),
                 // A real-time signal, which nix cannot name, has ended some child.
                 Err(Errno::EINVAL) => match self.child {
                     Some(child) if kill(child.pid, None).is_err() => {
-                        (child.pid, Ending::Killed(Signal::SIGKILL))
+                        (child.pid, ChildExit::Killed(Signal::SIGKILL))
                     }
                     _ => continue,
                 },
-                Ok(_) | Err(Errno::ECHILD) => return Ok(ending),
+                Ok(_) | Err(Errno::ECHILD) => return Ok(exit),
                 Err(errno) => return Err(errno.into()),
             };
             if self.child.is_some_and(|child| child.pid == pid) {
-                ending = Some(how);
+                exit = Some(how);
             }
         }
     }
@@ -206,9 +208,9 @@ impl Supervisor {
             if notification.watchdog {
                 self.manager.feed_watchdog();
             }
-            if let (true, Some(name)) = (notification.remove, notification.name) {
+            if let (true, Some(name)) = (notification.remove_descriptors, notification.name) {
                 self.store.remove(name);
-            } else if notification.lodge {
+            } else if notification.store_descriptors {
                 self.keep(
                     notification.name.unwrap_or("stored"),
                     packet.descriptors,
@@ -224,29 +226,29 @@ impl Supervisor {
         if truncated {
             result = Err(Errno::EMFILE.into());
         }
-        if let (Err(error), false) = (&result, self.refusing) {
+        if let (Err(error), false) = (&result, self.last_add_failed) {
             tracing::warn!("cannot keep a descriptor, so a restart will lose a socket: {error}");
         }
-        self.refusing = result.is_err();
+        self.last_add_failed = result.is_err();
     }
 
     /// Plans the next start, or gives the status to exit with.
-    fn child_ended(&mut self, ending: Ending) -> Option<ExitCode> {
+    fn child_ended(&mut self, exit: ChildExit) -> Option<ExitCode> {
         let child = self.child.take()?;
         if self.stopping {
             return None;
         }
-        if !child.ready && ending.is_own_fault() {
+        if !child.ready && exit.is_failure() {
             if !self.ever_ready {
-                return Some(ending.status().into());
+                return Some(exit.status().into());
             }
             self.failed_starts = self.failed_starts.saturating_add(1);
         }
         let pause = pause_after(self.failed_starts);
-        match ending {
-            Ending::Exited(0) => tracing::info!("the daemon exited; restarting it"),
-            _ if pause.is_zero() => tracing::warn!("the daemon {ending}; restarting it"),
-            _ => tracing::error!("the daemon {ending}; restarting it in {pause:?}"),
+        match exit {
+            ChildExit::Exited(0) => tracing::info!("the daemon exited; restarting it"),
+            _ if pause.is_zero() => tracing::warn!("the daemon {exit}; restarting it"),
+            _ => tracing::error!("the daemon {exit}; restarting it in {pause:?}"),
         }
         self.deadline = Some(Instant::now() + pause);
         None
@@ -269,7 +271,7 @@ impl Supervisor {
                 self.runs += 1;
             }
             Err(error) if !self.ever_ready => return Err(error),
-            // Giving up would lose the store over what may be a passing lack of memory.
+            // The cause may be a brief lack of memory, and exiting would lose the descriptor store.
             Err(error) => {
                 tracing::error!("cannot start the daemon: {error}");
                 self.failed_starts = self.failed_starts.saturating_add(1);
@@ -281,19 +283,20 @@ impl Supervisor {
 }
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-enum Ending {
+enum ChildExit {
     #[error("exited with status {0}")]
     Exited(i32),
     #[error("was ended by {0}")]
     Killed(Signal),
 }
 
-impl Ending {
-    fn is_own_fault(self) -> bool {
+impl ChildExit {
+    /// Whether the child failed by itself, rather than finishing or being stopped from outside.
+    fn is_failure(self) -> bool {
         !matches!(self, Self::Exited(0) | Self::Killed(Signal::SIGKILL | Signal::SIGTERM))
     }
 
-    /// As a shell would report it.
+    /// The exit status, as a shell would report it.
     fn status(self) -> u8 {
         match self {
             Self::Exited(status) => status as u8,
@@ -320,7 +323,7 @@ fn open_notify_socket() -> io::Result<(OwnedFd, String)> {
 }
 
 /// The path by which this program was started. Symbolic links stay unresolved, since an upgrade may
-/// be a link turned to a new file.
+/// point the link at a new file.
 fn program_path() -> io::Result<PathBuf> {
     let running = env::current_exe()?;
     let typed = PathBuf::from(env::args_os().next().unwrap_or_default());
@@ -343,7 +346,7 @@ fn remove_if_stale(path: &Path) {
     };
     let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
     if is_socket && connect() == Err(Errno::ECONNREFUSED) {
-        // The next daemon starts over a stale file, so failing here harms nothing.
+        // The next daemon replaces a stale file, so failing here harms nothing.
         let _ = fs::remove_file(path);
     }
 }

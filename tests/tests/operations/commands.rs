@@ -80,7 +80,7 @@ fn a_process_name_stays_plain_text_everywhere() {
         sender.rds().send_to(&vec![0; 1 << 19], to).is_err_and(|error| error.is_congestion())
     });
 
-    let is_plain = |text: &str| !text.contains(|c| c != '\n' && rds_proto::text::is_control(c));
+    let is_plain = |text: &str| !text.contains(|c| c != '\n' && rds_text::terminal::is_control(c));
     for command in ["status", "top -n 1 -i 10ms", "doctor"] {
         let text = rdsctl(&daemon, command);
         assert!(is_plain(&text) && text.contains(r#"a\u{1b}[2J\n"\u{9b}\u{202e}["#), "{text:?}");

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use rds::Transport;
 use rds_proto::admin::Status;
-use rds_proto::units::rounded_size;
 use rds_proto::wire::TCP_PORT;
+use rds_text::units::rounded_size;
 
 use super::Findings;
 
@@ -97,7 +97,7 @@ fn check_devices(status: &Status, findings: &mut Findings) {
     } else if unused.is_empty() {
         findings.ok("devices", "this host has no HCA");
     }
-    // Those that the daemon has skipped come with its own reason.
+    // Devices that the daemon skipped are reported with its problems, which give the reason.
     unused
         .retain(|name| !status.problems.iter().any(|it| it.starts_with(&(name.clone() + SKIPPED))));
     if !unused.is_empty() {
@@ -112,7 +112,7 @@ fn check_devices(status: &Status, findings: &mut Findings) {
 
 fn check_ports(status: &Status, findings: &mut Findings) {
     for device in &status.devices {
-        // A second port with no cable is common.
+        // A second port with no cable is common, so it is only a warning if another port is active.
         let spare = device.ports.iter().any(|port| port.state == "active");
         for port in &device.ports {
             let text = format!("{} port {} is {}", device.name, port.number, port.state);
@@ -143,7 +143,8 @@ fn check_addresses(status: &Status, findings: &mut Findings) {
             findings.ok("addresses", format!("{transport}: {}", served.join(", ")));
         }
     }
-    // Then that is why addresses are missing, and the advice below would mislead.
+    // A port that another program holds explains missing addresses, so the advice below would
+    // mislead.
     if status.problems.iter().any(|problem| is_about_a_held_port(problem)) {
         return;
     }

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use rds_proto::text::plain;
+use rds_text::terminal::escape_controls;
 
 use crate::daemon::{Daemon, Peer};
 use crate::{print, words};
@@ -38,14 +38,14 @@ struct Findings {
 
 impl Findings {
     fn add(&mut self, verdict: &str, topic: &str, text: &str) {
-        self.text += &format!("{verdict:4}  {topic:11}  {}\n", plain(text));
+        self.text += &format!("{verdict:4}  {topic:11}  {}\n", escape_controls(text));
     }
 
     fn ok(&mut self, topic: &str, text: impl AsRef<str>) {
         self.add("ok", topic, text.as_ref());
     }
 
-    /// Something that may be meant.
+    /// Reports something that looks wrong, but may be intended.
     fn warn(&mut self, topic: &str, text: impl AsRef<str>, fix: impl AsRef<str>) {
         self.warnings += 1;
         self.add("warn", topic, text.as_ref());

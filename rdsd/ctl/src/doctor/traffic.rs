@@ -6,8 +6,8 @@ use ipnet::IpNet;
 use rds::Transport;
 use rds_proto::admin::{Session, SessionState, Status};
 use rds_proto::counters::Counter;
-use rds_proto::units::rounded_size;
 use rds_proto::wire::TCP_PORT;
+use rds_text::units::rounded_size;
 
 use super::{Findings, Flags};
 use crate::daemon::{Daemon, Peer, Route};
@@ -15,7 +15,7 @@ use crate::interrupt::Interrupt;
 use crate::ping::Pinger;
 use crate::words;
 
-/// Of each kind. `rdsctl status` has the rest.
+/// The most findings of each kind that are listed. `rdsctl status` has the rest.
 const MOST_LISTED: usize = 5;
 
 pub fn check(status: &Status, findings: &mut Findings) {

@@ -1,8 +1,9 @@
 //! `--rdma`: the offer, READ, offer, WRITE cycle, with every byte checked.
 //!
-//! The driving end offers its bytes, which the listening end reads, and then offers room, into which
-//! that writes them back. A request is `R` or `W` and the length, in 4 bytes with the lowest first.
-//! The message that follows the transfer repeats it. If the transfer fails, words say why instead.
+//! The driving end offers a buffer of data, which the listening end READs. It then offers an empty
+//! buffer, into which the listening end WRITEs the data back. Each offer comes with a request: `R`
+//! or `W`, and then the length as 4 little-endian bytes. The message that follows the transfer
+//! repeats the request. If the transfer fails, the answer is a text that says why.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
@@ -11,25 +12,26 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rds::{Access, Completion, Cookie, MAX_TRANSFER_BYTES, Region, Socket, Status, Transfer};
-use rds_proto::text::plain;
+use rds_text::terminal::escape_controls;
 
 use super::Flags;
 use super::driver::{compare, receive};
-use super::report::Tally;
+use super::report::Stats;
 use super::workload::Workload;
 use crate::interrupt::Interrupt;
-use crate::pipe::persist;
+use crate::pipe::retry_interrupted;
 
 /// Offers start anywhere in this many bytes, so that few are aligned.
 const SKEW_BYTES: usize = 4096;
-/// Beyond this many drivers between their READ and their WRITE, the oldest is taken for gone.
+/// The most drivers whose data is held between their READ and their WRITE. When another comes, the
+/// oldest is assumed to have gone.
 const MAX_HELD: usize = 128;
 
 /// Runs cycles on one socket until the count or `stop`.
 pub fn drive(
     socket: &Socket,
     peer: SocketAddr,
-    (workload, tally): (&Workload, &Mutex<Tally>),
+    (workload, stats): (&Workload, &Mutex<Stats>),
     flags: &Flags,
     stop: &Interrupt,
 ) -> Result<()> {
@@ -47,35 +49,35 @@ pub fn drive(
         {
             let offer = region.offer_once(start..start + bytes.len(), access)?;
             let request = [&[kind][..], &(bytes.len() as u32).to_le_bytes()].concat();
-            persist(|| socket.send_offer(&request, &offer, peer))?;
+            retry_interrupted(|| socket.send_offer(&request, &offer, peer))?;
             let mut answer = [0; 256];
             let length = receive(socket, peer, &mut answer, number, flags.timeout)?;
             if answer[..length] != request {
                 let why = String::from_utf8_lossy(&answer[..length]);
-                bail!("cycle {number} failed at the peer: {}", plain(&why));
+                bail!("cycle {number} failed at the peer: {}", escape_controls(&why));
             }
             offer.revoke()?;
         }
         let cycle = started.elapsed();
         let returned = sink.get_mut().context("the region is still in use")?;
         compare(number, bytes, &returned[to..to + bytes.len()])?;
-        tally.lock().record(bytes.len(), cycle);
+        stats.lock().record(bytes.len(), cycle);
     }
     Ok(())
 }
 
 /// The listening end.
 #[derive(Default)]
-pub struct Mover {
+pub struct TransferServer {
     spare: Vec<Region>,
     /// What has been read from each driver and not yet written back, oldest first.
     held: VecDeque<(SocketAddr, Region)>,
-    /// By token: whom each transfer is for, and the region that its end frees.
-    under_way: HashMap<u64, (SocketAddr, Option<Region>)>,
+    /// The transfers in progress, by token: the driver of each, and the region to reuse after it.
+    in_progress: HashMap<u64, (SocketAddr, Option<Region>)>,
     last_token: u64,
 }
 
-impl Mover {
+impl TransferServer {
     /// Starts the transfer that a request asks for, or tells its sender why not.
     pub fn serve(
         &mut self,
@@ -85,7 +87,7 @@ impl Mover {
         from: SocketAddr,
     ) -> Result<()> {
         if let Err(error) = self.start(socket, request, offer, from) {
-            persist(|| socket.send_to(format!("{error:#}").as_bytes(), from))?;
+            retry_interrupted(|| socket.send_to(format!("{error:#}").as_bytes(), from))?;
         }
         Ok(())
     }
@@ -110,23 +112,23 @@ impl Mover {
         self.last_token += 1;
         let transfer = if kind == b'R' { Transfer::read } else { Transfer::write };
         let transfer = transfer(&region, range, offer).token(self.last_token);
-        persist(|| socket.send_transfer(request, transfer.clone(), from))?;
+        retry_interrupted(|| socket.send_transfer(request, transfer.clone(), from))?;
         if kind == b'R' {
             self.held.push_back((from, region));
-            self.under_way.insert(self.last_token, (from, None));
+            self.in_progress.insert(self.last_token, (from, None));
         } else {
-            self.under_way.insert(self.last_token, (from, Some(region)));
+            self.in_progress.insert(self.last_token, (from, Some(region)));
         }
         Ok(())
     }
 
-    /// Takes the end of a transfer, and tells its driver if it failed.
+    /// Handles a transfer's completion, and tells its driver if it failed.
     pub fn complete(&mut self, socket: &Socket, completion: Completion) -> Result<()> {
         let (driver, region) =
-            self.under_way.remove(&completion.token).context("a stray completion")?;
+            self.in_progress.remove(&completion.token).context("a stray completion")?;
         self.spare.extend(region);
         if completion.status != Status::Success {
-            persist(|| socket.send_to(completion.status.to_string().as_bytes(), driver))?;
+            retry_interrupted(|| socket.send_to(completion.status.to_string().as_bytes(), driver))?;
         }
         Ok(())
     }

@@ -8,22 +8,22 @@ use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
 use rds::{MAX_MESSAGE_BYTES, Socket};
 
-use super::report::Tally;
+use super::report::Stats;
 use super::workload::Workload;
 use super::{BUFFER_BYTES, Flags};
 use crate::interrupt::Interrupt;
-use crate::ping::is_passing;
-use crate::pipe::persist;
+use crate::ping::is_transient;
+use crate::pipe::retry_interrupted;
 
-/// With one more message this stays below the receive buffer. The echoes then never congest this
-/// socket, so the two ends cannot both be waiting to send.
+/// The limit on bytes in flight. Even one message beyond it fits in the receive buffer, so echoes
+/// never congest this socket, and the two ends cannot deadlock by both waiting to send.
 const WINDOW_BYTES: usize = BUFFER_BYTES - 2 * MAX_MESSAGE_BYTES;
 
 pub struct Driver<'a> {
     socket: &'a Socket,
     peer: SocketAddr,
     workload: &'a Workload,
-    tally: &'a Mutex<Tally>,
+    stats: &'a Mutex<Stats>,
     flags: &'a Flags,
     in_flight: VecDeque<(Instant, &'a [u8])>,
     bytes_in_flight: usize,
@@ -35,11 +35,11 @@ impl<'a> Driver<'a> {
         socket: &'a Socket,
         peer: SocketAddr,
         workload: &'a Workload,
-        tally: &'a Mutex<Tally>,
+        stats: &'a Mutex<Stats>,
         flags: &'a Flags,
     ) -> Self {
         let in_flight = VecDeque::new();
-        Self { socket, peer, workload, tally, flags, in_flight, bytes_in_flight: 0, answered: 0 }
+        Self { socket, peer, workload, stats, flags, in_flight, bytes_in_flight: 0, answered: 0 }
     }
 
     /// Sends until the count or `stop`, and then waits for every echo.
@@ -51,7 +51,7 @@ impl<'a> Driver<'a> {
                 let message = self.workload.message(&mut random);
                 self.in_flight.push_back((Instant::now(), message));
                 self.bytes_in_flight += message.len();
-                persist(|| self.socket.send_to(message, self.peer))?;
+                retry_interrupted(|| self.socket.send_to(message, self.peer))?;
             }
             let Some((sent, request)) = self.in_flight.pop_front() else { return Ok(()) };
             let length =
@@ -60,7 +60,7 @@ impl<'a> Driver<'a> {
             compare(self.answered, request, &buffer[..length])?;
             self.bytes_in_flight -= length;
             self.answered += 1;
-            self.tally.lock().record(length, round_trip);
+            self.stats.lock().record(length, round_trip);
         }
     }
 
@@ -86,7 +86,7 @@ pub fn receive(
                 ensure!(from == peer, "a message came from {from}, which is not the peer");
                 return Ok(length);
             }
-            Err(error) if !is_passing(&error) => return Err(error.into()),
+            Err(error) if !is_transient(&error) => return Err(error.into()),
             Err(_) if since.get_or_insert_with(Instant::now).elapsed() < timeout => {}
             Err(_) => bail!("the echo of message {number} did not come within {timeout:?}"),
         }

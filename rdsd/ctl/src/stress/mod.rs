@@ -16,18 +16,18 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use parking_lot::Mutex;
 use rds::{Event, MAX_MESSAGE_BYTES, Received, Socket};
-use rds_proto::text::plain;
+use rds_text::terminal::escape_controls;
 
 use crate::daemon::{Daemon, Peer, Route};
-use crate::interrupt::{GLANCE, Interrupt};
-use crate::ping::is_passing;
-use crate::pipe::persist;
+use crate::interrupt::{INTERRUPT_CHECK_INTERVAL, Interrupt};
+use crate::ping::is_transient;
+use crate::pipe::retry_interrupted;
 use crate::{print, words};
 use driver::Driver;
-use report::{Report, Tally};
+use report::{Report, Stats};
 use workload::{Sizes, Workload};
 
-/// The most that any user may ask for.
+/// The largest socket buffer that any user may ask for.
 const BUFFER_BYTES: usize = 4 << 20;
 const DEFAULT_TIME: Duration = Duration::from_secs(10);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -120,50 +120,51 @@ fn open(daemon: &Daemon, addresses: &[SocketAddr], flags: &Flags) -> Result<Sock
     socket.set_tos(flags.tos)?;
     socket.set_send_buffer_size(BUFFER_BYTES)?;
     socket.set_recv_buffer_size(BUFFER_BYTES)?;
-    socket.set_read_timeout(Some(GLANCE))?;
+    socket.set_read_timeout(Some(INTERRUPT_CHECK_INTERVAL))?;
     socket.set_write_timeout(Some(flags.timeout))?;
     Ok(socket)
 }
 
 fn echo(socket: &Socket, finished: impl Fn() -> bool) -> Result<u64> {
     let (mut buffer, mut echoed) = (vec![0; MAX_MESSAGE_BYTES], 0);
-    let mut mover = cycle::Mover::default();
+    let mut transfers = cycle::TransferServer::default();
     while !finished() {
         match socket.recv_event(&mut buffer) {
             Ok(Event::Message(Received { length, source, offer, .. })) => {
                 let message = &buffer[..length];
                 match offer {
-                    Some(offer) => mover.serve(socket, message, offer, source),
-                    None => {
-                        persist(|| socket.send_to(message, source)).map(drop).map_err(Into::into)
-                    }
+                    Some(offer) => transfers.serve(socket, message, offer, source),
+                    None => retry_interrupted(|| socket.send_to(message, source))
+                        .map(drop)
+                        .map_err(Into::into),
                 }
                 .with_context(|| format!("cannot answer {source}"))?;
                 echoed += 1;
             }
-            Ok(Event::Completed(completion)) => mover.complete(socket, completion)?,
+            Ok(Event::Completed(completion)) => transfers.complete(socket, completion)?,
             Ok(_) => {}
-            Err(error) if is_passing(&error) => {}
+            Err(error) if is_transient(&error) => {}
             Err(error) => return Err(error.into()),
         }
     }
     Ok(echoed)
 }
 
-/// Waits until the peer echoes. Its socket is kept, so that no other gets its port and a late echo.
-fn greet(daemon: &Daemon, route: Route, flags: &Flags, stop: &Interrupt) -> Result<Socket> {
+/// Waits until the peer echoes. The caller keeps the returned socket open, because a new socket
+/// could otherwise get the same port and receive a late echo.
+fn wait_for_echo(daemon: &Daemon, route: Route, flags: &Flags, stop: &Interrupt) -> Result<Socket> {
     let socket = open(daemon, &[route.local], flags)?;
     let start = Instant::now();
     while start.elapsed() < flags.timeout && !stop.is_raised() {
-        persist(|| socket.send_to(&[], route.remote))?;
+        retry_interrupted(|| socket.send_to(&[], route.remote))?;
         match socket.recv(&mut []) {
             Ok(_) => return Ok(socket),
-            Err(error) if is_passing(&error) => {}
+            Err(error) if is_transient(&error) => {}
             Err(error) => return Err(error.into()),
         }
     }
     socket.cancel(route.remote)?;
-    match (route.remote, daemon.excuse(route)) {
+    match (route.remote, daemon.last_error_suffix(route)) {
         (to, why) if why.is_empty() => {
             bail!("no echo from {to}; run `rdsctl stress --listen {to}` there")
         }
@@ -173,16 +174,16 @@ fn greet(daemon: &Daemon, route: Route, flags: &Flags, stop: &Interrupt) -> Resu
 
 fn drive(daemon: &Daemon, mut route: Route, flags: &Flags, stop: &Interrupt) -> Result<()> {
     route.local.set_port(0);
-    let greeter = greet(daemon, route, flags, stop)?;
+    let probe = wait_for_echo(daemon, route, flags, stop)?;
     let sockets = (0..flags.sockets).map(|_| open(daemon, &[route.local], flags));
     let sockets = sockets.collect::<Result<Vec<_>>>()?;
-    let tallies: Vec<Mutex<Tally>> = sockets.iter().map(|_| Mutex::default()).collect();
+    let socket_stats: Vec<Mutex<Stats>> = sockets.iter().map(|_| Mutex::default()).collect();
     let workload = Workload::new(flags.size);
     print(format!(
         "{} -> {} ({}): {}, {} in flight on each, {} of {}\n",
         route.local.ip(),
         route.remote,
-        daemon.session(route).map_or(greeter.transport(), |session| session.transport),
+        daemon.session(route).map_or(probe.transport(), |session| session.transport),
         words::counted(flags.sockets.into(), "socket"),
         if flags.rdma { 1 } else { flags.depth },
         if flags.rdma { "READs and WRITEs" } else { "messages" },
@@ -196,13 +197,13 @@ fn drive(daemon: &Daemon, mut route: Route, flags: &Flags, stop: &Interrupt) -> 
         .map(|time| Instant::now() + time);
     let running = Mutex::new(sockets.len());
     thread::scope(|scope| {
-        let start = |(socket, tally)| {
+        let start = |(socket, stats)| {
             let (workload, running) = (&workload, &running);
             scope.spawn(move || {
                 let outcome = if flags.rdma {
-                    cycle::drive(socket, route.remote, (workload, tally), flags, stop)
+                    cycle::drive(socket, route.remote, (workload, stats), flags, stop)
                 } else {
-                    Driver::new(socket, route.remote, workload, tally, flags).run(stop)
+                    Driver::new(socket, route.remote, workload, stats, flags).run(stop)
                 };
                 let mut running = running.lock();
                 *running -= 1;
@@ -212,18 +213,22 @@ fn drive(daemon: &Daemon, mut route: Route, flags: &Flags, stop: &Interrupt) -> 
                 outcome
             })
         };
-        let drivers: Vec<_> = sockets.iter().zip(&tallies).map(start).collect();
-        let shown = show_progress(&mut report, &tallies, end, stop);
+        let drivers: Vec<_> = sockets.iter().zip(&socket_stats).map(start).collect();
+        let shown = show_progress(&mut report, &socket_stats, end, stop);
         stop.raise();
         let checked = drivers.into_iter().map(joined).fold(Ok(()), Result::and);
-        checked.map_err(|error| anyhow!("{error:#}{}", plain(&daemon.excuse(route)))).and(shown)
+        checked
+            .map_err(|error| {
+                anyhow!("{error:#}{}", escape_controls(&daemon.last_error_suffix(route)))
+            })
+            .and(shown)
     })?;
-    report.finish(&tallies)
+    report.finish(&socket_stats)
 }
 
 fn show_progress(
     report: &mut Report,
-    tallies: &[Mutex<Tally>],
+    socket_stats: &[Mutex<Stats>],
     end: Option<Instant>,
     stop: &Interrupt,
 ) -> Result<()> {
@@ -234,7 +239,7 @@ fn show_progress(
         if stop.sleep_until(last.unwrap_or(next)) {
             return Ok(());
         }
-        report.line(tallies)?;
+        report.line(socket_stats)?;
         if last.is_some() {
             return Ok(());
         }

@@ -5,37 +5,37 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
-use rds_proto::units::rounded_size;
+use rds_text::units::rounded_size;
 
 use crate::{print, words};
 
 /// Checked round trips.
 #[derive(Debug)]
-pub struct Tally {
+pub struct Stats {
     bytes: u64,
     nanos: Histogram<u64>,
 }
 
-impl Default for Tally {
+impl Default for Stats {
     fn default() -> Self {
         Self { bytes: 0, nanos: Histogram::new(2).expect("two figures are within its range") }
     }
 }
 
-impl Tally {
+impl Stats {
     pub fn record(&mut self, bytes: usize, round_trip: Duration) {
         self.bytes += bytes as u64;
         self.nanos += round_trip.as_nanos() as u64;
     }
 
-    fn absorb(&mut self, other: &Self) {
+    fn merge(&mut self, other: &Self) {
         self.bytes += other.bytes;
         self.nanos += &other.nanos;
     }
 
-    fn take_all(tallies: &[Mutex<Self>]) -> Self {
+    fn take_all(socket_stats: &[Mutex<Self>]) -> Self {
         let mut sum = Self::default();
-        tallies.iter().for_each(|tally| sum.absorb(&std::mem::take(&mut tally.lock())));
+        socket_stats.iter().for_each(|stats| sum.merge(&std::mem::take(&mut stats.lock())));
         sum
     }
 
@@ -59,24 +59,24 @@ fn columns([time, trips, bytes, p50, p99, p999, most]: [&str; 7]) -> String {
 pub struct Report {
     started: Instant,
     last_line: Instant,
-    total: Tally,
+    total: Stats,
 }
 
 impl Report {
     pub fn start() -> Result<Self> {
         print(columns(["TIME", "ROUND TRIPS/S", "EACH WAY/S", "P50", "P99", "P99.9", "MAX"]))?;
-        Ok(Self { started: Instant::now(), last_line: Instant::now(), total: Tally::default() })
+        Ok(Self { started: Instant::now(), last_line: Instant::now(), total: Stats::default() })
     }
 
-    pub fn line(&mut self, tallies: &[Mutex<Tally>]) -> Result<()> {
-        let (recent, now) = (Tally::take_all(tallies), Instant::now());
-        self.total.absorb(&recent);
+    pub fn line(&mut self, socket_stats: &[Mutex<Stats>]) -> Result<()> {
+        let (recent, now) = (Stats::take_all(socket_stats), Instant::now());
+        self.total.merge(&recent);
         let time = now - std::mem::replace(&mut self.last_line, now);
         print(recent.line(&format!("{:.1}s", (now - self.started).as_secs_f64()), time))
     }
 
-    pub fn finish(mut self, tallies: &[Mutex<Tally>]) -> Result<()> {
-        self.total.absorb(&Tally::take_all(tallies));
+    pub fn finish(mut self, socket_stats: &[Mutex<Stats>]) -> Result<()> {
+        self.total.merge(&Stats::take_all(socket_stats));
         print(self.total.line("all", self.started.elapsed()))?;
         print(format!(
             "Checked every byte of {} ({} each way): none lost, repeated, reordered or damaged.\n",

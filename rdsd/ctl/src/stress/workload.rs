@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use rds::MAX_MESSAGE_BYTES;
-use rds_proto::units::exact_size;
+use rds_text::units::exact_size;
 
 use crate::words::message_size;
 
@@ -31,8 +31,8 @@ impl fmt::Display for Sizes {
     }
 }
 
-/// Messages are random windows on random bytes, so making one is free and checking one is a
-/// comparison.
+/// Each message is a random slice of one buffer of random bytes. So a message costs nothing to
+/// make, and its echo is checked by comparing it with that slice.
 #[derive(Debug)]
 pub struct Workload {
     sizes: Sizes,
@@ -50,7 +50,8 @@ impl Workload {
         self.sizes.1
     }
 
-    /// Every doubling of size is equally likely, or else nearly all would be large.
+    /// Picks a message. Its size is spread evenly over the powers of two in the range, because with
+    /// a uniform choice nearly all messages would be large.
     pub fn message(&self, random: &mut fastrand::Rng) -> &[u8] {
         let Sizes(least, most) = self.sizes;
         let spread = most - least;

@@ -12,7 +12,7 @@ use nix::sys::socket::{UnixAddr, getsockname, getsockopt, sockopt};
 use nix::sys::stat::fstat;
 use slab::Slab;
 
-/// `exec` fails on a longer variable than 128 KiB.
+/// `exec` fails if an environment variable is longer than 128 KiB.
 const MAX_NAMES_BYTES: usize = (128 << 10) - "LISTEN_FDNAMES=".len();
 
 /// Device, inode and access mode.
@@ -25,9 +25,9 @@ struct Entry {
     fd: OwnedFd,
 }
 
-/// Named descriptors. It is readable while one of them has hung up.
+/// Named descriptors. Its own descriptor polls as readable while one of them has hung up.
 #[derive(Debug)]
-pub struct Store {
+pub struct DescriptorStore {
     capacity: usize,
     entries: Slab<Entry>,
     by_name: HashMap<String, Vec<usize>>,
@@ -36,7 +36,7 @@ pub struct Store {
     hangups: Epoll,
 }
 
-impl Store {
+impl DescriptorStore {
     pub fn new(capacity: usize) -> io::Result<Self> {
         Ok(Self {
             capacity,
@@ -52,7 +52,7 @@ impl Store {
         self.capacity
     }
 
-    /// Keeps `fd`, unless the store has it already.
+    /// Keeps `fd`, unless it is held already.
     pub fn add(&mut self, name: &str, fd: OwnedFd) -> io::Result<()> {
         let file = fstat(&fd)?;
         let access = fcntl(&fd, FcntlArg::F_GETFL)? & OFlag::O_ACCMODE.bits();
@@ -61,7 +61,7 @@ impl Store {
             return Ok(());
         }
         if self.entries.len() == self.capacity || self.names_bytes + name.len() >= MAX_NAMES_BYTES {
-            return Err(io::Error::other("the store is full"));
+            return Err(io::Error::other("the descriptor store is full"));
         }
         let key = self.entries.vacant_key();
         match self.hangups.add(&fd, EpollEvent::new(EpollFlags::empty(), key as u64)) {
@@ -97,7 +97,8 @@ impl Store {
 
     fn close(&mut self, key: usize) {
         let entry = self.entries.remove(key);
-        // The daemon's copy would keep the registration alive. A memfd has none.
+        // Closing is not enough: epoll keeps watching while the daemon has its own copy open. This
+        // fails for a memfd, which was never watched.
         let _ = self.hangups.delete(&entry.fd);
         self.identities.remove(&entry.identity);
         self.names_bytes -= entry.name.len() + 1;
@@ -124,7 +125,7 @@ impl Store {
     }
 }
 
-impl AsFd for Store {
+impl AsFd for DescriptorStore {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.hangups.0.as_fd()
     }
@@ -142,13 +143,13 @@ mod tests {
         memfd_create("test", MFdFlags::MFD_CLOEXEC).unwrap()
     }
 
-    fn names(store: &Store) -> Vec<&str> {
+    fn names(store: &DescriptorStore) -> Vec<&str> {
         store.descriptors().into_iter().map(|(name, _)| name).collect()
     }
 
     #[test]
     fn a_hang_up_drops_the_connection_and_keeps_its_mapping() {
-        let mut store = Store::new(8).unwrap();
+        let mut store = DescriptorStore::new(8).unwrap();
         let (ours, theirs) = UnixStream::pair().unwrap();
         store.add("a", ours.try_clone().unwrap().into()).unwrap();
         store.add("a", memfd()).unwrap();
@@ -162,8 +163,8 @@ mod tests {
     }
 
     #[test]
-    fn a_descriptor_lodged_again_is_kept_once() {
-        let mut store = Store::new(8).unwrap();
+    fn a_descriptor_added_again_is_kept_once() {
+        let mut store = DescriptorStore::new(8).unwrap();
         let file = memfd();
         store.add("a", file.try_clone().unwrap()).unwrap();
         store.add("b", file).unwrap();
@@ -172,7 +173,7 @@ mod tests {
 
     #[test]
     fn a_full_store_refuses_until_something_is_removed() {
-        let mut store = Store::new(1).unwrap();
+        let mut store = DescriptorStore::new(1).unwrap();
         store.add("a", memfd()).unwrap();
         assert!(store.add("b", memfd()).is_err());
         store.remove("a");
@@ -181,7 +182,7 @@ mod tests {
 
     #[test]
     fn names_never_outgrow_what_exec_takes() {
-        let mut store = Store::new(1000).unwrap();
+        let mut store = DescriptorStore::new(1000).unwrap();
         let kept = (0..600).filter(|i| store.add(&format!("{i:255}"), memfd()).is_ok()).count();
         assert_eq!(kept, 511);
     }

@@ -1,13 +1,13 @@
 //! A [`Status`] in Prometheus's text format.
 //!
-//! Sockets are summed by user. A series for each would be thousands that come and go with their
-//! ephemeral ports.
+//! Sockets are summed by user. A series for each socket would mean thousands of short-lived series,
+//! because sockets come and go on ephemeral ports.
 
 use std::collections::BTreeMap;
 
-use crate::admin::{Session, SessionState, Socket, Status};
-use crate::counters::{Counter, Scope};
-use crate::text::plain;
+use crate::terminal::escape_controls;
+use rds_proto::admin::{Session, SessionState, Socket, Status};
+use rds_proto::counters::{Counter, Scope};
 
 /// The media type of what [`render`] gives.
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -36,11 +36,11 @@ gauges! {
     "build_info" "Always 1, labelled with the version."
         |status| vec![(labels(&[("version", &status.version)]), 1)],
     "uptime_seconds" "The age of the serving process."
-        |status| alone(status.uptime_seconds),
+        |status| unlabelled(status.uptime_seconds),
     "problems" "Standing faults, which status lists."
-        |status| alone(status.problems.len() as u64),
+        |status| unlabelled(status.problems.len() as u64),
     "descriptor_store" "1 if a restart would lose nothing."
-        |status| alone(status.has_store.into()),
+        |status| unlabelled(status.has_store.into()),
     "port_active" "1 if an HCA's port is active."
         port_states,
     "device_registered_bytes" "Memory registered with an HCA."
@@ -79,7 +79,7 @@ pub fn render(status: &Status) -> String {
     for counter in Counter::ALL {
         let (name, help) = (counter.name(), counter.help());
         let Some(&total) = status.counters.get(name) else { continue };
-        family(&mut text, &format!("{name}_total"), "counter", help, alone(total));
+        family(&mut text, &format!("{name}_total"), "counter", help, unlabelled(total));
         if counter.scope() == Scope::Session {
             let each = by_session(status, |session| *session.counters.get(name).unwrap_or(&0));
             family(&mut text, &format!("session_{name}_total"), "counter", help, each);
@@ -89,7 +89,7 @@ pub fn render(status: &Status) -> String {
 }
 
 fn family(text: &mut String, name: &str, kind: &str, help: &str, samples: Vec<Sample>) {
-    // A series may stand only once, so those with the same labels are summed.
+    // Prometheus allows each series only once, so samples with the same labels are summed.
     let mut series = BTreeMap::<String, u64>::new();
     for (labels, value) in samples {
         let sum = series.entry(labels).or_default();
@@ -102,13 +102,13 @@ fn family(text: &mut String, name: &str, kind: &str, help: &str, samples: Vec<Sa
 }
 
 fn labels(pairs: &[(&str, &str)]) -> String {
-    let quote = |value| plain(value).replace('\\', r"\\").replace('"', "\\\"");
+    let quote = |value| escape_controls(value).replace('\\', r"\\").replace('"', "\\\"");
     let pairs: Vec<_> =
         pairs.iter().map(|&(name, value)| format!("{name}=\"{}\"", quote(value))).collect();
     format!("{{{}}}", pairs.join(","))
 }
 
-fn alone(value: u64) -> Vec<Sample> {
+fn unlabelled(value: u64) -> Vec<Sample> {
     vec![(String::new(), value)]
 }
 
@@ -143,7 +143,7 @@ fn by_user(status: &Status, value: impl Fn(&Socket) -> u64) -> Vec<Sample> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::admin::Pool;
+    use rds_proto::admin::Pool;
 
     #[test]
     fn a_label_cannot_end_its_quotes_or_its_line() {

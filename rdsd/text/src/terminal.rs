@@ -1,10 +1,10 @@
-//! Text from outside, made harmless for terminals and logs.
+//! Escapes untrusted text, so that it is safe to print on a terminal or in a log.
 
 use std::borrow::Cow;
 
-/// `text` with every character that could move the cursor, start a line or turn the reading order
-/// written as an escape, such as `\n` or `\u{1b}`.
-pub fn plain(text: &str) -> Cow<'_, str> {
+/// Replaces each character that could move the cursor, start a line or change the direction of the
+/// text with an escape, such as `\n` or `\u{1b}`.
+pub fn escape_controls(text: &str) -> Cow<'_, str> {
     if !text.contains(is_control) {
         return text.into();
     }
@@ -19,7 +19,7 @@ pub fn plain(text: &str) -> Cow<'_, str> {
     escaped.into()
 }
 
-/// Whether [`plain`] escapes `character`.
+/// Whether [`escape_controls`] escapes `character`.
 pub fn is_control(character: char) -> bool {
     character.is_control()
         || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}')
@@ -32,7 +32,7 @@ mod tests {
 
     #[test]
     fn controls_are_escaped_and_letters_are_not() {
-        assert_eq!(plain("é \"x\" 名"), "é \"x\" 名");
-        assert_eq!(plain("a\x1b[2J\n\u{9b}\u{202e}"), r"a\u{1b}[2J\n\u{9b}\u{202e}");
+        assert_eq!(escape_controls("é \"x\" 名"), "é \"x\" 名");
+        assert_eq!(escape_controls("a\x1b[2J\n\u{9b}\u{202e}"), r"a\u{1b}[2J\n\u{9b}\u{202e}");
     }
 }
