@@ -1,5 +1,5 @@
 //! The times and rates that the guarantees name. `make soak` runs this on an otherwise idle
-//! machine; `docs/guarantees.md` and `docs/performance.md` have the results.
+//! machine; `docs/testing.md` and `docs/performance.md` have the results.
 
 use std::net::Ipv4Addr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
