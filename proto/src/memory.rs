@@ -24,6 +24,7 @@ unsafe impl<T: Overlay, const N: usize> Overlay for [T; N] {}
 #[cfg(not(loom))]
 unsafe impl Overlay for crate::client::Header {}
 // SAFETY: as above.
+#[cfg(not(loom))]
 unsafe impl Overlay for crate::client::Board {}
 
 /// Shared bytes that may be read and written.

@@ -1,93 +1,181 @@
 //! The interleavings of the protocols by which a client and the daemon share a mapping.
 //!
-//! Run with `make test-loom`. Where a side would go to sleep it returns instead, and the test
-//! checks afterwards that something was left to wake it.
+//! Run with `make test-loom`. Both sides run the code of `rds_proto::client` on a real [`Header`].
+//! Only the kernel is modelled: its futex, and the connection's queue of tokens. Where a side would
+//! go to sleep it returns instead, and the test checks afterwards that something will wake it.
 #![cfg(loom)]
 
 use std::collections::VecDeque;
-use std::sync::LazyLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::convert::Infallible;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use loom::sync::Mutex;
-use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+use loom::sync::atomic::AtomicU64;
 use rds_proto::Host;
 use rds_proto::client::*;
 use rds_proto::memory::Span;
 
-/// Runs two sides on a shared value, and checks what they return once both are done.
-fn race<S: Sync + 'static, A: 'static, B: 'static>(
-    start: fn() -> S,
-    one: fn(&S) -> A,
-    other: fn(&S) -> B,
-    check: fn(&S, A, B),
+const PORT: u16 = 1;
+/// The payload of a message whose length does not matter.
+const SMALL: u32 = 8;
+
+/// Runs two sides on a socket that `start` has prepared, and checks what they return.
+fn race<A: 'static, B: 'static>(
+    start: fn(&Socket),
+    one: fn(&Socket) -> A,
+    other: fn(&Socket) -> B,
+    check: fn(&Socket, A, B),
 ) {
     loom::model(move || {
-        let shared = std::sync::Arc::new(start());
-        let copy = shared.clone();
+        let socket = Socket::new();
+        start(&socket);
+        let copy = socket.clone();
         let thread = loom::thread::spawn(move || one(&copy));
-        let second = other(&shared);
-        check(&shared, thread.join().unwrap(), second);
+        let second = other(&socket);
+        check(&socket, thread.join().unwrap(), second);
     });
 }
 
-fn at(position: u64) -> Tail {
-    Tail { position, skip_from: 0 }
-}
-
-/// Loom does not see the ring's own bytes, so each record also has a word here, which must be
-/// visible whenever the record is.
+/// All that a client and the daemon share for one socket.
 #[derive(Default)]
-struct SendRing {
-    tail: SendTail,
-    read: AtomicU64,
-    sent_bytes: Tally,
+struct Socket {
+    header: Header,
+    board: Board,
+    tokens: Mutex<VecDeque<Token>>,
+    /// How many threads are asleep on [`Signals::writable`].
+    sleepers: Mutex<u32>,
+    /// Loom does not see the rings' own bytes, so these words stand for two payloads.
     payloads: [AtomicU64; 2],
+    /// The daemon's own copy of the receive ring's tail, which it shares with nobody.
+    delivered: std::cell::Cell<Tail>,
 }
 
-/// The first record is long enough for the ring to skip to its next lap, if it is found empty.
-const LENGTHS: [u32; 2] = [9000, 8];
+impl TokenQueue for &Socket {
+    type Error = Infallible;
 
-fn ring() -> Ring<'static> {
-    use std::sync::atomic::AtomicU64;
-    static WORDS: LazyLock<Vec<AtomicU64>> =
-        LazyLock::new(|| (0..RING_BYTES / 8).map(|_| AtomicU64::new(0)).collect());
-    Ring::new(Span::from_words(&WORDS))
+    fn peek(self) -> Result<Queued, Infallible> {
+        Ok(self.tokens.lock().unwrap().front().copied().map_or(Queued::Nothing, Queued::Token))
+    }
+
+    fn take(self) -> Result<Option<Token>, Infallible> {
+        Ok(self.tokens.lock().unwrap().pop_front())
+    }
+
+    fn count(self) -> Result<usize, Infallible> {
+        Ok(self.tokens.lock().unwrap().len())
+    }
 }
 
-impl SendRing {
-    fn produce(&self) {
-        for (length, payload) in LENGTHS.into_iter().zip(&self.payloads) {
-            let (tail, read) = (self.tail.load(), self.read.load(Acquire));
-            let record = Record::message(Host::default(), 0, length);
-            let placed = ring().place(tail, read, &record).unwrap();
-            payload.store(length.into(), Relaxed);
-            let before = self.sent_bytes.at(tail.position);
-            self.sent_bytes.prepare(before, before + u64::from(length), placed.tail.position);
-            self.tail.publish(placed.tail);
+fn message(length: u32) -> Record {
+    Record::message(Host::default(), PORT, length)
+}
+
+impl Socket {
+    fn new() -> std::rc::Rc<Self> {
+        let socket = std::rc::Rc::new(Self::default());
+        socket.mapping().initialise();
+        socket.board.assign(0, Host::default());
+        socket
+    }
+
+    fn mapping(&self) -> Mapping<'_> {
+        // Loom runs all the threads of a test on that test's own thread.
+        thread_local!(static RINGS: [Ring<'static>; 2] = [(); 2].map(|()| {
+            let words: Vec<_> = (0..RING_BYTES / 8).map(|_| 0.into()).collect();
+            Ring::new(Span::from_words(words.leak()))
+        }));
+        let [send_ring, receive_ring] = RINGS.with(|rings| *rings);
+        Mapping { header: &self.header, send_ring, receive_ring }
+    }
+
+    /// Client: sends a message, whose payload is the word `payloads[index]`.
+    fn send(&self, index: usize, length: u32) -> Result<(), Obstacle> {
+        let mut writer = Writer::new(self.mapping(), &self.board);
+        let placed = writer.place(&message(length))?;
+        self.payloads[index].swap(length.into(), Relaxed);
+        writer.add(&placed);
+        writer.commit();
+        Ok(())
+    }
+
+    /// Client: says whether a bell had to be sent.
+    fn ring_doorbell(&self) -> bool {
+        let mut rang = false;
+        self.header.signals.doorbell.ring(|| {
+            rang = true;
+            true
+        });
+        rang
+    }
+
+    fn reader(&self) -> Reader<'_, &Self> {
+        Reader::new(self.mapping(), self)
+    }
+
+    /// Client: takes the messages that are there, and says whether the daemon must be told.
+    fn receive(&self, most: usize) -> bool {
+        let mut reader = self.reader();
+        for _ in 0..most {
+            let Some(entry) = reader.next_message().unwrap() else { break };
+            reader.pass(&entry);
         }
+        reader.finish()
     }
 
-    /// Takes a record if there is one, and returns how many have been taken.
-    fn consume(&self, taken: usize) -> usize {
-        let (tail, read) = (self.tail.load(), self.read.load(Relaxed));
-        tail.check(read).unwrap();
-        let Some(entry) = ring().peek(read, tail).unwrap() else { return taken };
-        assert_eq!(entry.record.length, LENGTHS[taken]);
-        assert_eq!(self.payloads[taken].load(Relaxed), LENGTHS[taken].into());
-        self.read.store(entry.next, Release);
-        taken + 1
+    /// Daemon: adds a record to the receive ring.
+    fn deliver(&self, record: Record) {
+        let placed = self.mapping().receive_ring.place(self.delivered.get(), 0, &record);
+        self.delivered.set(placed.unwrap().tail);
+        self.publish();
     }
+
+    fn publish(&self) {
+        let edge_triggered = self.header.options.has(option::EDGE_TRIGGERED);
+        let send = |token| self.tokens.lock().unwrap().push_back(token);
+        self.header.delivered.tail.publish(self.delivered.get(), edge_triggered, send);
+    }
+
+    fn has_unread_records(&self) -> bool {
+        self.header.receiving.read.load(Relaxed) != self.delivered.get().position
+    }
+
+    fn assert_pollin_is_true(&self) {
+        assert_eq!(self.count() != Ok(0), self.has_unread_records(), "POLLIN is wrong");
+    }
+}
+
+fn nothing(_: &Socket) {}
+
+// The send ring.
+
+/// The first message is long enough for the ring to skip to its next lap, if it is found empty.
+const LENGTHS: [u32; 2] = [33_000, SMALL];
+
+/// Daemon: takes message number `taken` if it is there, and returns how many have been taken.
+fn drain(socket: &Socket, taken: usize) -> usize {
+    let Mapping { header, send_ring, .. } = socket.mapping();
+    let (tail, read) = (header.sending.tail.load(), header.drained.read.load(Relaxed));
+    tail.check(read).unwrap();
+    let Some(entry) = send_ring.peek(read, tail).unwrap() else { return taken };
+    assert_eq!(entry.record.length, LENGTHS[taken]);
+    assert_eq!(socket.payloads[taken].load(Relaxed), LENGTHS[taken].into());
+    header.drained.publish(entry.next, 0, false);
+    taken + 1
+}
+
+fn send_both(socket: &Socket) {
+    (0..2).for_each(|index| socket.send(index, LENGTHS[index]).unwrap());
 }
 
 #[test]
 fn the_ring_hands_over_whole_records_in_order_across_a_skip() {
     race(
-        SendRing::default,
-        |ring| ring.consume(ring.consume(0)),
-        SendRing::produce,
-        |ring, taken, ()| {
-            assert_eq!(ring.consume(ring.consume(taken)), 2);
-            assert_eq!(ring.sent_bytes.at(ring.tail.load().position), 9008);
+        nothing,
+        |socket| drain(socket, drain(socket, 0)),
+        send_both,
+        |socket, taken, ()| {
+            assert_eq!(drain(socket, drain(socket, taken)), 2);
+            assert_eq!(socket.header.unacknowledged_bytes(), 33_008);
         },
     );
 }
@@ -95,44 +183,83 @@ fn the_ring_hands_over_whole_records_in_order_across_a_skip() {
 #[test]
 fn a_tally_read_without_the_lock_is_never_behind_its_position() {
     race(
-        <(Tally, AtomicU64)>::default,
-        |(tally, position)| {
-            for step in [1, 2] {
-                tally.prepare(10 * (step - 1), 10 * step, step);
-                position.store(step, Release);
-            }
+        nothing,
+        send_both,
+        |socket| {
+            let position = socket.header.sending.tail.load().position;
+            (position, socket.header.sending.sent_bytes.at(position))
         },
-        |(tally, position)| {
-            let position = position.load(Acquire);
-            (position, tally.at(position))
+        |_, (), (position, total)| {
+            let least = match position {
+                0 => 0,
+                33_032 => 33_000,
+                _ => 33_008,
+            };
+            assert!((least..=33_008).contains(&total));
         },
-        |_, (), (position, total)| assert!((10 * position..=20).contains(&total)),
     );
 }
 
 #[test]
-fn a_daemon_that_goes_to_sleep_sees_the_change_or_is_rung() {
+fn trimming_never_wipes_a_record() {
     race(
-        || {
-            // The bell of an earlier sleep must not count for this one.
-            let (doorbell, changed) = <(Doorbell, AtomicBool)>::default();
-            doorbell.sleep();
-            doorbell.ring(|| true);
-            (doorbell, changed)
-        },
-        |(doorbell, changed)| {
-            changed.store(true, Relaxed);
-            let mut rang = false;
-            doorbell.ring(|| {
-                rang = true;
-                true
+        nothing,
+        |socket| socket.send(0, SMALL),
+        |socket| {
+            socket.header.sending.gate.trim(|| {
+                if socket.header.sending.tail.load().position == 0 {
+                    socket.payloads[0].swap(0, Relaxed);
+                }
             });
+        },
+        |socket, sent, ()| {
+            assert!(sent.is_err() || socket.payloads[0].load(Relaxed) == SMALL.into());
+            assert_eq!(socket.send(1, SMALL), Ok(()));
+        },
+    );
+}
+
+// The doorbell.
+
+#[test]
+fn a_daemon_that_goes_to_sleep_sees_the_message_or_is_rung() {
+    race(
+        // The bell of an earlier sleep must not count for this one.
+        |socket| assert!(socket.ring_doorbell()),
+        |socket| {
+            socket.send(0, LENGTHS[0]).unwrap();
+            socket.ring_doorbell()
+        },
+        |socket| {
+            socket.header.signals.doorbell.wake();
+            socket.header.signals.doorbell.sleep();
+            drain(socket, 0) == 1
+        },
+        |_, rang, seen| assert!(rang || seen),
+    );
+}
+
+#[test]
+fn a_daemon_that_goes_to_sleep_sees_the_whole_request_or_is_rung() {
+    const REQUEST: Request = Request::Revoke { serial: 7 };
+    race(
+        |socket| socket.header.signals.doorbell.wake(),
+        |socket| {
+            let mailbox = &socket.header.mailbox;
+            mailbox.post(REQUEST);
+            let rang = socket.ring_doorbell();
+            assert!(!mailbox.is_idle() || mailbox.reply() == Ok([1, 2]));
             rang
         },
-        |(doorbell, changed)| {
-            doorbell.wake();
-            doorbell.sleep();
-            changed.load(Relaxed)
+        |socket| {
+            let mailbox = &socket.header.mailbox;
+            socket.header.signals.doorbell.sleep();
+            let seen = mailbox.asked() == 1;
+            if seen {
+                assert_eq!(mailbox.request(), Ok(REQUEST));
+                mailbox.answer(1, Ok([1, 2]));
+            }
+            seen
         },
         |_, rang, seen| assert!(rang || seen),
     );
@@ -155,251 +282,295 @@ fn a_sleep_is_rung_once_unless_the_packet_failed() {
     });
 }
 
-/// A futex whose sleepers are only counted.
-#[derive(Default)]
-struct Futex {
-    word: WakeWord,
-    progress: AtomicU32,
-    sleepers: Mutex<u32>,
-}
+// Blocked calls.
 
-impl Futex {
-    fn wait_for(&self, progress: u32) {
-        loop {
-            let value = self.word.announce();
-            if self.progress.load(Relaxed) >= progress {
-                return;
-            }
-            let mut sleepers = self.sleepers.lock().unwrap();
-            if self.word.0.load(Relaxed) == value {
+/// Client: waits until `is_done`. Where it would sleep, it counts itself and returns.
+fn wait_until(socket: &Socket, is_done: impl Fn() -> bool) {
+    let mut sleeper = Sleeper::new(&socket.header.signals.writable);
+    while !is_done() {
+        if let Some((futex, value)) = sleeper.prepare() {
+            let mut sleepers = socket.sleepers.lock().unwrap();
+            if futex.load(Relaxed) == value {
                 return *sleepers += 1;
             }
         }
     }
+}
 
-    fn step(&self) {
-        self.progress.fetch_add(1, Relaxed);
-        if self.word.advance() {
-            *self.sleepers.lock().unwrap() = 0;
-        }
+fn wake_senders(socket: &Socket) {
+    if socket.header.signals.writable.advance() {
+        *socket.sleepers.lock().unwrap() = 0;
     }
 }
 
-#[test]
-fn no_waiter_is_left_asleep_by_two_wakers() {
-    loom::model(|| {
-        let futex = std::sync::Arc::new(Futex::default());
-        // Another waiter has announced itself before, so the wakers race for the word.
-        futex.word.announce();
-        let wakers = [futex.clone(), futex.clone()].map(|f| loom::thread::spawn(move || f.step()));
-        futex.wait_for(2);
-        wakers.into_iter().for_each(|waker| waker.join().unwrap());
-        assert_eq!(*futex.sleepers.lock().unwrap(), 0);
-    });
+fn allow_one_message(socket: &Socket) {
+    socket.header.options.send_buffer_bytes.store(SMALL, Relaxed);
+}
+
+fn fill_send_buffer(socket: &Socket) {
+    allow_one_message(socket);
+    socket.send(0, SMALL).unwrap();
+}
+
+fn acknowledge(socket: &Socket) {
+    socket.header.drained.publish(message(SMALL).ring_bytes() as u64, SMALL.into(), true);
 }
 
 #[test]
 fn no_waiter_is_left_asleep_by_one_waker() {
     race(
-        Futex::default,
-        Futex::step,
-        |futex| futex.wait_for(1),
-        |futex, (), ()| {
-            assert_eq!(*futex.sleepers.lock().unwrap(), 0);
+        fill_send_buffer,
+        |socket| {
+            acknowledge(socket);
+            wake_senders(socket);
         },
+        |socket| wait_until(socket, || socket.header.unacknowledged_bytes() == 0),
+        |socket, (), ()| assert_eq!(*socket.sleepers.lock().unwrap(), 0),
     );
 }
 
-/// A receive ring whose records are 8 bytes each, and the connection's queue of tokens.
-#[derive(Default)]
-struct Connection {
-    tail: ReceiveTail,
-    tokens: Mutex<VecDeque<Token>>,
-    discarded: AtomicU64,
+#[test]
+fn no_waiter_is_left_asleep_by_two_wakers() {
+    loom::model(|| {
+        let socket = Socket::new();
+        // Another waiter has announced itself before, so the wakers race for the word.
+        socket.header.signals.writable.announce();
+        let wakers = [socket.clone(), socket.clone()].map(|socket| {
+            loom::thread::spawn(move || {
+                socket.payloads[0].fetch_add(1, Relaxed);
+                wake_senders(&socket);
+            })
+        });
+        wait_until(&socket, || socket.payloads[0].load(Relaxed) == 2);
+        wakers.into_iter().for_each(|waker| waker.join().unwrap());
+        assert_eq!(*socket.sleepers.lock().unwrap(), 0);
+    });
 }
 
-impl Connection {
-    fn parked() -> Self {
-        let connection = Self::default();
-        assert!(connection.tail.park(0));
-        connection
-    }
+// What `poll` reports.
 
-    fn holding_one_record() -> Self {
-        let connection = Self::parked();
-        connection.publish(8, false);
-        connection
-    }
+fn watched(socket: &Socket) {
+    assert!(!socket.header.watch());
+}
 
-    fn publish(&self, position: u64, edge_triggered: bool) {
-        let send = |token| self.tokens.lock().unwrap().push_back(token);
-        self.tail.publish(at(position), edge_triggered, send);
-    }
+fn deliver_one(socket: &Socket) {
+    socket.deliver(message(SMALL));
+}
 
-    fn is_readable(&self) -> bool {
-        !self.tokens.lock().unwrap().is_empty()
-    }
+fn watched_with_one_message(socket: &Socket) {
+    watched(socket);
+    deliver_one(socket);
+}
 
-    /// Discards stale tokens as the library does, and says whether it saw a newer one.
-    fn discard(&self, read: u64) -> bool {
-        loop {
-            let Some(token) = self.tokens.lock().unwrap().front().copied() else { return false };
-            if token.position > read {
-                return true;
-            }
-            self.tokens.lock().unwrap().pop_front();
-            self.discarded.store(token.serial, Relaxed);
-            if self.tail.latest_serial() == token.serial {
-                return false;
-            }
-        }
-    }
+fn edge_triggered_with_one_message(socket: &Socket) {
+    socket.header.options.flags.fetch_or(option::EDGE_TRIGGERED, Relaxed);
+    watched_with_one_message(socket);
+}
 
-    /// Takes what it may, parks if that empties the ring, and returns the read position.
-    fn drain(&self, mut read: u64) -> u64 {
-        let (tail, readiness) = self.tail.load();
-        if tail.position > read && (readiness != Readiness::Signalling || self.discard(read)) {
-            read = tail.position;
-        }
-        if self.tail.park(read) && self.tail.latest_serial() != self.discarded.load(Relaxed) {
-            self.discard(read);
-        }
-        read
-    }
+fn receive_all(socket: &Socket) {
+    socket.receive(2);
+}
 
-    fn assert_truthful(&self, read: u64) {
-        let unread = self.tail.load().0.position > read;
-        assert_eq!(self.is_readable(), unread, "POLLIN is wrong at {read}");
-    }
+fn receive_twice(socket: &Socket) {
+    (0..2).for_each(|_| _ = socket.receive(1));
 }
 
 #[test]
 fn pollin_is_set_exactly_while_records_are_unread() {
     race(
-        Connection::parked,
-        |connection| [8, 16].into_iter().for_each(|position| connection.publish(position, false)),
-        |connection| connection.drain(connection.drain(0)),
-        |connection, (), read| {
-            connection.assert_truthful(read);
-            assert_eq!(connection.drain(read), 16);
-            connection.assert_truthful(16);
+        watched,
+        |socket| (0..2).for_each(|_| deliver_one(socket)),
+        receive_twice,
+        |socket, (), ()| {
+            socket.assert_pollin_is_true();
+            receive_all(socket);
+            assert!(!socket.has_unread_records());
+            socket.assert_pollin_is_true();
         },
     );
 }
 
 #[test]
 fn parking_does_not_discard_the_token_of_a_newer_record() {
-    race(
-        Connection::holding_one_record,
-        |connection| connection.publish(16, false),
-        |connection| connection.drain(connection.drain(0)),
-        |connection, (), read| connection.assert_truthful(read),
-    );
+    race(watched_with_one_message, deliver_one, receive_twice, |socket, (), ()| {
+        socket.assert_pollin_is_true();
+    });
 }
 
 #[test]
 fn publishing_nothing_new_raises_nothing() {
-    race(
-        Connection::holding_one_record,
-        |connection| connection.publish(8, true),
-        |connection| connection.drain(0),
-        |connection, (), read| connection.assert_truthful(read),
-    );
+    race(edge_triggered_with_one_message, Socket::publish, receive_all, |socket, (), ()| {
+        socket.assert_pollin_is_true();
+    });
 }
 
 #[test]
 fn an_edge_triggered_reader_gets_a_token_for_what_it_has_not_read() {
-    race(
-        Connection::holding_one_record,
-        |connection| connection.publish(16, true),
-        |connection| connection.drain(0),
-        |connection, (), read| {
-            let last = connection.tokens.lock().unwrap().back().map(|token| token.position);
-            assert!(read == 16 || last == Some(16));
-            // A token may land after its records were read. The next look clears it.
-            connection.assert_truthful(connection.drain(read));
-        },
-    );
+    race(edge_triggered_with_one_message, deliver_one, receive_all, |socket, (), ()| {
+        let last = socket.tokens.lock().unwrap().back().map(|token| token.position);
+        assert!(!socket.has_unread_records() || last == Some(socket.delivered.get().position));
+        // A token may land after its records were read. The next look clears it.
+        receive_all(socket);
+        socket.assert_pollin_is_true();
+    });
 }
 
 #[test]
-fn a_reader_passing_a_threshold_is_seen_or_calls() {
+fn a_ring_emptied_while_watching_begins_is_parked_by_one_of_the_two() {
     race(
-        || (AtomicU64::new(0), AtomicU64::new(u64::MAX), Doorbell::default()),
-        |(read, call_at, _)| {
-            read.store(8, Release);
-            fence(SeqCst);
-            call_at.load(Relaxed) <= 8
-        },
-        |(read, call_at, doorbell)| {
-            call_at.store(8, Relaxed);
-            doorbell.sleep();
-            read.load(Acquire) == 8
-        },
-        |_, called, seen| assert!(called || seen),
-    );
-}
-
-#[test]
-fn trimming_never_wipes_a_record() {
-    race(
-        <(TrimGate, SendTail, AtomicU64)>::default,
-        |(gate, tail, page)| {
-            let entered = gate.enter();
-            if entered {
-                page.swap(7, Relaxed);
-                tail.publish(at(8));
-                gate.leave();
+        deliver_one,
+        |socket| socket.header.watch(),
+        receive_all,
+        |socket, must_park, ()| {
+            if must_park {
+                socket.reader().park_if_empty().unwrap();
             }
-            entered
-        },
-        |(gate, tail, page)| {
-            gate.trim(|| {
-                if tail.load().position == 0 {
-                    page.swap(0, Relaxed);
-                }
-            });
-        },
-        |(gate, _, page), entered, ()| {
-            assert!(!entered || page.load(Relaxed) == 7);
-            assert!(gate.enter());
+            socket.assert_pollin_is_true();
         },
     );
 }
 
-const CLASS: usize = 5;
-
-fn awaited_by_a_blocked_sender() -> Interest {
-    let interest = Interest::default();
-    interest.register(CLASS, 0, false);
-    interest
+#[test]
+fn a_buffer_filled_while_watching_begins_is_plugged_by_one_of_the_two() {
+    race(
+        allow_one_message,
+        |socket| {
+            watched(socket);
+            socket.header.needs_plug()
+        },
+        |socket| {
+            socket.send(0, SMALL).unwrap();
+            socket.ring_doorbell();
+            socket.header.needs_plug()
+        },
+        |_, by_watcher, by_sender| assert!(by_watcher || by_sender),
+    );
 }
 
-/// The daemon has counted the first relief. Returns the serial that it saw, and whether it nudged.
-fn relieve(interest: &Interest) -> (u64, bool) {
-    (interest.serial(), interest.is_waiting() && interest.settle(|_| 1))
+#[test]
+fn a_completion_gets_its_own_nudge_or_stops_the_reader_at_an_older_one() {
+    race(
+        |socket| {
+            socket.deliver(message(64 << 10));
+            socket.deliver(Record { kind: Kind::Nudge, ..message(0) });
+        },
+        |socket| {
+            let tickets = &socket.header.tickets;
+            let ticket = tickets.vacancy().unwrap();
+            tickets.submit(ticket, 0, Notify::Always);
+            assert!(tickets.end(ticket, Status::Success));
+            !socket.header.receiving.is_far_behind(socket.delivered.get())
+        },
+        |socket| {
+            let mut reader = socket.reader();
+            let entry = reader.next_message().unwrap().unwrap();
+            reader.pass(&entry);
+            reader.commit();
+            assert!(reader.next_message_unless(true).unwrap().is_none());
+        },
+        |socket, nudges_again, ()| assert!(nudges_again || socket.has_unread_records()),
+    );
 }
 
-fn refuse(interest: &Interest) {
-    interest.register(CLASS, 0, true);
+// Watermarks.
+
+fn set_watermarks(socket: &Socket, at_position: u64, at_bytes: u64) -> bool {
+    socket.header.delivered.watermarks.set(&socket.header.receiving, 0, at_position, at_bytes)
 }
 
-/// The daemon looks again only if the serial has moved.
-fn assert_nudged(interest: &Interest, (serial, nudged): (u64, bool), (): ()) {
-    let nudged_later = interest.serial() != serial && interest.settle(|_| 1);
+#[test]
+fn a_reader_that_makes_room_in_the_ring_is_seen_or_rings() {
+    race(
+        deliver_one,
+        |socket| socket.receive(1),
+        |socket| set_watermarks(socket, socket.delivered.get().position, u64::MAX),
+        |_, rings, seen| assert!(rings || seen),
+    );
+}
+
+#[test]
+fn a_reader_that_ends_its_congestion_is_seen_or_rings() {
+    race(
+        deliver_one,
+        |socket| socket.receive(1),
+        |socket| set_watermarks(socket, u64::MAX, SMALL.into()),
+        |_, rings, seen| assert!(rings || seen),
+    );
+}
+
+// Congestion.
+
+fn congest(socket: &Socket) {
+    assert!(socket.board.mark(0, PORT, || ()));
+}
+
+#[test]
+fn a_sender_that_sees_its_credit_sees_the_congestion_that_it_caused() {
+    race(
+        fill_send_buffer,
+        |socket| {
+            congest(socket);
+            acknowledge(socket);
+        },
+        |socket| socket.send(1, SMALL),
+        |_, (), sent| assert!(sent.is_err()),
+    );
+}
+
+#[test]
+fn a_sender_never_waits_for_a_relief_that_it_has_already_counted() {
+    race(
+        congest,
+        |socket| socket.board.clear(0, PORT, || ()),
+        |socket| socket.board.check(Host::default(), PORT),
+        |_, _, verdict| assert_ne!(verdict, Verdict::Congested { reliefs: 1 }),
+    );
+}
+
+fn register(socket: &Socket, reliefs: u32, wants_notice: bool) {
+    socket.header.interest.register(port_class(PORT), reliefs, wants_notice);
+}
+
+fn awaited_by_a_blocked_sender(socket: &Socket) {
+    register(socket, 0, false);
+}
+
+fn refuse(socket: &Socket) {
+    register(socket, 0, true);
+}
+
+/// Daemon: relieves the port once more, and says whether that calls for a nudge.
+fn relieve(socket: &Socket) -> bool {
+    congest(socket);
+    assert!(socket.board.clear(0, PORT, || ()));
+    settle(socket)
+}
+
+fn settle(socket: &Socket) -> bool {
+    socket.header.interest.settle(|class| socket.board.reliefs[class].load(Acquire))
+}
+
+fn note_serial_and_relieve(socket: &Socket) -> (u64, bool) {
+    (socket.header.interest.serial(), relieve(socket))
+}
+
+/// The daemon looks again only if the serial number has moved.
+fn assert_nudged(socket: &Socket, (serial, nudged): (u64, bool), (): ()) {
+    let interest = &socket.header.interest;
+    let nudged_later = interest.serial() != serial && settle(socket);
     assert!(nudged || nudged_later);
-    assert_eq!(interest.take_notice(), 1 << CLASS);
+    assert_eq!(interest.take_notice(), 1 << port_class(PORT));
     assert!(!interest.is_waiting());
 }
 
 #[test]
 fn a_refused_sender_is_told_of_a_relief_that_races_with_it() {
-    race(Interest::default, relieve, refuse, assert_nudged);
+    race(nothing, note_serial_and_relieve, refuse, assert_nudged);
 }
 
 #[test]
 fn a_refused_sender_is_told_though_a_blocked_one_registered_first() {
-    race(awaited_by_a_blocked_sender, relieve, refuse, assert_nudged);
+    race(awaited_by_a_blocked_sender, note_serial_and_relieve, refuse, assert_nudged);
 }
 
 #[test]
@@ -407,7 +578,7 @@ fn a_sender_refused_after_a_relief_is_told_now_or_at_the_next() {
     race(
         awaited_by_a_blocked_sender,
         relieve,
-        |interest| interest.register(CLASS, 1, true),
-        |interest, (_, nudged), ()| assert!(nudged || interest.settle(|_| 2)),
+        |socket| register(socket, 1, true),
+        |socket, nudged, ()| assert!(nudged || relieve(socket)),
     );
 }

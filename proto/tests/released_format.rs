@@ -2,6 +2,8 @@
 //! outlives an upgrade, so a change that fails a test here breaks them. Only add to this file.
 #![cfg(all(not(loom), target_endian = "little"))]
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::mem::offset_of;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -66,8 +68,7 @@ fn header_layout() {
         drained.credited_bytes: 200,
         drained.settled: 208,
         delivered.tail: 256,
-        delivered.call_at_position: 280,
-        delivered.call_at_bytes: 288,
+        delivered.watermarks: 280,
         receiving.read: 320,
         receiving.read_bytes: 328,
         signals.doorbell: 384,
@@ -115,6 +116,21 @@ fn a_new_mapping() {
         (384, 3),
     ];
     assert_eq!(written_by(|mapping| mapping.initialise()), expected);
+}
+
+#[test]
+fn watermarks_and_the_words_of_a_reader() {
+    let written = written_by(|mapping @ Mapping { header, .. }| {
+        assert!(!header.delivered.watermarks.set(&header.receiving, 0, 40, 7));
+        let tokens = RefCell::new(VecDeque::new());
+        header.delivered.tail.publish(Tail { position: 8, skip_from: 0 }, true, |token| {
+            tokens.borrow_mut().push_back(token);
+        });
+        header.receiving.read.store(8, Relaxed);
+        assert_eq!(Reader::new(mapping, &tokens).park_if_empty(), Ok(true));
+    });
+    assert_eq!(written, [(256, 9), (272, 1), (280, 40), (288, 7), (320, 8), (1248, 1)]);
+    assert_eq!((option::WATCHED, option::CONGESTION_MONITOR), (1 << 16, 1 << 17));
 }
 
 #[test]

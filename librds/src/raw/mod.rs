@@ -61,9 +61,7 @@ pub enum Mode {
 
 /// The library's bits of [`Options::flags`](rds_proto::client::Options::flags).
 mod flag {
-    /// Somebody may poll the descriptor, so its readiness must be kept true.
-    pub const WATCHED: u32 = 1 << 16;
-    pub const CONGESTION_MONITOR: u32 = 1 << 17;
+    pub use rds_proto::client::option::{CONGESTION_MONITOR, WATCHED};
     pub const HUNG_UP: u32 = 1 << 18;
     /// A copy of `O_NONBLOCK`, true for as long as only [`Socket`](crate::Socket) has the descriptor.
     pub const NONBLOCKING: u32 = 1 << 19;
@@ -83,8 +81,7 @@ enum Word {
     ProbedAtMillis = 5,
     /// Which destination the next nudge is about.
     RefusedDestination = 6,
-    /// The serial of the last token taken off the connection.
-    DiscardedToken = 16,
+    // Word 16 belongs to `rds_proto::client::Reader`.
 }
 
 const FIRST_SPARE_WORD: usize = 32;
@@ -160,7 +157,7 @@ impl Endpoint {
 
     #[inline]
     fn has(&self, flag: u32) -> bool {
-        self.header().options.flags.load(Relaxed) & flag != 0
+        self.header().options.has(flag)
     }
 
     fn set(&self, flag: u32, on: bool) {

@@ -169,7 +169,7 @@ impl Handle<'_> {
         self.header().options.send_buffer_bytes.store(bytes as u32, Relaxed);
         wait::wake(&self.header().signals.writable);
         self.request(Request::Sync)?;
-        if self.has(flag::WATCHED) { self.plug_if_full() } else { Ok(()) }
+        self.plug_if_full()
     }
 
     /// Sets the receive buffer's size, to the nearest that is allowed.

@@ -4,40 +4,56 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use rds_proto::client::{BELL_BYTES, PLUG_BYTES, Readiness, Token, option};
+use rds_proto::client::{BELL_BYTES, PLUG_BYTES, Queued, Reader, Token, TokenQueue, option};
 
 use super::{Handle, Side, Word, flag};
-use crate::Result;
 use crate::sys::{self, Locked};
+use crate::{Error, Result};
 
 static PLUG: [u8; PLUG_BYTES] = [0; PLUG_BYTES];
-/// The connection holds some hundreds of tokens before the daemon's next one is lost.
-const MAX_TOKEN_BACKLOG: u64 = 32;
 /// How often a sender that never has to wait looks for a hang-up.
 const PROBE_PERIOD_MILLIS: u64 = 50;
 /// How long a watcher waits for the receive lock. Whoever holds it longer has a message in place,
 /// and parks the ring when done.
 const WATCH_PATIENCE: Duration = Duration::from_millis(10);
 
-/// What is on the connection once the tokens that the reader has caught up with are gone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Queued {
-    Nothing,
-    NewerToken,
-    HangUp,
+impl TokenQueue for Handle<'_> {
+    type Error = Error;
+
+    fn peek(self) -> Result<Queued> {
+        let mut packet = [0; Token::BYTES];
+        match sys::receive(self.fd()?, &mut packet, true) {
+            Ok(0) => Ok(Queued::HangUp),
+            Ok(_) => Ok(Queued::Token(Token::decode(packet))),
+            Err(error) if error.errno() == libc::EAGAIN => Ok(Queued::Nothing),
+            Err(error) if error.errno() == libc::ECONNRESET => Ok(Queued::HangUp),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn take(self) -> Result<Option<Token>> {
+        let mut packet = [0; Token::BYTES];
+        match sys::receive(self.fd()?, &mut packet, false) {
+            Ok(Token::BYTES) => Ok(Some(Token::decode(packet))),
+            Err(error) if ![libc::EAGAIN, libc::ECONNRESET].contains(&error.errno()) => Err(error),
+            _ => Ok(None),
+        }
+    }
+
+    fn count(self) -> Result<usize> {
+        Ok(sys::unread_bytes(self.fd()?)? / Token::BYTES)
+    }
 }
 
 impl<'a> Handle<'a> {
     /// Makes the descriptor's readiness true, and keeps it so from now on. Call it before the
     /// descriptor goes to `poll`, `select` or `epoll_ctl`. It makes no system call if all is well.
     pub fn watch(self) {
-        self.set(flag::WATCHED, true);
-        std::sync::atomic::fence(SeqCst);
         // Any failure here is a hang-up or a bad descriptor, which the poll itself reports.
-        if self.looks_wrongly_readable()
-            && let Some(locked) = self.lock_receiving_within(WATCH_PATIENCE)
+        if self.header().watch()
+            && let Some(_locked) = self.lock_receiving_within(WATCH_PATIENCE)
         {
-            let _ = self.park_if_empty(&locked);
+            let _ = Reader::new(self.endpoint.mapping(), self).park_if_empty();
         }
         let _ = self.plug_if_full();
     }
@@ -60,77 +76,6 @@ impl<'a> Handle<'a> {
         self.endpoint.lock_within(Side::Receive, patience).ok().flatten()
     }
 
-    fn looks_wrongly_readable(self) -> bool {
-        let header = self.header();
-        let (tail, readiness) = header.delivered.tail.load();
-        tail.position == header.receiving.read.load(Relaxed)
-            && (readiness != Readiness::Parked || self.token_backlog() != 0)
-    }
-
-    #[inline]
-    fn token_backlog(self) -> u64 {
-        let latest = self.header().delivered.tail.latest_serial();
-        latest.wrapping_sub(self.word(Word::DiscardedToken).load(Relaxed))
-    }
-
-    /// Clears `POLLIN` if the receive ring is empty, and says whether it was.
-    pub(super) fn park_if_empty(self, locked: &Locked<'_>) -> Result<bool> {
-        self.thin_tokens(locked)?;
-        let read = self.header().receiving.read.load(Relaxed);
-        let parked = self.header().delivered.tail.park(read);
-        if parked && self.token_backlog() != 0 {
-            self.discard_tokens(locked, read)?;
-        }
-        Ok(parked)
-    }
-
-    /// Takes the tokens up to position `read` off the connection.
-    pub(super) fn discard_tokens(self, _locked: &Locked<'_>, read: u64) -> Result<Queued> {
-        let mut packet = [0; Token::BYTES];
-        loop {
-            match sys::receive(self.fd()?, &mut packet, true) {
-                Ok(0) => return Ok(Queued::HangUp),
-                Ok(_) if Token::decode(packet).position > read => return Ok(Queued::NewerToken),
-                Ok(_) => self.take_token()?,
-                Err(error) if error.errno() == libc::EAGAIN => return Ok(Queued::Nothing),
-                Err(error) if error.errno() == libc::ECONNRESET => return Ok(Queued::HangUp),
-                Err(error) => return Err(error),
-            }
-            if self.token_backlog() == 0 {
-                return Ok(Queued::Nothing);
-            }
-        }
-    }
-
-    /// Leaves one token of many, so that the daemon has room for the next. An edge-triggered socket
-    /// gets one for each batch, and a lost one would be a lost wake-up.
-    #[inline]
-    pub(super) fn thin_tokens(self, _locked: &Locked<'_>) -> Result<()> {
-        if self.has(option::EDGE_TRIGGERED) && self.token_backlog() > MAX_TOKEN_BACKLOG {
-            let latest = self.header().delivered.tail.latest_serial();
-            for _ in 1..sys::unread_bytes(self.fd()?)? / Token::BYTES {
-                self.take_token()?;
-            }
-            // Tokens that found no room leave gaps in the serials.
-            self.word(Word::DiscardedToken).fetch_max(latest.saturating_sub(2), Relaxed);
-        }
-        Ok(())
-    }
-
-    fn take_token(self) -> Result<()> {
-        let mut packet = [0; Token::BYTES];
-        match sys::receive(self.fd()?, &mut packet, false) {
-            Ok(Token::BYTES) => {
-                self.word(Word::DiscardedToken).store(Token::decode(packet).serial, Relaxed);
-            }
-            Err(error) if ![libc::EAGAIN, libc::ECONNRESET].contains(&error.errno()) => {
-                return Err(error);
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
     /// Wakes the daemon if it is not polling this socket.
     #[inline(always)]
     pub(super) fn ring_doorbell(self) -> Result<()> {
@@ -143,13 +88,10 @@ impl<'a> Handle<'a> {
         failure.map_or(Ok(()), Err)
     }
 
-    /// Clears `POLLOUT` if the send buffer is full.
+    /// Clears `POLLOUT` if the descriptor is watched and the send buffer is full.
+    #[inline(always)]
     pub(super) fn plug_if_full(self) -> Result<()> {
-        let plugged = self.header().signals.plugged.load(Relaxed) != 0;
-        if !plugged && self.unacknowledged_bytes() >= self.send_buffer_bytes() as u64 {
-            self.plug()?;
-        }
-        Ok(())
+        if self.header().needs_plug() { self.plug() } else { Ok(()) }
     }
 
     /// Makes sure that `POLLOUT` will have an edge, before a send gives `EAGAIN`.
@@ -163,6 +105,7 @@ impl<'a> Handle<'a> {
         Ok(())
     }
 
+    #[cold]
     fn plug(self) -> Result<()> {
         self.header().signals.plugged.store(1, SeqCst);
         self.send_packet(PLUG_BYTES).map(drop)

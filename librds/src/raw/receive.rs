@@ -2,16 +2,14 @@
 
 use std::io::IoSliceMut;
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
-use rds_proto::client::{Completion, Entry, Incoming, Kind, Readiness};
+use rds_proto::client::{self, Completion, Entry, Incoming, Kind, ReadError};
 use rds_proto::memory::View;
 
-use super::readiness::Queued;
 use super::wait::{MOMENT, Waiter};
-use super::{Address, Endpoint, Handle, Host, Mode, Side, flag};
+use super::{Address, Endpoint, Handle, Host, Mode, Side};
 use crate::sys::{Lent, Locked};
 use crate::{Error, Result};
 
@@ -68,125 +66,29 @@ pub enum Arrival {
 /// The receive ring, locked.
 #[derive(Debug)]
 struct Reader<'a> {
-    handle: Handle<'a>,
-    read: u64,
-    /// Payload bytes passed since the last commit.
-    passed_bytes: u64,
+    ring: client::Reader<'a, Handle<'a>>,
     locked: Locked<'a>,
 }
 
 impl<'a> Reader<'a> {
     #[inline(always)]
     fn new(handle: Handle<'a>, locked: Locked<'a>) -> Self {
-        let read = handle.header().receiving.read.load(Relaxed);
-        Self { handle, read, passed_bytes: 0, locked }
+        Self { ring: client::Reader::new(handle.endpoint.mapping(), handle), locked }
     }
 
-    /// The next record, of any kind.
-    #[inline(always)]
-    fn next_record(&self) -> Result<Option<Entry<'a>>> {
-        let mapping = self.handle.endpoint.mapping();
-        let (tail, readiness) = mapping.header.delivered.tail.load();
-        if tail.position == self.read
-            || readiness == Readiness::Signalling && !self.token_has_landed()?
-        {
-            return Ok(None);
-        }
-        let entry = tail.check(self.read).and_then(|()| mapping.receive_ring.peek(self.read, tail));
-        entry.map_err(|_| Error::DAMAGED)
-    }
-
-    #[cold]
-    fn token_has_landed(&self) -> Result<bool> {
-        Ok(self.handle.discard_tokens(&self.locked, self.read)? != Queued::Nothing)
-    }
-
-    /// The next message, past any nudges.
-    #[inline(always)]
-    fn next_message(&mut self) -> Result<Option<Entry<'a>>> {
-        self.next_message_unless(false)
-    }
-
-    /// The same, but if it `heeds_completions` it stops at a nudge while one waits, which keeps
-    /// `POLLIN` up for it.
-    #[inline(always)]
-    fn next_message_unless(&mut self, heeds_completions: bool) -> Result<Option<Entry<'a>>> {
-        loop {
-            match self.next_record()? {
-                Some(entry) if entry.record.kind != Kind::Message => {
-                    fence(SeqCst);
-                    if heeds_completions && self.handle.header().tickets.has_completion() {
-                        return Ok(None);
-                    }
-                    self.pass_nudge(entry.next);
-                }
-                found => return Ok(found),
-            }
-        }
-    }
-
-    #[cold]
-    fn pass_nudge(&mut self, next: u64) {
-        if !self.handle.endpoint.congestion_monitor() {
-            self.handle.endpoint.header().interest.take_notice();
-        }
-        self.read = next;
-        self.commit();
-    }
-
-    #[inline(always)]
-    fn pass(&mut self, entry: &Entry<'a>) {
-        self.read = entry.next;
-        self.passed_bytes += u64::from(entry.record.length);
-    }
-
-    /// Gives what was passed back to the daemon, and returns the payload bytes ever read.
-    #[inline(always)]
-    fn commit(&mut self) -> u64 {
-        let receiving = &self.handle.endpoint.header().receiving;
-        let committed = receiving.read.load(Relaxed);
-        let before = receiving.read_bytes.at(committed);
-        let after = before + std::mem::take(&mut self.passed_bytes);
-        if self.read != committed {
-            receiving.read_bytes.prepare(before, after, self.read);
-            receiving.read.store(self.read, Release);
-        }
-        after
-    }
-
-    /// Has `POLLIN` raised again if a completion waits. A call that takes only messages passes its
-    /// nudge.
-    fn renew_nudge(&self) -> Result<()> {
-        let tickets = &self.handle.header().tickets;
-        if !tickets.has_completion() {
-            return Ok(());
-        }
-        tickets.ask_for_nudge();
-        self.handle.ring_doorbell()
-    }
-
-    /// Commits, keeps `POLLIN` true, and calls the daemon if it waits for this much to be read.
-    ///
     /// The message is already the caller's, so a failure here is left for the next call to meet.
     #[inline(always)]
     fn finish(&mut self) {
-        let took_message = self.read != self.handle.header().receiving.read.load(Relaxed);
-        let read_bytes = self.commit();
-        let (handle, delivered) = (self.handle, &self.handle.endpoint.header().delivered);
-        fence(SeqCst);
-        if handle.has(flag::WATCHED) {
-            let _ = if delivered.tail.load().0.position == self.read {
-                let parked = handle.park_if_empty(&self.locked);
-                if took_message { self.renew_nudge() } else { parked.map(drop) }
-            } else {
-                handle.thin_tokens(&self.locked)
-            };
+        if self.ring.finish() {
+            let _ = self.ring.tokens().ring_doorbell();
         }
-        if self.read >= delivered.call_at_position.load(Relaxed)
-            || read_bytes >= delivered.call_at_bytes.load(Relaxed)
-        {
-            let _ = handle.ring_doorbell();
-        }
+    }
+}
+
+fn read_error(error: ReadError<Error>) -> Error {
+    match error {
+        ReadError::Ring(_) => Error::DAMAGED,
+        ReadError::Connection(error) => error,
     }
 }
 
@@ -263,7 +165,7 @@ impl<'a> Handle<'a> {
             {
                 let mut reader = Reader::new(self, self.lock_during(&mut waiter, Side::Receive)?);
                 // Nudges go first. The daemon sets a notice before its nudge, so none is missed.
-                let message = reader.next_message_unless(flags.notices)?;
+                let message = reader.ring.next_message_unless(flags.notices).map_err(read_error)?;
                 if flags.notices && self.header().tickets.has_completion() {
                     reader.finish();
                     return Ok(Arrival::Completion);
@@ -278,7 +180,7 @@ impl<'a> Handle<'a> {
                     self.before_closure(&mut waiter);
                     read(entry.payload.view())?;
                     if !flags.peek {
-                        reader.pass(&entry);
+                        reader.ring.pass(&entry);
                     }
                     let envelope = self.envelope(&entry);
                     reader.finish();
@@ -309,9 +211,9 @@ impl<'a> Handle<'a> {
             let copied = buffer.len().min(entry.payload.len());
             entry.payload.view().slice(0, copied).copy_to(&mut buffer[..copied]);
             report(count, self.envelope(&entry), copied);
-            reader.pass(&entry);
+            reader.ring.pass(&entry);
             count += 1;
-            match (count < buffers.len()).then(|| reader.next_record()) {
+            match (count < buffers.len()).then(|| reader.ring.next_record()) {
                 Some(Ok(Some(next))) if next.record.kind == Kind::Message => entry = next,
                 _ => break,
             }
@@ -325,7 +227,7 @@ impl<'a> Handle<'a> {
     pub fn borrow(self, mode: Mode) -> Result<Loan<'a>> {
         let (mut reader, entry) = self.find_message(mode)?;
         let lent = self.endpoint.memory.lend(Side::Receive as usize, entry.payload, &reader.locked);
-        reader.pass(&entry);
+        reader.ring.pass(&entry);
         Ok(Loan { lent, envelope: self.envelope(&entry), reader })
     }
 
@@ -339,7 +241,7 @@ impl<'a> Handle<'a> {
         let tickets = &self.endpoint.header().tickets;
         let completion = tickets.has_completion().then(|| tickets.take_completion()).flatten();
         // The completion is already the caller's, so a failure here is left for the next call.
-        let _ = reader.next_message_unless(true);
+        let _ = reader.ring.next_message_unless(true);
         reader.finish();
         Ok(completion)
     }
@@ -373,7 +275,7 @@ impl<'a> Handle<'a> {
             && let Some(locked) = self.lock_receiving_within(Duration::ZERO)
         {
             let mut reader = Reader::new(self, locked);
-            if reader.next_message_unless(true).is_ok() {
+            if reader.ring.next_message_unless(true).is_ok() {
                 reader.finish();
             }
         }
@@ -384,7 +286,7 @@ impl<'a> Handle<'a> {
         let mut waiter = None;
         loop {
             let mut reader = Reader::new(self, self.lock_during(&mut waiter, Side::Receive)?);
-            if let Some(entry) = reader.next_message()? {
+            if let Some(entry) = reader.ring.next_message().map_err(read_error)? {
                 return Ok((reader, entry));
             }
             reader.finish();
@@ -410,7 +312,7 @@ impl<'a> Handle<'a> {
 
     /// Whether the daemon holds messages that did not fit in the ring.
     fn has_backlog(self) -> bool {
-        self.header().delivered.call_at_position.load(Relaxed) != u64::MAX
+        self.header().delivered.watermarks.awaits_room()
     }
 
     /// Leaves the descriptor such that the next message raises `POLLIN`, or returns false if one has
@@ -419,9 +321,14 @@ impl<'a> Handle<'a> {
         // The hang-up is looked for first, so that it hides nothing that was delivered before it.
         let connection = self.check_connection();
         let reader = Reader::new(self, self.endpoint.lock(Side::Receive)?);
-        if !self.park_if_empty(&reader.locked)? && reader.next_record()?.is_some() {
+        if !reader.ring.park_if_empty()? && reader.ring.next_record().map_err(read_error)?.is_some()
+        {
             return Ok(false);
         }
-        connection.and_then(|()| reader.renew_nudge()).map(|()| true)
+        connection?;
+        if reader.ring.renew_nudge() {
+            self.ring_doorbell()?;
+        }
+        Ok(true)
     }
 }

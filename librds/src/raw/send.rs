@@ -5,96 +5,40 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::client::{
-    Cookie, MAX_TRANSFER_BYTES, Outgoing, Placed, Record, Refusal, Tail, Ticket, Verdict,
+    self, Cookie, MAX_TRANSFER_BYTES, Outgoing, Placed, Record, Refusal, Ticket, Verdict,
     port_class,
 };
 use rds_proto::memory::Span;
 
 use super::routes::fingerprint;
 use super::wait::{MOMENT, Waiter};
-use super::{Address, Endpoint, Handle, Host, Mode, Side, Submission, Word, flag};
+use super::{Address, Endpoint, Handle, Host, Mode, Side, Submission, Word};
 use crate::sys::{Lent, Locked};
 use crate::{Error, Result};
 
 /// [`Word::RefusedDestination`] when sends to more than one were refused.
 const SEVERAL_DESTINATIONS: u64 = 0;
 
-/// Why a message cannot go into the ring just now.
+/// Why a send must wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Obstacle {
-    Congestion,
-    FullBuffer,
-    /// The daemon's next turn clears this.
-    FullRing,
-    /// The end of a transfer clears this.
+    Ring(client::Obstacle),
+    /// Every ticket is in use, until a transfer ends.
     NoTicket,
 }
 
-/// The send ring, locked. Nothing placed through it counts until [`Writer::commit`].
+/// The send ring, locked.
 #[derive(Debug)]
 struct Writer<'a> {
-    endpoint: &'a Endpoint,
-    tail: Tail,
-    committed_bytes: u64,
-    sent_bytes: u64,
-    gate_open: bool,
+    /// It comes first so that it is dropped while the lock is still held.
+    ring: client::Writer<'a>,
     locked: Locked<'a>,
 }
 
 impl<'a> Writer<'a> {
     #[inline(always)]
     fn new(endpoint: &'a Endpoint, locked: Locked<'a>) -> Self {
-        let sending = &endpoint.header().sending;
-        let gate_open = sending.gate.enter();
-        let tail = sending.tail.load();
-        let sent_bytes = sending.sent_bytes.at(tail.position);
-        Self { endpoint, tail, committed_bytes: sent_bytes, sent_bytes, gate_open, locked }
-    }
-
-    #[inline(always)]
-    fn place(&self, record: &Record) -> std::result::Result<Placed<'a>, Obstacle> {
-        let endpoint = self.endpoint;
-        let drained = &endpoint.header().drained;
-        // The credit is read first: the daemon marks a port before it credits what congested it.
-        let has_room = self.has_room();
-        if endpoint.is_congested((record.host, record.port)) {
-            return Err(Obstacle::Congestion);
-        }
-        if !has_room {
-            return Err(Obstacle::FullBuffer);
-        }
-        let read = drained.read.load(Acquire);
-        // The daemon closes a socket whose cursors are nonsense, which ends the wait.
-        if !self.gate_open || self.tail.check(read).is_err() {
-            return Err(Obstacle::FullRing);
-        }
-        endpoint.mapping().send_ring.place(self.tail, read, record).ok_or(Obstacle::FullRing)
-    }
-
-    #[inline(always)]
-    fn has_room(&self) -> bool {
-        let credited_bytes = self.endpoint.header().drained.credited_bytes.load(Acquire);
-        self.sent_bytes.saturating_sub(credited_bytes) < self.endpoint.send_buffer_bytes() as u64
-    }
-
-    #[inline(always)]
-    fn add(&mut self, placed: &Placed<'a>) {
-        self.tail = placed.tail;
-        self.sent_bytes += placed.payload.len() as u64;
-    }
-
-    #[inline(always)]
-    fn commit(&self) {
-        let sending = &self.endpoint.header().sending;
-        sending.sent_bytes.prepare(self.committed_bytes, self.sent_bytes, self.tail.position);
-        sending.tail.publish(self.tail);
-    }
-}
-
-impl Drop for Writer<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.endpoint.header().sending.gate.leave();
+        Self { ring: client::Writer::new(endpoint.mapping(), endpoint.board()), locked }
     }
 }
 
@@ -132,8 +76,8 @@ impl Reservation<'_> {
     pub fn commit(self) -> Result<usize> {
         let Self { lent, record, placed, mut writer, handle } = self;
         drop(lent);
-        writer.add(&handle.endpoint.mapping().send_ring.shorten(&placed, &record));
-        writer.commit();
+        writer.ring.add(&handle.endpoint.mapping().send_ring.shorten(&placed, &record));
+        writer.ring.commit();
         drop(writer);
         handle.announce_send().map(|()| record.length as usize)
     }
@@ -149,9 +93,7 @@ impl Endpoint {
     /// The payload bytes that are sent and neither acknowledged nor cancelled.
     #[inline]
     pub fn unacknowledged_bytes(&self) -> u64 {
-        let header = self.header();
-        let credited_bytes = header.drained.credited_bytes.load(Acquire);
-        self.header().sending.sent_bytes.at(self.send_position()).saturating_sub(credited_bytes)
+        self.header().unacknowledged_bytes()
     }
 
     /// A mark for all that has been sent so far.
@@ -198,14 +140,14 @@ impl<'a> Handle<'a> {
             let obstacle = {
                 let mut writer =
                     Writer::new(self.endpoint, self.lock_during(&mut waiter, Side::Send)?);
-                match writer.place(&record) {
+                match writer.ring.place(&record) {
                     Ok(placed) => {
                         self.before_closure(&mut waiter);
                         fill(placed.payload)?;
-                        writer.add(&placed);
-                        break writer.commit();
+                        writer.ring.add(&placed);
+                        break writer.ring.commit();
                     }
-                    Err(obstacle) => obstacle,
+                    Err(obstacle) => Obstacle::Ring(obstacle),
                 }
             };
             self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
@@ -234,13 +176,13 @@ impl<'a> Handle<'a> {
         let (mut writer, placed, ticket) = loop {
             let writer = Writer::new(self.endpoint, self.lock_during(&mut waiter, Side::Send)?);
             let ticket = submission.and_then(|_| tickets.vacancy());
-            let obstacle = match writer.place(&record) {
+            let obstacle = match writer.ring.place(&record) {
                 Ok(placed) if ticket.is_some() == submission.is_some() => {
                     break (writer, placed, ticket);
                 }
                 Ok(_) if tickets.expects_vacancy() => Obstacle::NoTicket,
                 Ok(_) => return Err(Error::no_ticket()),
-                Err(obstacle) => obstacle,
+                Err(obstacle) => Obstacle::Ring(obstacle),
             };
             drop(writer);
             self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
@@ -253,8 +195,8 @@ impl<'a> Handle<'a> {
             });
         fill(placed.payload, ticket);
         Outgoing { offer, transfer }.store(placed.attachment);
-        writer.add(&placed);
-        writer.commit();
+        writer.ring.add(&placed);
+        writer.ring.commit();
         drop(writer);
         self.announce_send()?;
         Ok(length)
@@ -277,19 +219,20 @@ impl<'a> Handle<'a> {
         let mut count = 0;
         loop {
             placed.payload.copy_from(payload);
-            writer.add(&placed);
+            writer.ring.add(&placed);
             count += 1;
             let Some((next, (host, port))) = messages.next() else { break };
             if next.len() > longest || !self.knows_route(local, host, first.tos) {
                 break;
             }
-            let Ok(room) = writer.place(&Record { host, port, length: next.len() as u32, ..first })
+            let Ok(room) =
+                writer.ring.place(&Record { host, port, length: next.len() as u32, ..first })
             else {
                 break;
             };
             (payload, placed) = (next, room);
         }
-        writer.commit();
+        writer.ring.commit();
         drop(writer);
         self.announce_send().map(|()| count)
     }
@@ -379,7 +322,7 @@ impl<'a> Handle<'a> {
     #[inline(always)]
     fn announce_send(self) -> Result<()> {
         self.ring_doorbell()?;
-        if self.has(flag::WATCHED) { self.plug_if_full() } else { Ok(()) }
+        self.plug_if_full()
     }
 
     #[inline(always)]
@@ -387,9 +330,9 @@ impl<'a> Handle<'a> {
         let mut waiter = None;
         loop {
             let writer = Writer::new(self.endpoint, self.lock_during(&mut waiter, Side::Send)?);
-            let obstacle = match writer.place(record) {
+            let obstacle = match writer.ring.place(record) {
                 Ok(placed) => return Ok((writer, placed)),
-                Err(obstacle) => obstacle,
+                Err(obstacle) => Obstacle::Ring(obstacle),
             };
             drop(writer);
             self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
@@ -409,7 +352,7 @@ impl<'a> Handle<'a> {
         let waiter =
             waiter.get_or_insert_with(|| Waiter::new(self, &header.signals.writable, mode));
         let blocks = waiter.may_block()?;
-        let congested = obstacle == Obstacle::Congestion;
+        let congested = obstacle == Obstacle::Ring(client::Obstacle::Congestion);
         if !blocks || waiter.is_about_to_sleep() {
             if congested && !self.await_relief(to, !blocks, waiter)? {
                 return Ok(());
@@ -430,7 +373,9 @@ impl<'a> Handle<'a> {
             return Err(Error::CONGESTED);
         } else if obstacle == Obstacle::NoTicket {
             return Err(Error::TRANSFERS_UNDER_WAY);
-        } else if obstacle == Obstacle::FullBuffer || !waiter.pause(Some(MOMENT))? {
+        } else if obstacle == Obstacle::Ring(client::Obstacle::FullBuffer)
+            || !waiter.pause(Some(MOMENT))?
+        {
             header.options.ewouldblock.fetch_add(1, Relaxed);
             self.plug_for_certain()?;
             return Err(Error::SEND_BUFFER_FULL);

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use rds_proto::client::WakeWord;
+use rds_proto::client::{Sleeper, WakeWord};
 use rds_proto::yielding::Yielding;
 
 use super::{Handle, Mode, Side};
@@ -25,7 +25,7 @@ static YIELDING: Yielding = Yielding::new();
 /// The waiting of one call. The caller tries its work, calls [`Waiter::pause`], and tries again.
 pub(super) struct Waiter<'a> {
     handle: Handle<'a>,
-    word: &'a WakeWord,
+    sleeper: Sleeper<'a>,
     mode: Mode,
     /// The call's own time-out, or else the socket's as it was when the call first blocked.
     own_limit: Option<Duration>,
@@ -33,7 +33,6 @@ pub(super) struct Waiter<'a> {
     longest: Duration,
     interruptible: bool,
     started: Option<Duration>,
-    announced: Option<u32>,
     /// Held while not asleep, since a handler that ran then would leave no trace.
     signals: Option<HeldSignals>,
 }
@@ -46,8 +45,8 @@ impl<'a> Waiter<'a> {
             Mode::WaitFor { micros } => (Mode::Wait, Some(time(micros)), Duration::MAX),
             mode => (mode, None, Duration::MAX),
         };
-        let (interruptible, started, announced, signals) = (true, None, None, None);
-        Self { handle, word, mode, own_limit, longest, interruptible, started, announced, signals }
+        let (sleeper, interruptible, started, signals) = (Sleeper::new(word), true, None, None);
+        Self { handle, sleeper, mode, own_limit, longest, interruptible, started, signals }
     }
 
     /// For calls that never give `EINTR` in the kernel.
@@ -87,7 +86,7 @@ impl<'a> Waiter<'a> {
 
     /// Whether the next pause is a sleep, which only the daemon ends.
     pub fn is_about_to_sleep(&self) -> bool {
-        self.announced.is_some()
+        self.sleeper.is_announced()
     }
 
     /// Lets a little time pass, or returns false once the call has waited for `limit`.
@@ -114,13 +113,10 @@ impl<'a> Waiter<'a> {
             YIELDING.note(now, sys::now());
             return Ok(true);
         }
-        let Some(value) = self.announced.take() else {
-            self.announced = Some(self.word.announce());
-            return Ok(true);
-        };
+        let Some((futex, value)) = self.sleeper.prepare() else { return Ok(true) };
         self.handle.check_known_hang_up()?;
         self.let_signals_in()?;
-        let waking = sys::sleep_on(&self.word.0, value, deadline.min(now + HANG_UP_CHECK));
+        let waking = sys::sleep_on(futex, value, deadline.min(now + HANG_UP_CHECK));
         self.check_not_closing()?;
         match waking {
             Waking::Interrupted if interruptible => return Err(Error::INTERRUPTED),

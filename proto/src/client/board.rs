@@ -2,18 +2,19 @@
 //!
 //! Clients map it read-only, where only relaxed loads are sound, so readers order by fences.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
+use super::length;
 use crate::Host;
 use crate::wire::MAP_BYTES;
 
 /// The first word of a board: "rdsdbrd" and the layout's version.
 pub const BOARD_MAGIC: u64 = u64::from_le_bytes(*b"rdsdbrd\x01");
 /// How many addresses can have a congested port at one time.
-pub const BOARD_HOSTS: usize = 16384;
+pub const BOARD_HOSTS: usize = length(16384, 1);
 /// Ports are awaited by class, as in Linux's congestion monitor.
-pub const PORT_CLASSES: usize = 64;
+pub const PORT_CLASSES: usize = length(64, 2);
 
 /// The class of a port.
 #[inline]
@@ -22,7 +23,9 @@ pub fn port_class(port: u16) -> usize {
 }
 
 /// The whole of the board's memfd. Its pages exist only once touched.
-#[repr(C, align(4096))]
+#[repr(C)]
+#[cfg_attr(not(loom), repr(align(4096)))]
+#[cfg_attr(loom, derive(Default))]
 pub struct Board {
     /// [`BOARD_MAGIC`].
     pub magic: AtomicU64,
@@ -33,11 +36,11 @@ pub struct Board {
     /// For each class, how often one of its ports was relieved. It grows after the bit clears.
     pub reliefs: [AtomicU32; PORT_CLASSES],
     /// For each port, on how many hosts it is congested.
-    pub hosts_by_port: [AtomicU16; 1 << 16],
+    pub hosts_by_port: [AtomicU16; length(1 << 16, 2)],
     /// The owner of each map, in the form of [`Host::to_words`].
     pub hosts: [[AtomicU64; 3]; BOARD_HOSTS],
     /// Port `p` is bit `p % 64` of word `p / 64`.
-    pub maps: [[AtomicU64; MAP_BYTES / 8]; BOARD_HOSTS],
+    pub maps: [[AtomicU64; length(MAP_BYTES / 8, 1)]; BOARD_HOSTS],
 }
 
 /// What the board says of a destination.
@@ -74,5 +77,38 @@ impl Board {
                 && map[usize::from(port / 64)].load(Relaxed) & 1 << (port % 64) != 0
         });
         if congested { Verdict::Congested { reliefs } } else { Verdict::Clear }
+    }
+
+    /// Daemon: gives the map at `index`, which must have no congested port, to `host`.
+    pub fn assign(&self, index: usize, host: Host) {
+        let words = self.hosts[index].iter().zip(host.to_words());
+        words.for_each(|(word, value)| word.store(value, Release));
+        self.hosts_used.fetch_max(index as u32 + 1, Release);
+    }
+
+    /// Daemon: marks a port congested in the map at `index`, and returns false if it already was.
+    /// `between` runs after the bit is set and before the counts follow, for tests of a crash.
+    pub fn mark(&self, index: usize, port: u16, between: impl FnOnce()) -> bool {
+        let bit = 1 << (port % 64);
+        let is_new = self.maps[index][usize::from(port / 64)].fetch_or(bit, Release) & bit == 0;
+        if is_new {
+            between();
+            self.hosts_by_port[usize::from(port)].fetch_add(1, Release);
+            self.congested_ports.fetch_add(1, Release);
+        }
+        is_new
+    }
+
+    /// Daemon: undoes [`Board::mark`] and counts the relief. Returns false if the port was clear.
+    pub fn clear(&self, index: usize, port: u16, between: impl FnOnce()) -> bool {
+        let bit = 1 << (port % 64);
+        let was_set = self.maps[index][usize::from(port / 64)].fetch_and(!bit, Release) & bit != 0;
+        if was_set {
+            between();
+            self.hosts_by_port[usize::from(port)].fetch_sub(1, Release);
+            self.congested_ports.fetch_sub(1, Release);
+            self.reliefs[port_class(port)].fetch_add(1, Release);
+        }
+        was_set
     }
 }

@@ -3,12 +3,12 @@
 //! Words are grouped in cache lines by who writes them and how often. The daemon trusts none of
 //! them, its own included: it keeps its cursors elsewhere and only publishes copies here.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use super::atomic::{AtomicU32, AtomicU64, fence};
 use super::{
-    Binding, Doorbell, Granules, Interest, Mailbox, RING_BYTES, ReceiveTail, Refusal, Ring,
-    SendTail, Tally, Tickets, TrimGate, WakeWord,
+    Binding, Doorbell, Granules, Interest, Mailbox, RING_BYTES, Readiness, ReceiveTail, Refusal,
+    Ring, SendTail, Tail, Tally, Tickets, TrimGate, WakeWord, length,
 };
 use crate::Host;
 
@@ -26,16 +26,28 @@ pub const DEFAULT_BUFFER_BYTES: u32 = 106_496;
 /// The largest buffer size that may be asked for.
 pub const MAX_BUFFER_BYTES: u32 = 4 << 20;
 
-/// Bits of [`Options::flags`] that the daemon reads. The high 16 are the library's own.
+/// With this much unread, a reader needs only one nudge at the end of its ring for any number of
+/// events.
+const FAR_BEHIND_BYTES: u64 = 64 << 10;
+/// The word of [`Header::library`] that holds the serial number of the last token that a reader took
+/// off the connection.
+const DISCARDED_TOKEN_WORD: usize = 16;
+
+/// Bits of [`Options::flags`]. The daemon reads only the low 16, and the rest are the library's.
 pub mod option {
     /// Stamp each message with its time of arrival.
     pub const TIMESTAMPS: u32 = 1 << 0;
     /// The descriptor is in an edge-triggered epoll set: send a token for each batch.
     pub const EDGE_TRIGGERED: u32 = 1 << 1;
+    /// Somebody may poll the descriptor, so the client must keep its readiness true.
+    pub const WATCHED: u32 = 1 << 16;
+    /// The application wants a notice when a port that refused a send is relieved.
+    pub const CONGESTION_MONITOR: u32 = 1 << 17;
 }
 
 /// Written by the daemon, seldom.
 #[derive(Debug)]
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 pub struct Identity {
     /// [`MAPPING_MAGIC`].
@@ -84,6 +96,7 @@ impl Identity {
 /// Written by the client, seldom. After changing a buffer size it sends
 /// [`Request::Sync`](super::Request::Sync).
 #[derive(Debug)]
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 pub struct Options {
     /// A send is accepted while fewer payload bytes than this are unacknowledged.
@@ -104,6 +117,12 @@ pub struct Options {
 }
 
 impl Options {
+    /// Whether a bit of [`Options::flags`] is set.
+    #[inline]
+    pub fn has(&self, flag: u32) -> bool {
+        self.flags.load(Relaxed) & flag != 0
+    }
+
     /// Where `connect` pointed the socket.
     #[inline]
     pub fn peer(&self) -> Option<(Host, u16)> {
@@ -115,6 +134,7 @@ impl Options {
 
 /// Written by a sender with each message, under the send lock.
 #[derive(Debug)]
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 pub struct Sending {
     /// The end of the send ring.
@@ -129,6 +149,7 @@ pub struct Sending {
 
 /// Written by the daemon as it takes messages and as peers acknowledge them.
 #[derive(Debug)]
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 pub struct Drained {
     /// The send ring's read position.
@@ -140,25 +161,78 @@ pub struct Drained {
     pub settled: AtomicU64,
 }
 
+impl Drained {
+    /// Daemon: publishes how far the send ring is drained and how much is credited. `is_settled`
+    /// says that nothing before `read` awaits an ack. The caller then wakes [`Signals::writable`].
+    #[inline]
+    pub fn publish(&self, read: u64, credited_bytes: u64, is_settled: bool) {
+        self.read.store(read, Release);
+        self.credited_bytes.store(credited_bytes, Release);
+        if is_settled {
+            self.settled.store(read, Release);
+        }
+    }
+}
+
 /// Written by the daemon with each batch that it delivers.
 #[derive(Debug)]
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 pub struct Delivered {
     /// The end of the receive ring.
     pub tail: ReceiveTail,
-    /// The reader rings the doorbell once [`Receiving::read`] is at least this: more is waiting
-    /// outside the ring.
-    pub call_at_position: AtomicU64,
-    /// The reader rings the doorbell once [`Receiving::read_bytes`] is at least this: the port can
-    /// stop being congested.
-    pub call_at_bytes: AtomicU64,
+    /// When the reader must wake the daemon.
+    pub watermarks: Watermarks,
+}
+
+/// How far the reader may get before it must ring the doorbell. `u64::MAX` means no limit.
+#[derive(Debug)]
+#[cfg_attr(loom, derive(Default))]
+#[repr(C)]
+pub struct Watermarks {
+    /// A value of [`Receiving::read`]. It is set while more messages wait outside the ring.
+    position: AtomicU64,
+    /// A value of [`Receiving::read_bytes`], at which the port can stop being congested.
+    bytes: AtomicU64,
+}
+
+impl Watermarks {
+    /// Daemon: sets both marks, which it worked out from the read position `last_seen_read`.
+    ///
+    /// Returns true if the reader has passed one since then. It may have done so before the mark
+    /// was there to be seen, so the daemon must look again without waiting for the doorbell.
+    #[inline]
+    #[must_use = "the reader may never ring"]
+    pub fn set(
+        &self,
+        receiving: &Receiving,
+        last_seen_read: u64,
+        at_position: u64,
+        at_bytes: u64,
+    ) -> bool {
+        self.bytes.store(at_bytes, Relaxed);
+        self.position.store(at_position, Relaxed);
+        // Pairs with the fence in `Reader::finish`.
+        fence(SeqCst);
+        let read = receiving.read.load(Acquire);
+        read != last_seen_read && (read >= at_position || receiving.read_bytes.at(read) >= at_bytes)
+    }
+
+    #[inline(always)]
+    pub(super) fn are_reached(&self, read: u64, read_bytes: u64) -> bool {
+        read >= self.position.load(Relaxed) || read_bytes >= self.bytes.load(Relaxed)
+    }
+
+    /// Reader: whether the daemon waits for room in the ring, as it does while it holds messages
+    /// that did not fit.
+    pub fn awaits_room(&self) -> bool {
+        self.position.load(Relaxed) != u64::MAX
+    }
 }
 
 /// Written by a reader with each message, under the receive lock.
-///
-/// After storing `read` and a `SeqCst` fence, and whenever it finds the ring empty, the reader
-/// tests the two thresholds of [`Delivered`].
 #[derive(Debug)]
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 pub struct Receiving {
     /// The receive ring's read position.
@@ -167,8 +241,19 @@ pub struct Receiving {
     pub read_bytes: Tally,
 }
 
+impl Receiving {
+    /// Daemon, after an event that needs a nudge: whether so much is unread that a nudge which is
+    /// already at `tail` will serve for this event too.
+    pub fn is_far_behind(&self, tail: Tail) -> bool {
+        // Pairs with the fence in `Reader::next_message_unless`.
+        fence(SeqCst);
+        tail.used_bytes(self.read.load(Acquire)) >= FAR_BEHIND_BYTES
+    }
+}
+
 /// Written by both sides around sleeps.
 #[derive(Debug)]
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 pub struct Signals {
     /// Whether the daemon must be woken.
@@ -190,11 +275,13 @@ pub struct Signals {
 
 /// Room for a process-shared `pthread_mutex_t`. The daemon never touches it.
 #[derive(Debug)]
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
-pub struct LockRoom(pub [AtomicU64; 8]);
+pub struct LockRoom(pub [AtomicU64; length(8, 0)]);
 
 /// The start of a mapping. New fields take spare room or go at the end, and start as zero.
 #[derive(Debug)]
+#[cfg_attr(loom, derive(Default))]
 #[repr(C)]
 #[allow(missing_docs, reason = "the types say it")]
 pub struct Header {
@@ -211,14 +298,60 @@ pub struct Header {
     pub mailbox: Mailbox,
     pub interest: Interest,
     /// The library's own state that a fork must share, such as time-outs.
-    pub library: [AtomicU64; 64],
+    pub library: [AtomicU64; length(64, DISCARDED_TOKEN_WORD + 1)],
     pub tickets: Tickets,
     /// The library's memory of hosts that [`Request::Route`](super::Request::Route) has cleared.
-    pub routes: [AtomicU32; 4096],
+    pub routes: [AtomicU32; length(4096, 0)],
     pub granules: Granules,
 }
 
 const _: () = assert!(size_of::<Header>() <= SEND_RING_OFFSET);
+
+impl Header {
+    /// Client: the payload bytes that are sent and neither acknowledged nor cancelled.
+    #[inline]
+    pub fn unacknowledged_bytes(&self) -> u64 {
+        let credited_bytes = self.drained.credited_bytes.load(Acquire);
+        self.sending.sent_bytes.at(self.sending.tail.load().position).saturating_sub(credited_bytes)
+    }
+
+    /// Client: sets [`option::WATCHED`], so that later calls keep the descriptor's readiness true.
+    ///
+    /// Earlier calls did not. So the caller must now park the receive ring if this returns true, and
+    /// then send a plug if [`Header::needs_plug`] says so.
+    #[must_use = "POLLIN may be set for an empty ring"]
+    pub fn watch(&self) -> bool {
+        if !self.options.has(option::WATCHED) {
+            self.options.flags.fetch_or(option::WATCHED, Relaxed);
+        }
+        // Pairs with the fences in `Reader::finish` and `Doorbell::ring`. A call on another thread
+        // either sees the flag, or has its effect seen here.
+        fence(SeqCst);
+        let (tail, readiness) = self.delivered.tail.load();
+        tail.position == self.receiving.read.load(Relaxed)
+            && (readiness != Readiness::Parked || self.token_backlog() != 0)
+    }
+
+    /// Client, after a send has rung the doorbell or after [`Header::watch`]: whether a plug must
+    /// clear `POLLOUT`, because the descriptor is watched and the send buffer is full.
+    #[inline(always)]
+    pub fn needs_plug(&self) -> bool {
+        self.options.has(option::WATCHED)
+            && self.signals.plugged.load(Relaxed) == 0
+            && self.unacknowledged_bytes() >= self.options.send_buffer_bytes.load(Relaxed).into()
+    }
+
+    #[inline]
+    pub(super) fn discarded_token(&self) -> &AtomicU64 {
+        &self.library[DISCARDED_TOKEN_WORD]
+    }
+
+    /// How many tokens the daemon has sent, or is about to send, that no reader has taken.
+    #[inline]
+    pub(super) fn token_backlog(&self) -> u64 {
+        self.delivered.tail.latest_serial().wrapping_sub(self.discarded_token().load(Relaxed))
+    }
+}
 
 /// A socket's mapping, seen as its parts.
 #[derive(Clone, Copy, Debug)]
@@ -229,9 +362,9 @@ pub struct Mapping<'a> {
     pub receive_ring: Ring<'a>,
 }
 
-#[cfg(not(loom))]
 impl<'a> Mapping<'a> {
     /// Panics if `bytes` is shorter than [`MAPPING_BYTES`] or not aligned to 64 bytes.
+    #[cfg(not(loom))]
     #[inline]
     pub fn new(bytes: crate::memory::Span<'a>) -> Self {
         Self {
@@ -246,8 +379,8 @@ impl<'a> Mapping<'a> {
         let header = self.header;
         header.options.send_buffer_bytes.store(DEFAULT_BUFFER_BYTES, Relaxed);
         header.options.receive_buffer_bytes.store(DEFAULT_BUFFER_BYTES, Relaxed);
-        header.delivered.call_at_position.store(u64::MAX, Relaxed);
-        header.delivered.call_at_bytes.store(u64::MAX, Relaxed);
+        header.delivered.watermarks.position.store(u64::MAX, Relaxed);
+        header.delivered.watermarks.bytes.store(u64::MAX, Relaxed);
         header.delivered.tail.park(0);
         header.signals.doorbell.sleep();
         header.identity.magic.store(MAPPING_MAGIC, Release);

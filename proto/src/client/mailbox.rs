@@ -1,9 +1,9 @@
 //! Control requests, which go through the mapping so that forked processes cannot take each
 //! other's replies. A request takes effect after the sends that came before it.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::atomic::AtomicU64;
 use super::{Access, Extent, Refusal, Terms};
 use crate::{Host, Transport};
 

@@ -9,25 +9,29 @@ mod board;
 mod layout;
 mod mailbox;
 mod opening;
+mod reader;
 mod refusal;
 mod remote;
 mod ring;
 mod signal;
 mod tickets;
+mod writer;
 
 pub use board::{BOARD_HOSTS, BOARD_MAGIC, Board, PORT_CLASSES, Verdict, port_class};
 pub use layout::*;
 pub use mailbox::{Binding, Mailbox, Reply, Request};
 pub use opening::{Answer, Opening, PROTOCOL_VERSION, Role};
+pub use reader::{Queued, ReadError, Reader, TokenQueue};
 pub use refusal::Refusal;
 pub use remote::*;
 pub use ring::{
     Entry, Kind, MAX_ATTACHMENT_WORDS, Placed, RING_BYTES, Record, Ring, RingError, Tail,
 };
 pub use signal::{
-    Doorbell, Interest, Readiness, ReceiveTail, SendTail, Tally, Token, TrimGate, WakeWord,
+    Doorbell, Interest, Readiness, ReceiveTail, SendTail, Sleeper, Tally, Token, TrimGate, WakeWord,
 };
 pub use tickets::{Completion, Notify, Progress, Status, TICKETS, Ticket, Tickets};
+pub use writer::{Obstacle, Writer};
 
 /// Where clients look for the daemon unless `RDSD_SOCKET` names another path.
 pub const DEFAULT_SOCKET_PATH: &str = "/run/rdsd/rdsd.sock";
@@ -49,9 +53,14 @@ pub const PLUG_BYTES: usize = 4200;
 /// clears `POLLOUT`, and a second still fits.
 pub const CONNECTION_SEND_BUFFER_BYTES: usize = 16384;
 
+/// The length of an array of atomics. Loom tracks every atomic, so it gets the shorter length.
+const fn length(real: usize, under_loom: usize) -> usize {
+    if cfg!(loom) { under_loom } else { real }
+}
+
 mod atomic {
     #[cfg(loom)]
-    pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+    pub use loom::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
     #[cfg(not(loom))]
-    pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+    pub use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
 }

@@ -226,6 +226,35 @@ impl WakeWord {
     }
 }
 
+/// The steps by which one waiter goes to sleep on a [`WakeWord`] without missing a wake-up.
+#[derive(Debug)]
+pub struct Sleeper<'a> {
+    word: &'a WakeWord,
+    announced: Option<u32>,
+}
+
+impl<'a> Sleeper<'a> {
+    /// A waiter that has not announced itself yet.
+    pub fn new(word: &'a WakeWord) -> Self {
+        Self { word, announced: None }
+    }
+
+    /// Whether the next call of [`Sleeper::prepare`] will allow a sleep.
+    pub fn is_announced(&self) -> bool {
+        self.announced.is_some()
+    }
+
+    /// Call this each time that the awaited condition is found false. `None` means that the
+    /// condition must be tested once more. Otherwise, sleep while the futex holds the value.
+    pub fn prepare(&mut self) -> Option<(&'a AtomicU32, u32)> {
+        let Some(value) = self.announced.take() else {
+            self.announced = Some(self.word.announce());
+            return None;
+        };
+        Some((&self.word.0, value))
+    }
+}
+
 /// Keeps the daemon from giving back the pages of an idle send ring while a client writes there.
 #[derive(Debug, Default)]
 #[repr(C)]

@@ -4,11 +4,13 @@
 //! the transfer, and then to *ended* until a reader takes the completion, or straight to free if
 //! none is wanted. A recovered daemon ends whatever it finds taken, so nothing is done twice.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use super::atomic::AtomicU64;
+use super::length;
+
 /// How many transfers of a socket may be under way or have unread completions.
-pub const TICKETS: usize = 1024;
+pub const TICKETS: usize = length(1024, 2);
 
 const PHASE: u64 = 0xf;
 const FREE: u64 = 0;

@@ -3,7 +3,7 @@
 //! Credit is not stored. It is what was taken from the ring less what is still in the logs.
 
 use std::ops::{AddAssign, SubAssign};
-use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use rds_proto::client::RING_BYTES;
 
@@ -101,11 +101,11 @@ impl Socket {
         {
             let mut credit = self.credit.lock();
             change(&mut credit);
-            header.drained.read.store(credit.read, Release);
-            header.drained.credited_bytes.store(credit.credited_bytes(), Release);
-            if credit.logged.messages == 0 {
-                header.drained.settled.store(credit.read, Release);
-            }
+            header.drained.publish(
+                credit.read,
+                credit.credited_bytes(),
+                credit.logged.messages == 0,
+            );
         }
         crash::step();
         wake(&header.signals.writable);

@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::fence;
 use std::time::SystemTime;
 
 use parking_lot::{ArcMutexGuard, RawMutex};
@@ -25,8 +24,6 @@ use crate::state::{Journal, Unusable, crash};
 /// Empty messages take memory but no receive buffer. This much more than the buffer, headers
 /// included, congests the port too.
 const REAL_SLACK_BYTES: u64 = MAX_BUFFER_BYTES as u64;
-/// Behind this much that is unread, one nudge at the end of the ring does for any number.
-const NUDGE_BACKLOG_BYTES: u64 = 64 << 10;
 /// How much the client reads before the ring is refilled, and the most moved at once.
 const REFILL_BYTES: u64 = 512 << 10;
 
@@ -120,7 +117,7 @@ impl Socket {
         let record = Record { kind: Kind::Nudge, ..Record::message(Host::default(), 0, 0) };
         let receiver = &mut *delivery.receiver;
         let is_spare = receiver.nudged_at == receiver.tail.position
-            && receiver.tail.used_bytes(receiver.read) >= NUDGE_BACKLOG_BYTES;
+            && self.mapping().header.receiving.is_far_behind(receiver.tail);
         // A ring with no room for it is readable already.
         if !is_spare
             && let Some(placed) =
@@ -371,13 +368,7 @@ impl Delivery<'_> {
             (at_bytes.unwrap_or(u64::MAX), at_position.unwrap_or(u64::MAX));
         let header = socket.mapping().header;
         socket.awaits_reader.store(awaits_bytes || awaits_room, SeqCst);
-        header.delivered.call_at_bytes.store(at_bytes, Relaxed);
-        header.delivered.call_at_position.store(at_position, Relaxed);
-        // The client may have passed a threshold before it was there to be seen.
-        fence(SeqCst);
-        let read = header.receiving.read.load(Acquire);
-        if read != receiver.read
-            && (read >= at_position || header.receiving.read_bytes.at(read) >= at_bytes)
+        if header.delivered.watermarks.set(&header.receiving, receiver.read, at_position, at_bytes)
         {
             socket.poke();
         }
