@@ -54,7 +54,7 @@ demo:
 	$(CARGO) build --locked -p rdsd -p rdsctl
 	@tests/demo $(TARGET_DIR)/debug
 
-test: test-packages lint test-programs test-bench test-loom $(TARGET_DIR)/tools/promtool
+test: test-packages lint test-release-programs test-bench test-loom $(TARGET_DIR)/tools/promtool
 	$(CARGO) test --locked --workspace --no-fail-fast $(AS_ROOT)
 
 # `make test-loom PREEMPTIONS=` tries every interleaving, which takes minutes.
@@ -103,6 +103,16 @@ test-programs:
 	$(CARGO) build --locked --workspace --bin rdsd --features rdsd/crash-points
 	mv $(TARGET_DIR)/debug/rdsd $(TARGET_DIR)/debug/rdsd-crash-points
 	$(CARGO) build --locked --workspace --all-targets
+
+# The last release, which the tests of `tests/tests/release` start beside this code.
+.PHONY: test-release-programs release-images
+test-release-programs: test-programs
+	CARGO='$(CARGO)' tests/release/build '$(TARGET_DIR)'
+
+# Has the release make the images of stored state again. They are checked in.
+release-images: test-programs
+	CARGO='$(CARGO)' tests/release/build '$(TARGET_DIR)' rdsd-crash-points
+	$(CARGO) test --locked --workspace $(AS_ROOT) --test release -- --ignored --nocapture
 
 # Many of the fault tests only wait, so six run at once. The measurements come last, alone.
 SOAK = RDS_TEST_SOAK=1 $(CARGO) test --locked --workspace $(AS_ROOT)

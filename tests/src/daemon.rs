@@ -3,9 +3,11 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Permissions};
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
+use std::sync::Arc;
 use std::time::Instant;
 
 use nix::sys::signal::Signal;
@@ -14,7 +16,7 @@ use rds_proto::client::SOCKET_PATH_VARIABLE;
 use tempfile::TempDir;
 
 use crate::process::{send_signal, wait_for_state};
-use crate::{Host, Process, Stack, Usage, admin, built, wait_for};
+use crate::{Host, Process, Stack, Usage, admin, built, handover, wait_for};
 
 /// How a [`Daemon`] is to be started.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +27,7 @@ pub struct DaemonBuilder {
     arguments: Vec<OsString>,
     environment: Vec<(OsString, OsString)>,
     configuration: String,
+    inherited: Arc<[(String, OwnedFd)]>,
 }
 
 impl DaemonBuilder {
@@ -76,6 +79,11 @@ impl DaemonBuilder {
         self
     }
 
+    /// Hands it these named descriptors at each start, as a descriptor store would.
+    pub fn inheriting(self, descriptors: Vec<(String, OwnedFd)>) -> Self {
+        Self { inherited: descriptors.into(), ..self.through(handover::LAUNCHER) }
+    }
+
     /// The command that would run it on `socket`.
     pub fn command(&self, socket: &Path) -> Command {
         let program = self.program.clone().unwrap_or_else(|| built("rdsd"));
@@ -87,6 +95,9 @@ impl DaemonBuilder {
         };
         command.args(words).arg("--socket").arg(socket).args(&self.arguments);
         command.envs(self.environment.iter().cloned()).stdin(Stdio::null());
+        if !self.inherited.is_empty() {
+            handover::pass(&mut command, &self.inherited);
+        }
         command
     }
 

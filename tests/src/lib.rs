@@ -8,10 +8,13 @@ pub mod checks;
 mod cluster;
 mod daemon;
 mod guests;
+mod handover;
 mod network;
 mod process;
 pub mod raw_client;
+pub mod released;
 pub mod remote;
+pub mod scripted_peer;
 mod stack;
 pub mod traffic;
 
@@ -21,7 +24,7 @@ use std::time::{Duration, Instant};
 pub use cluster::{Cluster, Member};
 pub use daemon::{Daemon, DaemonBuilder};
 pub use guests::{Lab, NATIVE, Node};
-pub use network::{Host, Network};
+pub use network::{Host, Network, on_network};
 pub use process::{Process, Usage, as_user, built, repository, run, sh};
 pub use stack::{Endpoint, Stack, close_now, errno};
 

@@ -5,7 +5,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::sync::Arc;
@@ -13,6 +13,19 @@ use std::sync::Arc;
 use nix::sched::{CloneFlags, setns, unshare};
 
 use crate::process::{on_own_thread, run};
+
+/// The index of every host's `eth0`. It is fixed because stored link-local addresses contain it.
+const INTERFACE_INDEX: u32 = 77;
+
+/// A socket address on a [`Network`], with the scope that a link-local address needs there.
+pub fn on_network(ip: IpAddr, port: u16) -> SocketAddr {
+    match ip {
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+            SocketAddrV6::new(ip, port, 0, INTERFACE_INDEX).into()
+        }
+        _ => SocketAddr::new(ip, port),
+    }
+}
 
 pub(crate) fn ipv4_of(nic: u8, number: u8) -> IpAddr {
     Ipv4Addr::new(198, 18, nic, number).into()
@@ -98,11 +111,11 @@ impl Network {
     /// Adds a host whose `eth0` has 198.18.0.`number` and fd00:18::`number`.
     pub fn add_host(&self, number: u8) -> Host {
         let host = Host { number, ..Host::isolated() };
-        self.switch.sh(&format!(
-            "ip link add port{number} type veth peer name eth0 netns {}
-             ip link set port{number} master switch up",
-            host.path()
+        host.sh(&format!(
+            "ip link add eth0 index {INTERFACE_INDEX} type veth peer name port{number} netns {}",
+            self.switch.path()
         ));
+        self.switch.sh(&format!("ip link set port{number} master switch up"));
         host.sh(&format!(
             "ip addr add {}/24 dev eth0; ip addr add {}/64 dev eth0 nodad; ip link set eth0 up",
             host.ipv4(),

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use rds_proto::client::{MAPPING_BYTES, Mapping, Opening, Record, Refusal, Request, Role};
+use rds_proto::client::{Kind, MAPPING_BYTES, Mapping, Opening, Record, Refusal, Request, Role};
 use rds_proto::memory::Span;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use socket2::Socket;
@@ -49,6 +49,15 @@ impl Drop for Mapped {
     }
 }
 
+/// A message from a receive ring.
+#[derive(Debug)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Popped {
+    pub record: Record,
+    pub attachment: Vec<u64>,
+    pub payload: Vec<u8>,
+}
+
 /// An attached socket, without librds.
 #[derive(Debug)]
 #[allow(missing_docs, reason = "the names say it")]
@@ -63,17 +72,34 @@ impl RawClient {
     /// Attaches and binds.
     #[track_caller]
     pub fn bind(daemon: &Path, address: SocketAddr) -> Self {
+        let client = Self::attach(daemon);
+        client.try_bind(address).expect("binding");
+        client
+    }
+
+    /// Attaches, and stays unbound.
+    #[track_caller]
+    pub fn attach(daemon: &Path) -> Self {
         let connection = admin::connect(daemon).expect("connecting");
         admin::send(&connection, &Opening::prefix(Role::Attach), &[connection.as_fd()])
             .expect("attaching");
         let files = admin::answer(&connection).expect("attaching");
         let [mapping_file, board_file] = files.try_into().expect("a mapping and a board");
-        let memory = Mapped::new(&mapping_file, MAPPING_BYTES).expect("mapping");
-        let client = Self { connection, mapping_file, board_file, memory };
+        let client = Self::over(connection, mapping_file, board_file);
         client.mapping().header.signals.attached.store(1, std::sync::atomic::Ordering::SeqCst);
-        let bind = Request::Bind { host: address.into(), port: address.port(), transport: None };
-        client.request(bind).expect("binding");
         client
+    }
+
+    /// Takes over the client's side of a socket that exists already.
+    pub fn over(connection: Socket, mapping_file: File, board_file: File) -> Self {
+        let memory = Mapped::new(&mapping_file, MAPPING_BYTES).expect("mapping");
+        Self { connection, mapping_file, board_file, memory }
+    }
+
+    /// Asks for an address.
+    #[track_caller]
+    pub fn try_bind(&self, address: SocketAddr) -> Result<(), Refusal> {
+        self.request(Request::Bind { host: address.into(), port: address.port(), transport: None })
     }
 
     /// The mapping's parts.
@@ -125,6 +151,26 @@ impl RawClient {
             true
         });
         placed.is_some()
+    }
+
+    /// Takes the next message out of the receive ring, if there is one.
+    pub fn pop(&self) -> Option<Popped> {
+        let Mapping { header, receive_ring, .. } = self.mapping();
+        loop {
+            let (read, tail) =
+                (header.receiving.read.load(Acquire), header.delivered.tail.load().0);
+            let entry = receive_ring.peek(read, tail).expect("a sound receive ring")?;
+            let attachment = entry.attachment.iter().map(|word| word.load(Acquire)).collect();
+            let mut payload = Vec::new();
+            entry.payload.view().append_to(&mut payload);
+            let before = header.receiving.read_bytes.at(read);
+            header.receiving.read_bytes.prepare(before, before + payload.len() as u64, entry.next);
+            header.receiving.read.store(entry.next, Release);
+            self.ring();
+            if entry.record.kind == Kind::Message {
+                return Some(Popped { record: entry.record, attachment, payload });
+            }
+        }
     }
 
     /// Waits for the daemon to hang up, and gives the reason that it left in the mapping.

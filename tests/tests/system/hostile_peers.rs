@@ -5,10 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::time::{Duration, Instant};
 
 use rds_proto::wire::{HEADER_BYTES, Header, MAP_BYTES, TCP_PORT, flag};
+use rds_tests::scripted_peer::{SOURCE_PORT, ScriptedPeer, frame, message};
 use rds_tests::traffic::{Exchange, Sizes, Stream};
 use rds_tests::{Daemon, DaemonBuilder, Host, Member, Network, scale, wait_for, wait_until};
 
-use crate::scripted_peer::{SOURCE_PORT, ScriptedPeer, frame, message};
 use crate::support::{MIB, bystander, is_up, random};
 
 const PORT: u16 = 6000;

@@ -11,7 +11,6 @@ mod link_faults;
 mod neighbours;
 mod recovery;
 mod remote_memory;
-mod scripted_peer;
 mod startup;
 mod support;
 mod transports;

@@ -7,9 +7,9 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, poll};
 use rds::{Access, Cookie, Event, Region, Socket, Status, Transfer};
 use rds_proto::wire::{Extension, Extensions, Header, TCP_PORT, TransferRequest};
+use rds_tests::scripted_peer::{ScriptedPeer, frame};
 use rds_tests::{Cluster, Daemon, Host, Member, Network, remote, run, scale, wait_until};
 
-use crate::scripted_peer::{ScriptedPeer, frame};
 use crate::support::{ABSENT, MIB, bystander, random, random_pause};
 
 fn region_bytes(daemon: &Daemon) -> u64 {

@@ -5,10 +5,9 @@ use std::net::IpAddr;
 use rds_proto::Transport;
 use rds_proto::admin::SessionState;
 use rds_proto::wire::{Header, flag};
+use rds_tests::scripted_peer::{SOURCE_PORT, ScriptedPeer, frame};
 use rds_tests::traffic::{Exchange, Plan, Sizes};
 use rds_tests::{Cluster, Daemon, Host, Lab, Member, Network, Stack, checks, ip, sh};
-
-use crate::scripted_peer::{SOURCE_PORT, ScriptedPeer, frame};
 
 fn carries_everything(one: (&Stack, IpAddr), other: (&Stack, IpAddr)) {
     assert_eq!(Exchange::start(one, other, Plan::mixed(12, 80)).finish().messages, 2 * 12 * 80);

@@ -1,0 +1,5 @@
+//! State of layout 1, as the release left it when it was killed in the middle of a commit.
+
+mod maker;
+mod recovery;
+mod scene;
