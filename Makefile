@@ -54,7 +54,7 @@ demo:
 	$(CARGO) build --locked -p rdsd -p rdsctl
 	@tests/demo $(TARGET_DIR)/debug
 
-test: test-packages lint test-release-programs test-bench test-loom $(TARGET_DIR)/tools/promtool
+test: test-packages lint test-release-api test-bench test-loom $(TARGET_DIR)/tools/promtool
 	$(CARGO) test --locked --workspace --no-fail-fast $(AS_ROOT)
 
 # `make test-loom PREEMPTIONS=` tries every interleaving, which takes minutes.
@@ -105,9 +105,16 @@ test-programs:
 	$(CARGO) build --locked --workspace --all-targets
 
 # The last release, which the tests of `tests/tests/release` start beside this code.
-.PHONY: test-release-programs release-images
+.PHONY: test-release-programs test-release-api release-images
 test-release-programs: test-programs
 	CARGO='$(CARGO)' tests/release/build '$(TARGET_DIR)'
+
+# The release's examples and tests of the Rust API, on this code's librds and rdsd.
+RELEASED_API := $(TARGET_DIR)/released-api
+test-release-api: test-release-programs
+	tests/release/lay-out-api '$(TARGET_DIR)'
+	$(CARGO) test --offline --manifest-path '$(RELEASED_API)/Cargo.toml' \
+		--target-dir '$(RELEASED_API)/target' $(AS_ROOT)
 
 # Has the release make the images of stored state again. They are checked in.
 release-images: test-programs

@@ -1,8 +1,9 @@
 //! Daemons on TCP, each on a host of its own.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
-use crate::traffic::{Exchange, Plan};
+use crate::traffic::{Exchange, Plan, Sizes, Totals};
 use crate::{Daemon, DaemonBuilder, Endpoint, Host, Network, checks};
 
 /// A host and its daemon.
@@ -63,5 +64,34 @@ impl<const N: usize> Cluster<N> {
     pub fn start(daemon: DaemonBuilder) -> Self {
         let (network, hosts) = Network::with_hosts();
         Self { members: hosts.map(|host| Member::start(host, daemon.clone())), network }
+    }
+}
+
+/// Traffic for a fault to land in: messages of every size, and small ones that get packed.
+pub struct Load([Exchange; 2]);
+
+impl Load {
+    /// Starts it. `outage` is the longest that the traffic will be held up on purpose.
+    pub fn start(one: &Member, other: &Member, outage: Duration) -> Self {
+        let plans = [
+            Plan::endless(2, Sizes::Mixed).paced(Duration::from_micros(200)),
+            Plan::endless(1, Sizes::UpTo(512)).on_ports_from(4100),
+        ];
+        Self(
+            plans
+                .map(|plan| one.exchange(other, Plan { patience: plan.patience + outage, ..plan })),
+        )
+    }
+
+    /// See [`Exchange::wait_for_progress`].
+    #[track_caller]
+    pub fn wait_for_progress(&self) {
+        self.0.iter().for_each(Exchange::wait_for_progress);
+    }
+
+    /// See [`Exchange::finish`].
+    #[track_caller]
+    pub fn finish(self) -> Totals {
+        self.0.into_iter().map(Exchange::finish).sum()
     }
 }

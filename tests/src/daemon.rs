@@ -132,6 +132,15 @@ impl DaemonBuilder {
     }
 }
 
+/// Starts a command that runs a test client at the daemon of `socket`, and waits until it is bound.
+#[track_caller]
+pub(crate) fn start_test_client(command: &mut Command, socket: &Path, arguments: &str) -> Process {
+    command.args(arguments.split(' ')).env(SOCKET_PATH_VARIABLE, socket);
+    let mut client = Process::spawn(command.stdout(Stdio::piped()));
+    client.read_line();
+    client
+}
+
 const SOCKET: &str = "rdsd.sock";
 const CONFIGURATION: &str = "rdsd.toml";
 const LOG: &str = "log";
@@ -194,13 +203,7 @@ impl Daemon {
         let program = built("rds-test-client");
         let mut words = launcher.iter().map(OsStr::new).chain([program.as_os_str()]);
         let mut command = Command::new(words.next().expect("a program"));
-        command
-            .args(words)
-            .args(arguments.split(' '))
-            .env(SOCKET_PATH_VARIABLE, self.socket_path());
-        let mut client = Process::spawn(command.stdout(Stdio::piped()));
-        client.read_line();
-        client
+        start_test_client(command.args(words), &self.socket_path(), arguments)
     }
 
     /// Its status, if it answers now.

@@ -125,7 +125,7 @@ fn script_for_this_test() -> String {
         .map(|(name, value)| format!("{name}={} ", quoted(&value)))
         .collect();
     format!(
-        "{passed_on}{ON_NODE}=$LAB exec {} --exact {} --nocapture --quiet\n",
+        "{passed_on}{ON_NODE}=$LAB exec {} --exact {} --include-ignored --nocapture --quiet\n",
         quoted(&program.to_string_lossy()),
         quoted(thread::current().name().expect("Lab::run is called on the test's thread")),
     )

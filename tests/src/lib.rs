@@ -21,7 +21,7 @@ pub mod traffic;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-pub use cluster::{Cluster, Member};
+pub use cluster::{Cluster, Load, Member};
 pub use daemon::{Daemon, DaemonBuilder};
 pub use guests::{Lab, NATIVE, Node};
 pub use network::{Host, Network, on_network};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use rds_tests::{Daemon, built, repository, run, sh};
+use rds_tests::{Daemon, Lab, built, released, repository, run, sh};
 
 fn binaries() -> PathBuf {
     built("rdsd").parent().unwrap().into()
@@ -18,21 +18,38 @@ fn make(target: &str) -> Command {
     make
 }
 
-/// The directory of the packages. In a guest, they are those that the host made.
+/// Gives a directory that `pack` has filled. In a guest, it is the one that the host made.
+fn packed(name: &str, pack: impl FnOnce(&Path) -> Command) -> PathBuf {
+    let output = binaries().join(name);
+    if !Lab::is_node() {
+        let quickly = [("DPKG_DEB_COMPRESSOR_TYPE", "gzip"), ("DPKG_DEB_COMPRESSOR_LEVEL", "1")];
+        run(pack(&output).envs(quickly));
+        // The tests may run through sudo, and `cargo clean` does not.
+        run(Command::new("chown").arg("-R").arg("--reference").arg(binaries()).arg(&output));
+    }
+    output
+}
+
+/// The directory of the packages.
 pub fn packages() -> &'static Path {
     static MADE: OnceLock<PathBuf> = OnceLock::new();
-    MADE.get_or_init(|| {
-        let output = binaries().join("packaged");
-        if std::env::var_os("RDS_TEST_LAB").is_none() {
-            // The tests may run through sudo, and `cargo clean` does not.
-            let mut make = make("deb");
-            run(make
-                .arg(format!("TARGET_DIR={}", output.display()))
-                .envs([("DPKG_DEB_COMPRESSOR_TYPE", "gzip"), ("DPKG_DEB_COMPRESSOR_LEVEL", "1")]));
-            run(Command::new("chown").arg("-R").arg("--reference").arg(binaries()).arg(&output));
-        }
-        output.join("debian")
-    })
+    let pack = |output: &Path| {
+        let mut make = make("deb");
+        make.arg(format!("TARGET_DIR={}", output.display()));
+        make
+    };
+    MADE.get_or_init(|| packed("packaged", pack).join("debian"))
+}
+
+/// The directory of the last release's packages, made by its own script.
+pub fn released_packages() -> &'static Path {
+    static MADE: OnceLock<PathBuf> = OnceLock::new();
+    let pack = |output: &Path| {
+        let mut script = Command::new(released::path("source/packaging/build-deb"));
+        script.arg(released::path("")).arg(output);
+        script
+    };
+    MADE.get_or_init(|| packed("released-packages", pack))
 }
 
 #[test]

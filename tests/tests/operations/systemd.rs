@@ -1,5 +1,5 @@
-//! The packages under real systemd, carrying RDMA traffic. Guest 1 installs them; guest 2 is its
-//! peer, and before and after that doctor's patient.
+//! The packages under real systemd, carrying RDMA traffic. Guest 1 installs them, afresh and then
+//! over the last release's; guest 2 is its peer, and before and after that doctor's patient.
 
 use std::fs;
 use std::process::Command;
@@ -10,13 +10,14 @@ use nix::unistd::Group;
 use rds_proto::Transport;
 use rds_proto::admin::Status;
 use rds_proto::client::DEFAULT_SOCKET_PATH;
+use rds_tests::released::{self, Counterpart};
 use rds_tests::traffic::{End, Plan, Sizes};
 use rds_tests::{
     Daemon, Lab, Node, Process, Stack, as_user, checks, errno, run, wait_for, wait_until,
 };
 
 use crate::doctor;
-use crate::packages::packages;
+use crate::packages::{packages, released_packages};
 use crate::support::{NOBODY, assert_row};
 
 /// The wanted units are hidden, so that only the journal and rdsd start.
@@ -54,6 +55,7 @@ impl System {
         let mut command = Command::new("nsenter");
         command.args(["--pid", "--mount", "--target", &self.init.to_string(), "sh", "-ec", script]);
         command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("PACKAGES", packages());
+        command.env("RELEASED", released_packages());
         command
     }
 
@@ -91,6 +93,7 @@ fn plan() -> Plan {
 #[test]
 fn the_service_loses_nothing_and_doctor_knows_hcas() {
     packages();
+    released_packages();
     Lab::guests(2)
         .limit(Duration::from_secs(900))
         .run(|node| if node.number() == 1 { operator(node) } else { peer(node) });
@@ -100,8 +103,10 @@ fn peer(node: &Node) {
     doctor::in_a_guest(node.ipv4(2), node.ipv4(1));
     let daemon = Daemon::builder().start();
     let mut end = End::bind(&daemon.stack(), node.ipv4(2), node.ipv4(1), plan());
+    let mut counterpart = Counterpart::bind(&daemon.stack(), node.ipv4(2), node.ipv4(1));
     node.barrier("installed");
     end.start();
+    counterpart.across_an_upgrade(node);
     node.barrier("disturbed");
     end.finish();
     node.barrier("checked");
@@ -122,6 +127,8 @@ fn operator(node: &Node) {
     );
     assert_eq!(system.sh(&format!("stat -c %U:%G /proc/{}/task", status().pid)), "rdsd:rds\n");
     check_membership(&system);
+    system.dpkg("--purge rdsd");
+    system.dpkg("--install \"$RELEASED\"/rdsd_*.deb");
 
     let (stack, group) =
         (Stack::Rdsd(DEFAULT_SOCKET_PATH.into()), Group::from_name("rds").unwrap().unwrap());
@@ -129,6 +136,7 @@ fn operator(node: &Node) {
     let mut end = as_user(NOBODY, group.gid.as_raw(), || End::bind(&stack, own, other, plan()));
     node.barrier("installed");
     end.start();
+    upgrade(&system, &stack, node, &end);
     disturb(&system, &stack, node, &end);
     assert_eq!(status().sessions[0].transport, Transport::Rdma);
     assert_row(&system.sh("rdsctl metrics"), "rdsd_port_active{device=\"rxe0\",port=\"1\"} 1");
@@ -169,6 +177,24 @@ fn check_membership(system: &System) {
     assert_row(&text, "0 faults, 0 warnings.");
 }
 
+/// Installs this code's package over the release's, whose daemon has the release's clients.
+fn upgrade(system: &System, stack: &Stack, node: &Node, end: &End) {
+    let runs_the_installed_program = || {
+        system.sh(&format!("test /proc/{}/exe -ef /usr/sbin/rdsd", status().pid));
+    };
+    runs_the_installed_program();
+    system.sh("echo '# edited' >> /etc/rdsd/rdsd.toml");
+    let clients =
+        released::Clients::start(DEFAULT_SOCKET_PATH.as_ref(), node.ipv4(1), node.ipv4(2));
+    end.wait_for_progress();
+    clients.across_an_upgrade(node, || {
+        let install = || system.dpkg("--force-confold --install \"$PACKAGES\"/rdsd_*.deb");
+        while_clients_attach(stack, node, &install);
+        runs_the_installed_program();
+    });
+    system.sh("grep -qx '# edited' /etc/rdsd/rdsd.toml; systemctl is-enabled rdsd");
+}
+
 fn disturb(system: &System, stack: &Stack, node: &Node, end: &End) {
     let start = Instant::now();
     let recovered = |what: &str| {
@@ -184,12 +210,11 @@ fn disturb(system: &System, stack: &Stack, node: &Node, end: &End) {
     system.sh("sed -i '/^oops/d' /etc/rdsd/rdsd.toml");
     assert_eq!(recovered("a reload"), first);
 
-    let restarts: [(&str, &(dyn Fn() + Sync)); 3] = [
+    let restarts: [(&str, &(dyn Fn() + Sync)); 2] = [
         ("a restart", &|| drop(system.sh("systemctl restart rdsd"))),
         ("kill -9", &|| {
             drop(system.sh("kill -9 $(systemctl show --property MainPID --value rdsd)"))
         }),
-        ("a reinstallation", &|| system.dpkg("--install \"$PACKAGES\"/rdsd_*.deb")),
     ];
     for (what, restart) in restarts {
         let before = status().pid;

@@ -25,7 +25,7 @@ const BOARD: &str = "rdsd-board";
 const LISTENER: &str = "rdsd-listener";
 const CONNECTION: &str = "connection";
 
-fn checked_in(name: &str, extension: &str) -> PathBuf {
+pub fn checked_in(name: &str, extension: &str) -> PathBuf {
     repository().join(format!("tests/release/images/{name}.{extension}"))
 }
 

@@ -2,5 +2,10 @@
 //!
 //! These tests start programs and use none of the daemon's crates.
 
+mod configuration;
 mod image;
+mod json;
 mod layout_1;
+mod libraries;
+mod peers;
+mod upgrade;

@@ -1,17 +1,16 @@
-//! `kill -9`, SIGTERM, upgrades, and the loss of the state.
+//! `kill -9`, SIGTERM, and the loss of the state.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::process::Command;
+use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::signal::Signal;
 use rds_tests::traffic::{Sizes, Stream};
-use rds_tests::{Cluster, Daemon, Member, built, errno, run, scale, wait_until};
+use rds_tests::{Cluster, Daemon, Load, Member, errno, scale, wait_until};
 
-use crate::support::{ABSENT, Load, random, random_pause};
+use crate::support::{ABSENT, random, random_pause};
 
 fn survives_kills(one: &Member, other: &Member, kills: u32, what: &str) {
     let load = Load::start(one, other, Duration::ZERO);
@@ -145,31 +144,6 @@ fn clients_that_attach_during_a_restart_wait_and_succeed() {
         }
     });
     wait_until("the sockets to be retired", || a.daemon.status().sockets.is_empty());
-}
-
-#[test]
-fn sigterm_and_a_new_binary_lose_nothing() {
-    let directory = tempfile::tempdir().unwrap();
-    let program = directory.path().join("rdsd");
-    let install = || {
-        run(Command::new("install").arg(built("rdsd")).arg(&program));
-        fs::metadata(&program).unwrap().ino()
-    };
-    install();
-    let cluster = Cluster::start(Daemon::builder().program(&program).supervised());
-    let [a, b] = &cluster.members;
-    let load = Load::start(a, b, Duration::ZERO);
-
-    for member in [a, b].repeat(scale(1, 5)) {
-        load.wait_for_progress();
-        let new_binary = install();
-        let old = member.daemon.signal(Signal::SIGTERM);
-        wait_until("another process", || member.daemon.status().pid != old);
-        let running = fs::metadata(format!("/proc/{}/exe", member.daemon.status().pid));
-        assert_eq!(running.unwrap().ino(), new_binary);
-    }
-    load.wait_for_progress();
-    load.finish();
 }
 
 #[test]

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use rds_tests::traffic::{Sizes, Stream};
-use rds_tests::{Cluster, Daemon, Member, scale, wait_until};
+use rds_tests::{Cluster, Daemon, Load, Member, scale, wait_until};
 
-use crate::support::{Load, bystander, is_up, random, random_pause};
+use crate::support::{bystander, is_up, random, random_pause};
 
 /// Aborts the connections from one member to another, and says whether there were any.
 fn reset_link(from: &Member, to: &Member) -> bool {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rds_proto::admin::SessionState;
-use rds_tests::traffic::{Exchange, Plan, Sizes, Totals};
+use rds_tests::traffic::{Exchange, Plan, Sizes};
 use rds_tests::{Daemon, Member, seed};
 
 pub const MIB: u64 = 1 << 20;
@@ -30,31 +30,4 @@ pub fn is_up(daemon: &Daemon, remote: IpAddr) -> bool {
 pub fn bystander(one: &Member, other: &Member) -> Exchange {
     let plan = Plan::endless(1, Sizes::UpTo(16 << 10)).paced(Duration::from_millis(1));
     one.exchange(other, plan.on_ports_from(5000))
-}
-
-/// Traffic for a fault to land in: messages of every size, and small ones that get packed.
-pub struct Load([Exchange; 2]);
-
-impl Load {
-    /// `outage` is the longest that the traffic will be held up on purpose.
-    pub fn start(one: &Member, other: &Member, outage: Duration) -> Self {
-        let plans = [
-            Plan::endless(2, Sizes::Mixed).paced(Duration::from_micros(200)),
-            Plan::endless(1, Sizes::UpTo(512)).on_ports_from(4100),
-        ];
-        Self(
-            plans
-                .map(|plan| one.exchange(other, Plan { patience: plan.patience + outage, ..plan })),
-        )
-    }
-
-    #[track_caller]
-    pub fn wait_for_progress(&self) {
-        self.0.iter().for_each(Exchange::wait_for_progress);
-    }
-
-    #[track_caller]
-    pub fn finish(self) -> Totals {
-        self.0.into_iter().map(Exchange::finish).sum()
-    }
 }

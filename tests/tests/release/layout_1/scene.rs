@@ -234,7 +234,7 @@ pub fn stored_status(daemon: &Daemon) -> Value {
 
 /// The daemon's host, and one that has the addresses of all its peers.
 pub struct Hosts {
-    own: Host,
+    pub own: Host,
     others: Host,
     _network: Network,
 }

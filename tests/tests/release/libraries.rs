@@ -1,0 +1,127 @@
+//! Programs that were built for the release, and each version's libraries on the other's daemon.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rds_tests::{Daemon, DaemonBuilder, Host, built, released, run};
+
+/// The scenarios of the release's C programs that depend on the daemon or on the ABI. The others
+/// are about forks, signals and descriptor tables, and take long.
+const LINKED: &str = "every_call waiting in_place other_descriptors outlived_by_a_call \
+    callbacks_keep_the_signal_mask mixed_with_preload";
+const PRELOADED: &str = "reader_and_writer killed_holding_the_lock writes_and_batches";
+const REMOTE: &str =
+    "standing_offer use_once scattered_read errors_are_told_when_asked_for mistakes";
+/// `reader_and_writer` needs this many to try each way of waiting.
+const ROUNDS: &str = "3000";
+
+/// Ends a program that hangs, so that its test fails instead.
+fn limited(daemon: &Daemon, program: &Path) -> Command {
+    let mut command = daemon.client("timeout");
+    command.args(["--verbose", "--kill-after=5", "300"]).arg(program);
+    command
+}
+
+/// Builds the release's C programs with the release's header and library, and runs them with the
+/// libraries that `find` gives.
+fn run_c_programs(find: fn(&str) -> PathBuf, daemon: DaemonBuilder) {
+    let (daemon, directory) = (daemon.on(&Host::isolated()).start(), tempfile::tempdir().unwrap());
+    let program = directory.path().join("program");
+    let compile = |source: &str, flags: &[&str]| {
+        let mut cc = Command::new("cc");
+        cc.args(["-O1", "-D_FORTIFY_SOURCE=2", "-pthread", "-o"]).arg(&program);
+        cc.arg(released::path("source").join(source));
+        cc.arg("-I").arg(released::path("source/librds/include"));
+        run(cc.arg("-L").arg(released::path("")).args(flags));
+    };
+    let linked = || {
+        let mut command = limited(&daemon, &program);
+        command.env("LD_LIBRARY_PATH", find("librds.so.1").parent().unwrap());
+        command
+    };
+    let pass_preloaded = |scenarios: &str| {
+        for scenario in scenarios.split_whitespace() {
+            run(linked().env("LD_PRELOAD", find("librds_preload.so")).args([scenario, ROUNDS]));
+        }
+    };
+
+    compile("librds/examples/hello.c", &["-lrds"]);
+    assert_eq!(run(&mut linked()), "server got \"hello, server\"\nclient got \"hello, client\"\n");
+    compile("tests/programs/linked.c", &["-lrds"]);
+    for scenario in LINKED.split_whitespace().filter(|name| !name.ends_with("preload")) {
+        run(linked().arg(scenario));
+    }
+    pass_preloaded(LINKED);
+    compile("tests/programs/preloaded.c", &[]);
+    pass_preloaded(PRELOADED);
+    compile("tests/programs/remote.c", &[]);
+    pass_preloaded(REMOTE);
+    compile("tests/programs/remote.c", &["-DREGIONS", "-lrds"]);
+    pass_preloaded(&format!("{REMOTE} regions_are_not_copied"));
+
+    let mut python = limited(&daemon, "/usr/bin/python3".as_ref());
+    python.env("LD_PRELOAD", find("librds_preload.so"));
+    assert!(
+        run(python.arg(released::path("source/librds/examples/hello.py"))).contains("client got")
+    );
+    assert_eq!(daemon.counter("client_faults"), 0);
+}
+
+#[test]
+fn the_releases_c_libraries_work_on_this_daemon() {
+    run_c_programs(released::path, Daemon::builder());
+}
+
+#[test]
+fn these_c_libraries_work_on_the_releases_daemon() {
+    run_c_programs(built, released::daemon());
+}
+
+#[test]
+fn the_releases_c_programs_work_with_these_libraries_and_this_daemon() {
+    run_c_programs(built, Daemon::builder());
+}
+
+#[test]
+fn the_libraries_export_all_that_the_releases_did() {
+    for library in ["librds.so", "librds_preload.so"] {
+        let [old, new] = [released::path, built].map(|find| -> BTreeSet<String> {
+            let symbols =
+                run(Command::new("nm").args(["-Dj", "--defined-only"]).arg(find(library)));
+            symbols.lines().map(String::from).collect()
+        });
+        let missing: Vec<_> = old.difference(&new).collect();
+        assert!(old.len() > 30 && missing.is_empty(), "{library} lacks {missing:?}");
+    }
+}
+
+/// Runs the Rust programs that `find` gives, each of which has its version's crate in it.
+fn run_rust_programs(find: fn(&str) -> PathBuf, daemon: DaemonBuilder) {
+    let daemon = daemon.on(&Host::isolated()).start();
+    let runs = [
+        ("examples/hello", "", "says hello"),
+        ("examples/remote_memory", "", "1048576 bytes were read and written back"),
+        ("examples/tokio_echo", "", "heard three"),
+        ("rdsctl", "stress --size 0-1M --count 100 --sockets 2", "Checked every byte of 200"),
+        ("rdsctl", "stress --rdma --size 1-1M --count 40", "Checked every byte of 40"),
+        ("rdsctl", "status", "127.0.0.1"),
+        ("rdsctl", "events", "ready at"),
+        ("rdsctl", "metrics", "rdsd_"),
+    ];
+    for (program, arguments, phrase) in runs {
+        let output = run(limited(&daemon, &find(program)).args(arguments.split_whitespace()));
+        assert!(output.contains(phrase), "{program} {arguments} printed:\n{output}");
+    }
+    assert_eq!(daemon.counter("client_faults"), 0);
+}
+
+#[test]
+fn programs_with_the_releases_crate_work_on_this_daemon() {
+    run_rust_programs(released::path, Daemon::builder());
+}
+
+#[test]
+fn programs_with_this_crate_work_on_the_releases_daemon() {
+    run_rust_programs(built, released::daemon());
+}

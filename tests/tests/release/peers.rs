@@ -1,0 +1,146 @@
+//! The release's daemon at the other end of a link.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use rds_proto::Transport;
+use rds_tests::released::{self, Clients, Counterpart};
+use rds_tests::traffic::{self, End, Exchange, Plan, Sizes};
+use rds_tests::{Daemon, Lab, Load, Member, Network, Node, checks, remote, run, wait_until};
+
+use crate::json;
+use crate::layout_1::on_rdma;
+use crate::upgrade::Installation;
+
+#[track_caller]
+fn assert_took_the_peer_for_an_rdsd(daemon: &Daemon, transport: Transport) {
+    let sessions = daemon.status().sessions;
+    let mut linked = sessions.iter().filter(|session| session.transport == transport).peekable();
+    assert!(linked.peek().is_some() && linked.all(|it| it.peer.as_deref() == Some("rdsd")));
+    assert_eq!(daemon.counter("peer_violations"), 0, "{}", daemon.log());
+}
+
+/// The lower address dials, so each daemon gets each role.
+fn on_tcp(release_is_lower: bool) {
+    let (_network, mut hosts) = Network::with_hosts();
+    if !release_is_lower {
+        hosts.reverse();
+    }
+    let [old_host, new_host] = hosts;
+    let mut old = Member::start(old_host, released::daemon().supervised());
+    let new = Member::start(new_host, Daemon::builder().supervised());
+
+    let ipv6 = [&old, &new].map(|member| (member.daemon.stack(), member.host.ipv6()));
+    Exchange::start((&ipv6[0].0, ipv6[0].1), (&ipv6[1].0, ipv6[1].1), Plan::mixed(2, 30)).finish();
+    for (one, other) in [(&old, &new), (&new, &old)] {
+        one.ping(other);
+        checks::congestion((&one.daemon.stack(), one.ip()), (&other.daemon.stack(), other.ip()));
+        remote::between(one.bind(4300).rds(), other.bind(4300).rds(), |owner| {
+            owner.cycles();
+            owner.refusals(|| one.bind(4301));
+        });
+        assert_took_the_peer_for_an_rdsd(&one.daemon, Transport::Tcp);
+    }
+
+    let load = Load::start(&old, &new, Duration::ZERO);
+    for (one, other) in [(&old, &new), (&new, &old)] {
+        load.wait_for_progress();
+        run(one.daemon.rdsctl().arg("reset").arg(other.ip().to_string()));
+        load.wait_for_progress();
+        one.daemon.crash();
+    }
+    load.wait_for_progress();
+    load.finish();
+
+    old.daemon.restart_from_nothing();
+    old.ping(&new);
+    new.exchange(&old, Plan::mixed(1, 14)).finish();
+    assert!(new.daemon.counter("peer_restarts") > 0);
+}
+
+#[test]
+fn on_tcp_with_the_release_at_the_lower_address() {
+    on_tcp(true);
+}
+
+#[test]
+fn on_tcp_with_the_release_at_the_higher_address() {
+    on_tcp(false);
+}
+
+/// The guest that runs this code from the start. The other runs the release.
+const NEW: u8 = 1;
+
+/// A boot is costly, so this also has all else that needs an HCA.
+#[test]
+fn on_rdma() {
+    Lab::guests(2).run(|node| {
+        let installation = (node.number() != NEW).then(Installation::of_the_release);
+        let (daemon, _clients) = match &installation {
+            Some(installation) => (installation.supervised_daemon(), Vec::new()),
+            None => on_rdma::hand_to(Daemon::builder()),
+        };
+        // On a busy machine an emulated guest stalls for longer than a peer is usually given.
+        let daemon = daemon.config("[timeouts]\npeer = '60s'\nconnect = '60s'");
+        let daemon = on_rdma::check_recovery(node, daemon);
+
+        datagrams(node, &daemon);
+        remote_memory(node, &daemon);
+        assert_took_the_peer_for_an_rdsd(&daemon, Transport::Rdma);
+        node.publish("status", &json::status(&daemon).to_string());
+        if node.number() == NEW {
+            let [new, old] = [NEW, 3 - NEW].map(|from| node.fetch(from, "status").parse().unwrap());
+            json::assert_has_the_fields_of(&new, &old);
+        }
+        upgrade(node, &daemon, installation);
+    });
+}
+
+fn datagrams(node: &Node, daemon: &Daemon) {
+    let (stack, numbers) = (daemon.stack(), [node.number(), 3 - node.number()]);
+    let [local, remote] = numbers.map(|number| node.ipv6(number));
+    let packed = Plan { sizes: Sizes::UpTo(300), ..Plan::mixed(4, 100) };
+    traffic::between_nodes(node, &stack, local, remote, packed);
+    let [local, remote] = numbers.map(|number| node.ipv4(number));
+    traffic::between_nodes(node, &stack, local, remote, Plan::mixed(1, 18));
+    checks::ping_and_congestion_between_nodes(node, &stack, local, remote);
+
+    let mut end = End::bind(&stack, local, remote, Plan::endless(1, Sizes::Fixed(70_001)));
+    node.barrier("bound for wide SENDs");
+    end.start();
+    wait_until("wide SENDs", || daemon.counter("wide_sends") > 0);
+    node.barrier("both ends have sent wide");
+    end.finish();
+    node.barrier("wide SENDs checked");
+}
+
+fn remote_memory(node: &Node, daemon: &Daemon) {
+    let bind = |port| daemon.stack().bind((node.ipv4(node.number()), port).into());
+    for owner_number in [1, 2] {
+        let socket = bind(4300);
+        node.barrier("bound for remote memory");
+        if node.number() == owner_number {
+            let mover = (node.ipv4(3 - owner_number), 4300).into();
+            let mut owner = remote::Owner::new(socket.rds(), mover);
+            owner.refusals(|| bind(4301));
+            owner.cycles();
+        } else {
+            remote::serve(socket.rds());
+        }
+        node.barrier("remote memory checked");
+    }
+}
+
+fn upgrade(node: &Node, daemon: &Daemon, installation: Option<Installation>) {
+    let [local, remote] = [node.number(), 3 - node.number()].map(|number| node.ipv4(number));
+    if let Some(installation) = installation {
+        node.barrier("the counterpart is bound");
+        let clients = Clients::start(&daemon.socket_path(), local, remote);
+        clients.across_an_upgrade(node, || installation.upgrade(daemon, Signal::SIGTERM));
+    } else {
+        let mut counterpart = Counterpart::bind(&daemon.stack(), local, remote);
+        node.barrier("the counterpart is bound");
+        counterpart.across_an_upgrade(node);
+    }
+    node.barrier("the upgrade is checked");
+}
