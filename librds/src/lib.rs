@@ -22,37 +22,38 @@
 //! For bulk data, a peer can read or write a [`Region`] directly.
 //! The `tokio` feature adds an asynchronous socket, `rds::tokio::Socket`.
 
-#[doc(hidden)]
-#[forbid(unsafe_code)]
-pub mod admin;
-#[doc(hidden)]
-pub mod c;
-#[forbid(unsafe_code)]
-mod error;
-#[doc(hidden)]
-#[forbid(unsafe_code)]
-pub mod raw;
 #[forbid(unsafe_code)]
 mod socket;
-mod sys;
 #[cfg(feature = "tokio")]
-#[forbid(unsafe_code)]
 pub mod tokio;
 
-use std::path::PathBuf;
-
-pub use error::{Error, Result};
+// Linking the C layer is what puts the functions of `librds.h` into `librds.so` and `librds.a`.
+use rds_c as _;
+/// Why a call failed.
+///
+/// It converts into [`io::Error`] with its kind and message, so `?` works in a function that
+/// returns [`io::Result`]. An `io::Error` holds either a message or an errno, so the errno is then
+/// reached by [`io::Error::downcast`].
+///
+/// ```
+/// let error = rds::Socket::options().daemon("/nowhere/rdsd.sock").bind("127.0.0.1:0").unwrap_err();
+/// assert_eq!(error.errno(), libc::EAFNOSUPPORT);
+/// assert!(error.to_string().starts_with("no rdsd is listening at /nowhere/rdsd.sock"));
+///
+/// let error = std::io::Error::from(error);
+/// assert_eq!(error.downcast::<rds::Error>().unwrap().errno(), libc::EAFNOSUPPORT);
+/// ```
+///
+/// [`io::Error`]: std::io::Error
+/// [`io::Result`]: std::io::Result
+/// [`io::Error::downcast`]: std::io::Error::downcast
+///
+pub use rds_client::Error;
+pub use rds_client::{Result, daemon_path};
 pub use rds_proto::client::{
     Access, Completion, Cookie, MAX_REGION_BYTES, MAX_TRANSFER_BYTES, Status,
 };
-use rds_proto::client::{DEFAULT_SOCKET_PATH, SOCKET_PATH_VARIABLE};
 pub use rds_proto::{MAX_MESSAGE_BYTES, Transport};
 pub use socket::{
     Event, Offer, PortSet, ReadGuard, Received, Region, Socket, SocketOptions, Transfer, WriteGuard,
 };
-
-/// Where the daemon is expected: `$RDSD_SOCKET`, or else `/run/rdsd/rdsd.sock`.
-pub fn daemon_path() -> PathBuf {
-    let named = std::env::var_os(SOCKET_PATH_VARIABLE).filter(|path| !path.is_empty());
-    named.map_or_else(|| DEFAULT_SOCKET_PATH.into(), PathBuf::from)
-}

@@ -15,16 +15,16 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
+use rds_client::{Sender, error};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::raw::Handle;
-use crate::{Error, Event, Offer, Received, Result, Transfer, sys};
+use crate::{Error, Event, Offer, Received, Result, Transfer};
 
-/// The descriptor has no event of its own for a flush or for one port's congestion, so those are
-/// looked at on a timer, whose period doubles from the first of these to the second.
-const FIRST_LOOK: Duration = Duration::from_millis(1);
-const LONGEST_LOOK: Duration = Duration::from_millis(16);
+/// The descriptor has no event of its own for a flush or for one port's congestion, so a task
+/// checks those on a timer. Its period doubles from the first of these to the second.
+const FIRST_POLL_PERIOD: Duration = Duration::from_millis(1);
+const LONGEST_POLL_PERIOD: Duration = Duration::from_millis(16);
 
 /// A [`rds::Socket`](crate::Socket) whose calls wait as tasks.
 ///
@@ -47,7 +47,11 @@ impl Socket {
     /// If there is no current runtime with an I/O driver.
     pub fn new(socket: crate::Socket) -> Result<Self> {
         socket.set_nonblocking(true)?;
-        sys::register_with_tokio(socket).map(Self).map_err(runtime_error)
+        // SAFETY: a `Socket` owns one descriptor for life, and this type never lends it out
+        // mutably.
+        #[allow(unsafe_code)]
+        let registered = unsafe { AsyncFd::register(socket) };
+        registered.map(Self).map_err(|error| runtime_error(error.into()))
     }
 
     /// The socket itself, for its options, `connect`, `cancel` and regions. Leave it non-blocking.
@@ -119,9 +123,9 @@ impl Socket {
 
     /// Like [`rds::Socket::flush`](crate::Socket::flush).
     pub async fn flush(&self) -> Result<()> {
-        let position = self.get_ref().handle().send_position();
-        self.get_ref().handle().begin_flush(position)?;
-        self.until(|handle| handle.is_settled(position)).await
+        let position = self.get_ref().handle().sender().send_position();
+        self.get_ref().handle().sender().begin_flush(position)?;
+        self.until(|sender| sender.is_settled(position)).await
     }
 
     /// Like [`rds::Socket::recv_from`](crate::Socket::recv_from).
@@ -159,7 +163,7 @@ impl Socket {
         send: impl Fn(&crate::Socket) -> Result<usize>,
     ) -> Result<usize> {
         loop {
-            self.until(|handle| !handle.is_congested((to.into(), to.port()))).await?;
+            self.until(|sender| !sender.is_congested((to.into(), to.port()))).await?;
             match self.when(Interest::WRITABLE, &send).await {
                 Err(error) if error.is_congestion() => {}
                 outcome => return outcome,
@@ -179,17 +183,17 @@ impl Socket {
         self.0.async_io(interest, attempt).await.map_err(runtime_error)?
     }
 
-    async fn until(&self, condition: impl Fn(Handle<'_>) -> bool) -> Result<()> {
-        let (handle, mut period) = (self.get_ref().handle(), FIRST_LOOK);
-        while !condition(handle) {
-            handle.check_connection()?;
+    async fn until(&self, condition: impl Fn(Sender<'_>) -> bool) -> Result<()> {
+        let (handle, mut period) = (self.get_ref().handle(), FIRST_POLL_PERIOD);
+        while !condition(handle.sender()) {
+            handle.notifier().check_connection()?;
             tokio::time::sleep(period).await;
-            period = LONGEST_LOOK.min(period * 2);
+            period = LONGEST_POLL_PERIOD.min(period * 2);
         }
         Ok(())
     }
 }
 
 fn runtime_error(error: io::Error) -> Error {
-    Error::worded(error.raw_os_error().unwrap_or(libc::EIO), format!("tokio failed: {error}"))
+    error::worded(error.raw_os_error().unwrap_or(libc::EIO), format!("tokio failed: {error}"))
 }

@@ -2,6 +2,10 @@
 //!
 //! No Rust reference to plain bytes of such memory is ever made. Words are atomics, and payload
 //! is only copied, so whatever the other side does can garble data but cannot break memory safety.
+//!
+//! The copies are not atomic, so two threads of one process must not copy to the same bytes at
+//! once, nor one to them and one from them. A ring's lock and cursors see to that. Memory that an
+//! application's threads may share, as a region is, must be reached through [`Span::words`].
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;

@@ -1,21 +1,25 @@
 //! Whether a waiter should yield the CPU or sleep.
 //!
-//! Yielding is quickest while whoever gets the CPU soon gives it back. A thread that computes keeps
-//! it for a whole time slice, whereas a sleeper that is woken goes ahead of such a thread. So after a
-//! yield that took long, waiters sleep for a while, and for longer if that keeps happening.
+//! Yielding is the quickest way to wait, as long as the thread that gets the CPU soon gives it
+//! back. But if that thread is busy computing, it keeps the CPU for a whole time slice. A sleeping
+//! thread does better then, because the scheduler runs it first when it is woken. So after a yield
+//! that took long, waiters sleep instead for a while, which is called a hold. The hold grows if
+//! long yields keep happening.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-/// A yield that takes this long has met a thread that uses up its slice.
+/// A yield that takes this long has given the CPU to a thread that used its whole time slice.
 const LONG_YIELD_MICROS: u64 = 1000;
 const SHORTEST_HOLD_MICROS: u64 = 500;
 const LONGEST_HOLD_MICROS: u64 = 128_000;
 /// A long yield that begins this soon after a hold shows that the cause is still there.
 const RELAPSE_MICROS: u64 = 1000;
 
-/// See the module's description. Times are those of any one monotonic clock. Threads may share one:
-/// a race can only misjudge a hold.
+/// Remembers recent long yields, and so whether waiters should sleep for now.
+///
+/// All times must come from one monotonic clock. Threads may share a value: a race between them can
+/// only make a hold too long or too short.
 #[derive(Debug, Default)]
 pub struct Yielding {
     held_until_micros: AtomicU64,
@@ -34,7 +38,7 @@ impl Yielding {
         micros(now) >= self.held_until_micros.load(Relaxed)
     }
 
-    /// Takes the start and the end of a yield.
+    /// Records when a yield started and ended.
     #[inline]
     pub fn note(&self, start: Duration, end: Duration) {
         let (start, end) = (micros(start), micros(end));

@@ -84,7 +84,7 @@ fn serve(flags: &Flags) -> anyhow::Result<ExitCode> {
     };
     if let Some(address) = config.metrics_listen {
         let socket = config.settings.socket.clone();
-        service::serve_metrics(address, move || Ok(rds::admin::status(&socket)?))?;
+        service::serve_metrics(address, move || Ok(rds_client::admin::status(&socket)?))?;
     }
     conductor.run(|running| {
         config.settings.clone_from(running);

@@ -72,7 +72,7 @@ macro_rules! original_type {
 /// Exports each function. In its body, `next()` calls the original with the same arguments. An
 /// argument after a semicolon is variadic in C.
 ///
-/// The functions may unwind only because `pthread_cancel` does: panics stop inside [`rds::c`].
+/// The functions may unwind only because `pthread_cancel` does: panics stop inside [`rds_c`].
 macro_rules! interpose {
     ($(
         fn $name:ident($($argument:ident: $kind:ty),* $(; $extra:ident: $extra_kind:ty)?)

@@ -1,6 +1,6 @@
 //! Serves `AF_RDS` sockets from rdsd: `LD_PRELOAD=librds_preload.so PROGRAM`.
 //!
-//! Each function here has the name of one in libc. It hands its arguments to [`rds::c`] together
+//! Each function here has the name of one in libc. It hands its arguments to [`rds_c`] together
 //! with a closure that calls libc's own, for descriptors that are not RDS sockets.
 //! `docs/c-api.md` says what is and is not reached.
 #![allow(unsafe_code)]
@@ -12,7 +12,7 @@ use libc::{
     FILE, c_int, c_uint, c_ulong, c_void, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t,
     off_t, off64_t, pollfd, sigset_t, sockaddr, socklen_t, timespec, timeval,
 };
-use rds::c::{Extensions, descriptors, naming, options, readiness, receive, send};
+use rds_c::{Extensions, descriptors, naming, options, readiness, receive, send};
 
 /// Tells any other copy of librds in the process to leave its sockets to this one.
 #[unsafe(export_name = "rds_preload_extensions_v1")]

@@ -5,8 +5,9 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::{Deref, DerefMut};
 use std::time::SystemTime;
 
+use rds_client::{BorrowedMessage, Reservation};
+
 use super::Socket;
-use crate::raw::{Loan, Reservation};
 use crate::{Cookie, Result};
 
 impl Socket {
@@ -25,13 +26,13 @@ impl Socket {
     #[inline]
     pub fn reserve_to(&self, length: usize, address: impl ToSocketAddrs) -> Result<WriteGuard<'_>> {
         let to = Some(self.destination(address)?);
-        self.handle().reserve(length, to, self.endpoint.private_mode()).map(WriteGuard)
+        self.handle().sender().reserve(length, to, self.mode()).map(WriteGuard)
     }
 
     /// Like [`reserve_to`](Self::reserve_to), to the address given to [`connect`](Self::connect).
     #[inline]
     pub fn reserve(&self, length: usize) -> Result<WriteGuard<'_>> {
-        self.handle().reserve(length, None, self.endpoint.private_mode()).map(WriteGuard)
+        self.handle().sender().reserve(length, None, self.mode()).map(WriteGuard)
     }
 
     /// Waits as [`recv`](Self::recv) does, and gives the message without copying it.
@@ -44,7 +45,7 @@ impl Socket {
     /// ```
     #[inline]
     pub fn recv_in_place(&self) -> Result<ReadGuard<'_>> {
-        self.handle().borrow(self.endpoint.private_mode()).map(ReadGuard)
+        self.handle().receiver().borrow(self.mode()).map(ReadGuard)
     }
 }
 
@@ -106,23 +107,23 @@ impl fmt::Debug for WriteGuard<'_> {
 /// fn is_send<T: Send>() {}
 /// is_send::<rds::ReadGuard<'static>>();
 /// ```
-pub struct ReadGuard<'a>(Loan<'a>);
+pub struct ReadGuard<'a>(BorrowedMessage<'a>);
 
 impl ReadGuard<'_> {
     /// The sender.
     #[inline]
     pub fn source(&self) -> SocketAddr {
-        self.0.envelope().source_address()
+        self.0.info().source_address()
     }
 
     /// When the message reached this host, if [`Socket::set_timestamps`] was on then.
     pub fn arrived(&self) -> Option<SystemTime> {
-        self.0.envelope().arrived()
+        self.0.info().arrived()
     }
 
     /// The offer that came with it.
     pub fn offer(&self) -> Option<Cookie> {
-        self.0.envelope().attached.offer
+        self.0.info().attached.offer
     }
 }
 

@@ -4,11 +4,11 @@ use std::io::{IoSlice, IoSliceMut};
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::time::SystemTime;
 
+use rds_client::{Address, Arrival, MessageInfo, ReceiveFlags};
 use rds_proto::client::{Completion, Cookie, port_class};
 
 use super::{Socket, split};
 use crate::Result;
-use crate::raw::{Address, Arrival, Envelope, ReceiveFlags};
 
 /// A message that was copied out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,14 +28,14 @@ pub struct Received {
 
 impl Received {
     #[inline]
-    fn new(envelope: Envelope, room: usize) -> Self {
-        let (source, arrived) = (envelope.source_address(), envelope.arrived());
+    fn new(info: MessageInfo, room: usize) -> Self {
+        let (source, arrived) = (info.source_address(), info.arrived());
         Self {
-            length: envelope.length,
-            copied: envelope.length.min(room),
+            length: info.length,
+            copied: info.length.min(room),
             source,
             arrived,
-            offer: envelope.attached.offer,
+            offer: info.attached.offer,
         }
     }
 
@@ -70,7 +70,8 @@ pub enum Event {
     Completed(Completion),
 }
 
-/// Ports, known only modulo 64 and without their hosts, as in Linux's congestion monitor.
+/// A set of ports. As in Linux's congestion monitor, it knows each port only modulo 64, and does
+/// not know its host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PortSet(u64);
 
@@ -125,7 +126,7 @@ impl Socket {
     }
 
     fn send_parts(&self, parts: &[IoSlice<'_>], to: Option<Address>) -> Result<usize> {
-        self.handle().send(parts, to, self.endpoint.private_mode())
+        self.handle().sender().send(parts, to, self.mode())
     }
 
     /// Sends messages from the start of a list, and returns how many. Only the first is waited for
@@ -143,41 +144,41 @@ impl Socket {
     /// ```
     pub fn send_batch(&self, messages: &[(impl AsRef<[u8]>, SocketAddr)]) -> Result<usize> {
         let messages = messages.iter().map(|(message, to)| (message.as_ref(), split(*to)));
-        self.handle().send_batch(messages, self.endpoint.private_mode())
+        self.handle().sender().send_batch(messages, self.mode())
     }
 
     /// Waits until every message sent before this call is acknowledged by its destination host, or
-    /// cancelled. That says that it was delivered to the socket bound there, if any, and not that it
+    /// cancelled. An ack means that the message reached the socket bound there, if any, not that it
     /// was read. It returns when the socket next has nothing unacknowledged, so sends from other
     /// threads can prolong it. It obeys the write time-out and non-blocking mode.
     pub fn flush(&self) -> Result<()> {
-        self.handle().flush(self.endpoint.private_mode())
+        self.handle().sender().flush(self.mode())
     }
 
     /// Drops the messages still queued for one address and port, and frees their room in the send
     /// buffer. Those that are already on their way may still arrive.
     pub fn cancel(&self, address: impl ToSocketAddrs) -> Result<()> {
-        self.handle().cancel(self.destination(address)?)
+        self.handle().requester().cancel(self.destination(address)?)
     }
 
     /// Whether a send to `address` would now wait, or be refused, for congestion.
     pub fn is_congested(&self, address: impl ToSocketAddrs) -> Result<bool> {
-        Ok(self.endpoint.is_congested(self.destination(address)?))
+        Ok(self.handle().sender().is_congested(self.destination(address)?))
     }
 
     /// Receives one message, and returns the bytes copied and the sender. What does not fit in the
     /// buffer is dropped; [`recv_vectored`](Self::recv_vectored) tells when that happens.
     #[inline]
     pub fn recv_from(&self, buffer: &mut [u8]) -> Result<(usize, SocketAddr)> {
-        let envelope = self.receive_message(&mut [IoSliceMut::new(buffer)], false)?;
-        Ok((envelope.length.min(buffer.len()), envelope.source_address()))
+        let info = self.receive_message(&mut [IoSliceMut::new(buffer)], false)?;
+        Ok((info.length.min(buffer.len()), info.source_address()))
     }
 
     /// Like [`recv_from`](Self::recv_from), without the sender.
     #[inline]
     pub fn recv(&self, buffer: &mut [u8]) -> Result<usize> {
-        let envelope = self.receive_message(&mut [IoSliceMut::new(buffer)], false)?;
-        Ok(envelope.length.min(buffer.len()))
+        let info = self.receive_message(&mut [IoSliceMut::new(buffer)], false)?;
+        Ok(info.length.min(buffer.len()))
     }
 
     /// Like [`recv_from`](Self::recv_from), but the whole message stays queued.
@@ -226,14 +227,13 @@ impl Socket {
         received: &mut [Received],
     ) -> Result<usize> {
         let most = buffers.len().min(received.len());
-        let report =
-            |index: usize, envelope, copied| received[index] = Received::new(envelope, copied);
-        self.handle().receive_batch(&mut buffers[..most], self.endpoint.private_mode(), report)
+        let report = |index: usize, info, copied| received[index] = Received::new(info, copied);
+        self.handle().receiver().receive_batch(&mut buffers[..most], self.mode(), report)
     }
 
     /// Receives a completion, a message or, with
-    /// [`set_congestion_monitor`](Self::set_congestion_monitor), word that a congestion has ended.
-    /// The other receive calls leave such word for this one.
+    /// [`set_congestion_monitor`](Self::set_congestion_monitor), a notice that a congestion has
+    /// ended. The other receive calls leave such notices queued for this one.
     ///
     /// ```no_run
     /// # let socket = rds::Socket::bind("127.0.0.1:0")?;
@@ -249,9 +249,9 @@ impl Socket {
     pub fn recv_event(&self, buffer: &mut [u8]) -> Result<Event> {
         loop {
             return Ok(match self.receive(&mut [IoSliceMut::new(buffer)], false, true)? {
-                Arrival::Message(envelope) => Event::Message(Received::new(envelope, buffer.len())),
+                Arrival::Message(info) => Event::Message(Received::new(info, buffer.len())),
                 Arrival::Notice(classes) => Event::Relieved(PortSet(classes)),
-                Arrival::Completion => match self.handle().take_completion()? {
+                Arrival::Completion => match self.handle().receiver().take_completion()? {
                     Some(completion) => Event::Completed(completion),
                     // Another thread took it.
                     None => continue,
@@ -261,16 +261,16 @@ impl Socket {
     }
 
     #[inline]
-    fn receive_message(&self, parts: &mut [IoSliceMut<'_>], peek: bool) -> Result<Envelope> {
+    fn receive_message(&self, parts: &mut [IoSliceMut<'_>], peek: bool) -> Result<MessageInfo> {
         match self.receive(parts, peek, false)? {
-            Arrival::Message(envelope) => Ok(envelope),
+            Arrival::Message(info) => Ok(info),
             Arrival::Notice(_) | Arrival::Completion => unreachable!("no notice was asked for"),
         }
     }
 
     fn receive(&self, parts: &mut [IoSliceMut<'_>], peek: bool, notices: bool) -> Result<Arrival> {
-        let mode = self.endpoint.private_mode();
-        self.handle().receive(parts, ReceiveFlags { mode, peek, notices })
+        let mode = self.mode();
+        self.handle().receiver().receive(parts, ReceiveFlags { mode, peek, notices })
     }
 }
 

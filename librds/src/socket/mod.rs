@@ -14,13 +14,13 @@ use std::time::Duration;
 
 pub use in_place::{ReadGuard, WriteGuard};
 pub use messages::{Event, PortSet, Received};
-use rds_proto::client::Refusal;
+use rds_client::{Address, Endpoint, Handle, Mode, Options, error};
+use rds_proto::client::{Binding, Refusal};
 pub use region::{Offer, Region};
 pub use remote::Transfer;
 
-use self::region::Home;
-use crate::raw::{self, Address, Binding, Endpoint, Handle};
-use crate::{Error, MAX_MESSAGE_BYTES, Result, Transport};
+use self::region::RegionOwner;
+use crate::{MAX_MESSAGE_BYTES, Result, Transport};
 
 /// A bound RDS socket.
 ///
@@ -51,7 +51,7 @@ use crate::{Error, MAX_MESSAGE_BYTES, Result, Transport};
 pub struct Socket {
     fd: Arc<OwnedFd>,
     endpoint: Arc<Endpoint>,
-    home: Arc<Home>,
+    region_owner: Arc<RegionOwner>,
     binding: Binding,
 }
 
@@ -88,19 +88,20 @@ impl SocketOptions {
     /// Like [`Socket::bind`], with these options.
     pub fn bind(&self, address: impl ToSocketAddrs) -> Result<Socket> {
         let candidates = resolve(address)?;
-        let (fd, endpoint) = raw::attach(&self.daemon.clone().unwrap_or_else(crate::daemon_path))?;
-        endpoint.preset_buffer_bytes(MAX_MESSAGE_BYTES as u32);
-        endpoint.request_transport(self.transport);
-        let mut failure = Error::NO_ADDRESS;
+        let (fd, endpoint) =
+            rds_client::attach(&self.daemon.clone().unwrap_or_else(crate::daemon_path))?;
+        Options::of(&endpoint).preset_buffer_bytes(MAX_MESSAGE_BYTES as u32);
+        Options::of(&endpoint).request_transport(self.transport);
+        let mut failure = error::NO_ADDRESS;
         for candidate in candidates {
-            match endpoint.on(fd.as_fd()).bind(split(candidate)) {
+            match Handle::new(&endpoint, fd.as_fd()).requester().bind(split(candidate)) {
                 Ok(()) => {
-                    let binding = endpoint.binding().ok_or(Error::refused(Refusal::NotBound))?;
+                    let binding = endpoint.binding().ok_or(error::refused(Refusal::NotBound))?;
                     return Ok(Socket::new(fd, Arc::new(endpoint), Arc::default(), binding));
                 }
                 Err(error) => {
                     failure =
-                        Error::worded(error.errno(), format!("cannot bind {candidate}: {error}"));
+                        error::worded(error.errno(), format!("cannot bind {candidate}: {error}"));
                 }
             }
         }
@@ -112,7 +113,7 @@ impl SocketOptions {
 fn resolve<A: ToSocketAddrs>(address: A) -> Result<A::Iter> {
     address.to_socket_addrs().map_err(|error| {
         let text = format!("cannot resolve the address: {error}; give a host and a port");
-        Error::worded(error.raw_os_error().unwrap_or(libc::EINVAL), text)
+        error::worded(error.raw_os_error().unwrap_or(libc::EINVAL), text)
     })
 }
 
@@ -122,7 +123,7 @@ fn split(address: SocketAddr) -> Address {
 }
 
 fn nonzero(timeout: Option<Duration>) -> Result<Option<Duration>> {
-    if timeout == Some(Duration::ZERO) { Err(Error::ZERO_TIMEOUT) } else { Ok(timeout) }
+    if timeout == Some(Duration::ZERO) { Err(error::ZERO_TIMEOUT) } else { Ok(timeout) }
 }
 
 impl Socket {
@@ -140,10 +141,15 @@ impl Socket {
         Self::options().bind(address)
     }
 
-    fn new(fd: OwnedFd, endpoint: Arc<Endpoint>, home: Arc<Home>, binding: Binding) -> Self {
+    fn new(
+        fd: OwnedFd,
+        endpoint: Arc<Endpoint>,
+        region_owner: Arc<RegionOwner>,
+        binding: Binding,
+    ) -> Self {
         let fd = Arc::new(fd);
-        home.add_descriptor(&fd);
-        Self { fd, endpoint, home, binding }
+        region_owner.add_descriptor(&fd);
+        Self { fd, endpoint, region_owner, binding }
     }
 
     /// Options for opening a socket, such as which daemon to use.
@@ -153,14 +159,25 @@ impl Socket {
 
     #[inline]
     pub(crate) fn handle(&self) -> Handle<'_> {
-        self.endpoint.on(self.fd.as_fd())
+        Handle::new(&self.endpoint, self.fd.as_fd())
+    }
+
+    /// Whether calls may block. Until the application asks for the descriptor, only
+    /// [`Socket::set_nonblocking`] can change that, so a wait need not ask the kernel.
+    #[inline]
+    fn mode(&self) -> Mode {
+        match self.handle().notifier().known_nonblocking() {
+            Some(true) => Mode::DontWait,
+            Some(false) => Mode::Wait,
+            None => Mode::Descriptor,
+        }
     }
 
     /// The first of the addresses that is of the socket's family, or else the first.
     #[inline(always)]
     pub(crate) fn destination(&self, address: impl ToSocketAddrs) -> Result<Address> {
         let mut candidates = resolve(address)?.map(split);
-        let Some(first) = candidates.next() else { return Err(Error::NO_ADDRESS) };
+        let Some(first) = candidates.next() else { return Err(error::NO_ADDRESS) };
         let fits = |(host, _): &Address| host.is_ipv4() == self.binding.host.is_ipv4();
         Ok(if fits(&first) { first } else { candidates.find(fits).unwrap_or(first) })
     }
@@ -168,9 +185,9 @@ impl Socket {
     /// Another handle to the same socket, with its own descriptor. They share queues and options.
     pub fn try_clone(&self) -> Result<Self> {
         let fd = self.fd.try_clone().map_err(|error| {
-            Error::system_call("dup", error.raw_os_error().unwrap_or(libc::EMFILE))
+            error::system_call("dup", error.raw_os_error().unwrap_or(libc::EMFILE))
         })?;
-        Ok(Self::new(fd, Arc::clone(&self.endpoint), Arc::clone(&self.home), self.binding))
+        Ok(Self::new(fd, Arc::clone(&self.endpoint), Arc::clone(&self.region_owner), self.binding))
     }
 
     /// The address and port that the socket is bound to.
@@ -186,39 +203,43 @@ impl Socket {
     /// Sets the destination of [`send`](Self::send). Nothing is sent, and unlike a UDP socket this
     /// one still receives from anybody.
     pub fn connect(&self, address: impl ToSocketAddrs) -> Result<()> {
-        self.endpoint.connect(self.destination(address)?)
+        self.handle().options().connect(self.destination(address)?)
     }
 
     /// The address given to [`connect`](Self::connect), or `ENOTCONN`.
     pub fn peer_addr(&self) -> Result<SocketAddr> {
-        self.endpoint.peer().map(|(host, port)| host.with_port(port)).ok_or(Error::NOT_CONNECTED)
+        self.handle()
+            .options()
+            .peer()
+            .map(|(host, port)| host.with_port(port))
+            .ok_or(error::NOT_CONNECTED)
     }
 
     /// In non-blocking mode a call that would wait gives
     /// [`WouldBlock`](std::io::ErrorKind::WouldBlock), except that a send to a congested port gives
-    /// `ENOBUFS` (see [`Error::is_congestion`]).
+    /// `ENOBUFS` (see [`Error::is_congestion`](crate::Error::is_congestion)).
     pub fn set_nonblocking(&self, nonblocking: bool) -> Result<()> {
-        self.handle().set_nonblocking(nonblocking)
+        self.handle().notifier().set_nonblocking(nonblocking)
     }
 
     /// Limits how long a receive waits. Zero is an error.
     pub fn set_read_timeout(&self, timeout: Option<Duration>) -> Result<()> {
-        nonzero(timeout).map(|timeout| self.endpoint.set_read_timeout(timeout))
+        nonzero(timeout).map(|timeout| self.handle().options().set_read_timeout(timeout))
     }
 
     /// How long a receive waits.
     pub fn read_timeout(&self) -> Result<Option<Duration>> {
-        Ok(self.endpoint.read_timeout())
+        Ok(self.handle().options().read_timeout())
     }
 
     /// Limits how long a send or a flush waits. Zero is an error.
     pub fn set_write_timeout(&self, timeout: Option<Duration>) -> Result<()> {
-        nonzero(timeout).map(|timeout| self.endpoint.set_write_timeout(timeout))
+        nonzero(timeout).map(|timeout| self.handle().options().set_write_timeout(timeout))
     }
 
     /// How long a send or a flush waits.
     pub fn write_timeout(&self) -> Result<Option<Duration>> {
-        Ok(self.endpoint.write_timeout())
+        Ok(self.handle().options().write_timeout())
     }
 
     /// Sets how many payload bytes may be unacknowledged before a send waits, which is also the
@@ -229,7 +250,7 @@ impl Socket {
 
     /// The send buffer's size. Unlike `SO_SNDBUF`, it does not read back doubled.
     pub fn send_buffer_size(&self) -> Result<usize> {
-        Ok(self.endpoint.send_buffer_bytes())
+        Ok(self.handle().options().send_buffer_bytes())
     }
 
     /// Sets how many payload bytes may be unread before the port is congested. Nothing is dropped
@@ -240,52 +261,52 @@ impl Socket {
 
     /// The receive buffer's size. Unlike `SO_RCVBUF`, it does not read back doubled.
     pub fn recv_buffer_size(&self) -> Result<usize> {
-        Ok(self.endpoint.receive_buffer_bytes())
+        Ok(self.handle().options().receive_buffer_bytes())
     }
 
-    /// Sets the type of service. On RDMA each has its own queue pair; other transports ignore it.
-    /// After the first send this gives `EINVAL`.
+    /// Sets the type of service. On RDMA each type has its own queue pair; other transports ignore
+    /// it. After the first send this gives `EINVAL`.
     pub fn set_tos(&self, tos: u8) -> Result<()> {
-        self.endpoint.set_tos(tos)
+        self.handle().options().set_tos(tos)
     }
 
     /// The type of service.
     pub fn tos(&self) -> Result<u8> {
-        Ok(self.endpoint.tos())
+        Ok(self.handle().options().tos())
     }
 
-    /// Has messages that arrive from now on carry [`Received::arrived`].
+    /// Makes messages that arrive from now on carry [`Received::arrived`].
     pub fn set_timestamps(&self, on: bool) -> Result<()> {
         self.handle().set_timestamps(on)
     }
 
     /// Whether messages are stamped with their time of arrival.
     pub fn timestamps(&self) -> Result<bool> {
-        Ok(self.endpoint.timestamps())
+        Ok(self.handle().options().timestamps())
     }
 
-    /// Has [`recv_event`](Self::recv_event) report when a port that refused a non-blocking send is
-    /// no longer congested.
+    /// Makes [`recv_event`](Self::recv_event) report when a port that refused a non-blocking send
+    /// is no longer congested.
     pub fn set_congestion_monitor(&self, on: bool) -> Result<()> {
-        self.endpoint.set_congestion_monitor(on);
+        self.handle().options().set_congestion_monitor(on);
         Ok(())
     }
 
     /// Whether the congestion monitor is on.
     pub fn congestion_monitor(&self) -> Result<bool> {
-        Ok(self.endpoint.congestion_monitor())
+        Ok(self.handle().options().congestion_monitor())
     }
 }
 
 /// The descriptor is for `poll`, `select` and `epoll` only; do not read or write it.
 ///
-/// It is readable while a message or a completion waits and when a congestion that refused a send has ended, and
-/// writable while the send buffer has room. With edge-triggered polling, receive until `WouldBlock`.
-/// Keeping this true costs two system calls whenever the queue runs empty, so the socket starts
-/// doing it when the descriptor is first asked for.
+/// It is readable while a message or a completion waits, and when a congestion that refused a send
+/// has ended. It is writable while the send buffer has room. With edge-triggered polling, receive
+/// until `WouldBlock`. Keeping this true costs two system calls whenever the queue runs empty, so
+/// the socket starts doing it only when the descriptor is first asked for.
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.handle().watch();
+        self.handle().notifier().watch();
         self.fd.as_fd()
     }
 }

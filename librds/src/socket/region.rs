@@ -7,32 +7,31 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use rds_client::{Endpoint, Handle, OfferId, RegionMemory, RemoteMemory, error, fork_generation};
 use rds_proto::client::{Access, Cookie, Extent, Progress, Terms, Ticket};
 
 use super::Socket;
-use crate::raw::{Endpoint, Handle, Offered};
-use crate::sys::{self, Plot};
-use crate::{Error, Result};
+use crate::Result;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// How regions reach their socket without keeping it open. Its clones share one.
+/// Lets regions reach their socket without keeping it open. All clones of a socket share one.
 #[derive(Default)]
-pub(super) struct Home {
+pub(super) struct RegionOwner {
     descriptors: Mutex<Vec<Weak<OwnedFd>>>,
-    abandoned: Mutex<Vec<Abandoned>>,
+    pending_releases: Mutex<Vec<PendingRelease>>,
 }
 
-/// A region that was dropped while a transfer had it.
-struct Abandoned {
+/// A region that was dropped while a transfer was using it. A later allocation frees it.
+struct PendingRelease {
     extent: Extent,
     tickets: Vec<Ticket>,
     generation: u32,
 }
 
-impl Home {
+impl RegionOwner {
     pub(super) fn add_descriptor(&self, fd: &Arc<OwnedFd>) {
         let mut descriptors = lock(&self.descriptors);
         descriptors.retain(|known| known.strong_count() > 0);
@@ -41,9 +40,9 @@ impl Home {
 }
 
 /// What a region and its offers share. The last of them frees the memory.
-struct Claim {
+struct Allocation {
     endpoint: Arc<Endpoint>,
-    home: Arc<Home>,
+    region_owner: Arc<RegionOwner>,
     extent: Extent,
     /// The offers that are not known to have ended.
     offers: AtomicUsize,
@@ -58,31 +57,31 @@ fn forget_ended(tickets: &mut Vec<Ticket>, endpoint: &Endpoint) -> bool {
     tickets.is_empty()
 }
 
-impl Claim {
-    fn on_socket<T>(&self, call: impl FnOnce(Handle<'_>) -> Result<T>) -> Result<T> {
-        if self.generation != sys::fork_generation() {
-            return Err(Error::FOREIGN_REGION);
+impl Allocation {
+    fn on_socket<T>(&self, call: impl FnOnce(RemoteMemory<'_>) -> Result<T>) -> Result<T> {
+        if self.generation != fork_generation() {
+            return Err(error::FOREIGN_REGION);
         }
-        let fd = lock(&self.home.descriptors).iter().find_map(Weak::upgrade);
-        call(self.endpoint.on(fd.ok_or(Error::SOCKET_DROPPED)?.as_fd()))
+        let fd = lock(&self.region_owner.descriptors).iter().find_map(Weak::upgrade);
+        call(Handle::new(&self.endpoint, fd.ok_or(error::SOCKET_DROPPED)?.as_fd()).remote_memory())
     }
 
     fn is_idle(&self) -> bool {
-        self.generation == sys::fork_generation()
+        self.generation == fork_generation()
             && self.offers.load(Acquire) == 0
             && forget_ended(&mut lock(&self.tickets), &self.endpoint)
     }
 }
 
-impl Drop for Claim {
+impl Drop for Allocation {
     fn drop(&mut self) {
-        // A socket that is closed has its regions freed by the daemon.
+        // This fails if the socket is closed, and then the daemon has freed the region.
         let _ = self.on_socket(|socket| {
             if self.is_idle() {
                 return socket.release(self.extent);
             }
             let tickets = std::mem::take(&mut *lock(&self.tickets));
-            lock(&self.home.abandoned).push(Abandoned {
+            lock(&self.region_owner.pending_releases).push(PendingRelease {
                 extent: self.extent,
                 tickets,
                 generation: self.generation,
@@ -100,41 +99,42 @@ impl Socket {
     ///
     /// `ENOBUFS` at one of the daemon's limits, and `ENOMEM` if the HCA cannot register it.
     pub fn allocate_region(&self, length: usize) -> Result<Region> {
-        let mut abandoned = std::mem::take(&mut *lock(&self.home.abandoned));
-        abandoned.retain(|region| region.generation == sys::fork_generation());
-        abandoned.retain_mut(|Abandoned { extent, tickets, .. }| {
-            !forget_ended(tickets, &self.endpoint) || self.handle().release(*extent).is_err()
+        let mut pending_releases = std::mem::take(&mut *lock(&self.region_owner.pending_releases));
+        pending_releases.retain(|region| region.generation == fork_generation());
+        pending_releases.retain_mut(|PendingRelease { extent, tickets, .. }| {
+            !forget_ended(tickets, &self.endpoint)
+                || self.handle().remote_memory().release(*extent).is_err()
         });
-        lock(&self.home.abandoned).append(&mut abandoned);
-        let plot = self.handle().allocate(length)?;
-        let claim = Claim {
+        lock(&self.region_owner.pending_releases).append(&mut pending_releases);
+        let memory = self.handle().remote_memory().allocate(length)?;
+        let allocation = Allocation {
             endpoint: Arc::clone(&self.endpoint),
-            home: Arc::clone(&self.home),
-            extent: plot.extent(),
+            region_owner: Arc::clone(&self.region_owner),
+            extent: memory.extent(),
             offers: AtomicUsize::new(0),
             tickets: Mutex::default(),
-            generation: sys::fork_generation(),
+            generation: fork_generation(),
         };
-        Ok(Region { plot, claim: Arc::new(claim) })
+        Ok(Region { memory, allocation: Arc::new(allocation) })
     }
 }
 
 /// Memory that a peer may be offered, and that a [`Transfer`](crate::Transfer) reads into or writes
 /// from.
 ///
-/// While an [`Offer`] of it lives or a transfer is under way, its bytes can change at any time. They
-/// can then be copied in and out, but not borrowed. Dropping it frees the memory only once all of
-/// those have ended.
+/// While an [`Offer`] of it lives or a transfer is under way, its bytes can change at any time.
+/// They can then be copied in and out, but not borrowed. Dropping it frees the memory only once all
+/// of those have ended.
 pub struct Region {
-    plot: Plot,
-    claim: Arc<Claim>,
+    memory: RegionMemory,
+    allocation: Arc<Allocation>,
 }
 
 #[allow(clippy::len_without_is_empty, reason = "a region is never empty")]
 impl Region {
     /// Its length in bytes.
     pub fn len(&self) -> usize {
-        self.plot.span().len()
+        self.memory.length()
     }
 
     /// Its bytes, unless an offer of it lives, a transfer is under way, or this is a forked copy.
@@ -149,25 +149,30 @@ impl Region {
     /// # }
     /// ```
     pub fn get_mut(&mut self) -> Option<&mut [u8]> {
-        self.plot.idle_bytes(|| self.claim.is_idle())
+        self.memory.idle_bytes(|| self.allocation.is_idle())
     }
 
     /// Copies `bytes` to `offset`, whoever else is using the region.
+    ///
+    /// Threads may copy at the same time. Where their copies overlap, each byte ends up as one of
+    /// them wrote it.
     ///
     /// # Panics
     ///
     /// If they do not fit.
     pub fn copy_in(&self, offset: usize, bytes: &[u8]) {
-        self.plot.span().slice(offset, bytes.len()).copy_from(bytes);
+        self.memory.copy_in(offset, bytes);
     }
 
     /// Fills `bytes` from `offset`, whoever else is using the region.
+    ///
+    /// If somebody is writing those bytes meanwhile, the copy may mix old bytes with new ones.
     ///
     /// # Panics
     ///
     /// If the region ends before they do.
     pub fn copy_out(&self, offset: usize, bytes: &mut [u8]) {
-        self.plot.span().slice(offset, bytes.len()).view().copy_to(bytes);
+        self.memory.copy_out(offset, bytes);
     }
 
     /// Lets peers reach exactly `range` until the offer is revoked or dropped, the socket closes or
@@ -178,16 +183,17 @@ impl Region {
         self.make_offer(self.part(range)?, access, false)
     }
 
-    /// Like [`offer`](Self::offer), but it also ends with the first message that follows a transfer.
+    /// Like [`offer`](Self::offer), but it also ends with the first message that follows a
+    /// transfer.
     pub fn offer_once(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Offer> {
         self.make_offer(self.part(range)?, access, true)
     }
 
     fn make_offer(&self, part: Extent, access: Access, once: bool) -> Result<Offer> {
-        let terms = Terms { region: self.claim.extent, part, access, once };
-        let offered = self.claim.on_socket(|socket| socket.offer(terms))?;
-        self.claim.offers.fetch_add(1, Relaxed);
-        Ok(Offer { claim: Some(Arc::clone(&self.claim)), offered })
+        let terms = Terms { region: self.allocation.extent, part, access, once };
+        let id = self.allocation.on_socket(|socket| socket.offer(terms))?;
+        self.allocation.offers.fetch_add(1, Relaxed);
+        Ok(Offer { allocation: Some(Arc::clone(&self.allocation)), id })
     }
 
     pub(super) fn part(&self, range: impl RangeBounds<usize>) -> Result<Extent> {
@@ -201,20 +207,20 @@ impl Region {
             Bound::Excluded(&end) => end,
             Bound::Unbounded => self.len(),
         };
-        Extent::within(start..end, self.len()).ok_or(Error::OUTSIDE_REGION)
+        Extent::within(start..end, self.len()).ok_or(error::OUTSIDE_REGION)
     }
 
     /// Where it lies in the arena of `socket`, if it is that socket's.
     pub(super) fn extent_for(&self, socket: &Socket) -> Result<Extent> {
-        let is_own = Arc::ptr_eq(&self.claim.endpoint, &socket.endpoint)
-            && self.claim.generation == sys::fork_generation();
-        if is_own { Ok(self.claim.extent) } else { Err(Error::FOREIGN_REGION) }
+        let is_own = Arc::ptr_eq(&self.allocation.endpoint, &socket.endpoint)
+            && self.allocation.generation == fork_generation();
+        if is_own { Ok(self.allocation.extent) } else { Err(error::FOREIGN_REGION) }
     }
 
     pub(super) fn note_transfer(&self, ticket: Ticket) {
-        let mut tickets = lock(&self.claim.tickets);
+        let mut tickets = lock(&self.allocation.tickets);
         if tickets.len() == tickets.capacity() {
-            forget_ended(&mut tickets, &self.claim.endpoint);
+            forget_ended(&mut tickets, &self.allocation.endpoint);
         }
         tickets.push(ticket);
     }
@@ -226,21 +232,22 @@ impl fmt::Debug for Region {
     }
 }
 
-/// Leave for peers to reach part of a [`Region`]. Dropping it revokes it.
+/// Permission for peers to reach part of a [`Region`]. Dropping it revokes it.
 #[must_use = "dropping an offer revokes it"]
 pub struct Offer {
     /// None once revoked.
-    claim: Option<Arc<Claim>>,
-    offered: Offered,
+    allocation: Option<Arc<Allocation>>,
+    id: OfferId,
 }
 
 impl Offer {
     /// What a peer needs to use it.
     pub fn cookie(&self) -> Cookie {
-        self.offered.cookie
+        self.id.cookie
     }
 
-    /// Ends the offer, if nothing else has, and waits until no peer can touch the memory through it.
+    /// Ends the offer, if nothing else has, and waits until no peer can touch the memory through
+    /// it.
     ///
     /// # Errors
     ///
@@ -251,9 +258,9 @@ impl Offer {
     }
 
     fn end(&mut self) -> Result<()> {
-        let Some(claim) = self.claim.take() else { return Ok(()) };
-        claim.on_socket(|socket| socket.revoke(self.offered.serial))?;
-        claim.offers.fetch_sub(1, Release);
+        let Some(allocation) = self.allocation.take() else { return Ok(()) };
+        allocation.on_socket(|socket| socket.revoke(self.id.serial))?;
+        allocation.offers.fetch_sub(1, Release);
         Ok(())
     }
 }

@@ -3,11 +3,11 @@
 use std::net::ToSocketAddrs;
 use std::ops::RangeBounds;
 
+use rds_client::Submission;
 use rds_proto::client::{self, Completion, Cookie, Direction, Extent, Notify};
 
 use super::{Offer, Region, Socket};
 use crate::Result;
-use crate::raw::Submission;
 
 /// A READ or WRITE of 1 byte to 1 MiB, for [`Socket::send_transfer`].
 #[derive(Clone, Debug)]
@@ -62,7 +62,7 @@ impl<'a> Transfer<'a> {
         Self { silent: true, ..self }
     }
 
-    /// Has the message bring an offer of ours.
+    /// Attaches one of our own offers to the message.
     pub fn with_offer(self, offer: &Offer) -> Self {
         Self { offer: Some(offer.cookie()), ..self }
     }
@@ -81,9 +81,9 @@ impl Socket {
         offer: &Offer,
         address: impl ToSocketAddrs,
     ) -> Result<usize> {
-        let (to, mode) = (Some(self.destination(address)?), self.endpoint.private_mode());
+        let (to, mode) = (Some(self.destination(address)?), self.mode());
         let attached = (Some(offer.cookie()), None);
-        self.handle().send_attached(message.len(), to, mode, attached, |payload, _| {
+        self.handle().sender().send_attached(message.len(), to, mode, attached, |payload, _| {
             payload.copy_from(message);
         })
     }
@@ -107,15 +107,15 @@ impl Socket {
     /// # Errors
     ///
     /// Those of [`send_offer`](Self::send_offer). Also `EINVAL` for a range outside the region or
-    /// for another socket's region, `EMSGSIZE` above 1 MiB, and `ENOBUFS` while 1,024 transfers have
-    /// completions that are not taken.
+    /// for another socket's region, `EMSGSIZE` above 1 MiB, and `ENOBUFS` while 1,024 transfers
+    /// have completions that are not taken.
     pub fn send_transfer(
         &self,
         message: &[u8],
         transfer: Transfer<'_>,
         address: impl ToSocketAddrs,
     ) -> Result<usize> {
-        let (to, mode) = (Some(self.destination(address)?), self.endpoint.private_mode());
+        let (to, mode) = (Some(self.destination(address)?), self.mode());
         let Transfer { direction, region, part, remote, remote_offset, token, silent, offer } =
             transfer;
         let transfer = client::Transfer {
@@ -127,15 +127,21 @@ impl Socket {
             silent,
         };
         let attached = (offer, Some(Submission { transfer, token, notify: Notify::Always }));
-        self.handle().send_attached(message.len(), to, mode, attached, |payload, ticket| {
-            payload.copy_from(message);
-            ticket.into_iter().for_each(|ticket| region.note_transfer(ticket));
-        })
+        self.handle().sender().send_attached(
+            message.len(),
+            to,
+            mode,
+            attached,
+            |payload, ticket| {
+                payload.copy_from(message);
+                ticket.into_iter().for_each(|ticket| region.note_transfer(ticket));
+            },
+        )
     }
 
     /// Takes the completion of the oldest transfer that has ended, and leaves messages queued. It
     /// waits as [`recv`](Self::recv) does. [`recv_event`](Self::recv_event) takes either.
     pub fn recv_completion(&self) -> Result<Completion> {
-        self.handle().receive_completion(self.endpoint.private_mode())
+        self.handle().receiver().receive_completion(self.mode())
     }
 }

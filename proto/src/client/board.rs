@@ -1,6 +1,7 @@
 //! The board: which ports are congested, written by the daemon for all clients to read.
 //!
-//! Clients map it read-only, where only relaxed loads are sound, so readers order by fences.
+//! Clients map it read-only. Only relaxed loads are sound on such memory, so readers use a fence
+//! where they need an order.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -13,7 +14,7 @@ use crate::wire::MAP_BYTES;
 pub const BOARD_MAGIC: u64 = u64::from_le_bytes(*b"rdsdbrd\x01");
 /// How many addresses can have a congested port at one time.
 pub const BOARD_HOSTS: usize = length(16384, 1);
-/// Ports are awaited by class, as in Linux's congestion monitor.
+/// A sender waits for a class of ports, not for one port, as in Linux's congestion monitor.
 pub const PORT_CLASSES: usize = length(64, 2);
 
 /// The class of a port.
@@ -29,7 +30,7 @@ pub fn port_class(port: u16) -> usize {
 pub struct Board {
     /// [`BOARD_MAGIC`].
     pub magic: AtomicU64,
-    /// Congested ports in all, so that 0 saves any look-up.
+    /// How many ports are congested in all. While it is 0, a sender need look no further.
     pub congested_ports: AtomicU32,
     /// No entry of `hosts` from this index on has ever been used.
     pub hosts_used: AtomicU32,
@@ -68,7 +69,8 @@ impl Board {
     }
 
     fn search(&self, wanted: [u64; 3], port: u16) -> Verdict {
-        // The count is read before the bit: a relief that the bit misses then shows in the count.
+        // The count is read before the bit. If the port is relieved just after we see its bit, the
+        // count that we return is then out of date, and the daemon ends our wait at once.
         let reliefs = self.reliefs[port_class(port)].load(Relaxed);
         fence(Acquire);
         let used = self.hosts_used.load(Relaxed) as usize;

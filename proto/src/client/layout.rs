@@ -1,7 +1,8 @@
 //! The layout of a socket's mapping: a [`Header`], the send ring, the receive ring.
 //!
 //! Words are grouped in cache lines by who writes them and how often. The daemon trusts none of
-//! them, its own included: it keeps its cursors elsewhere and only publishes copies here.
+//! them, not even those that it wrote: it keeps its cursors elsewhere and only publishes copies
+//! here.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -29,8 +30,8 @@ pub const MAX_BUFFER_BYTES: u32 = 4 << 20;
 /// With this much unread, a reader needs only one nudge at the end of its ring for any number of
 /// events.
 const FAR_BEHIND_BYTES: u64 = 64 << 10;
-/// The word of [`Header::library`] that holds the serial number of the last token that a reader took
-/// off the connection.
+/// The word of [`Header::library`] that holds the serial number of the last token that a reader
+/// took off the connection.
 const DISCARDED_TOKEN_WORD: usize = 16;
 
 /// Bits of [`Options::flags`]. The daemon reads only the low 16, and the rest are the library's.
@@ -53,7 +54,7 @@ pub struct Identity {
     /// [`MAPPING_MAGIC`].
     pub magic: AtomicU64,
     binding: [AtomicU64; 4],
-    stalled_because: AtomicU32,
+    throttled_because: AtomicU32,
     closed_because: AtomicU32,
 }
 
@@ -70,16 +71,17 @@ impl Identity {
         words.rev().for_each(|(word, value)| word.store(value, Release));
     }
 
-    /// The limit that has kept the daemon from draining the send ring for a while, if any. New
-    /// sends fail with it. Those already accepted stay queued.
+    /// Fails if the socket is throttled, which means that one of the daemon's limits has kept it
+    /// from draining the send ring for a while. New sends fail with that limit's refusal. Those
+    /// already accepted stay queued.
     #[inline]
     pub fn stall(&self) -> Result<(), Refusal> {
-        Refusal::decode(self.stalled_because.load(Relaxed) as u16)
+        Refusal::decode(self.throttled_because.load(Relaxed) as u16)
     }
 
     /// Daemon: sets or clears [`Identity::stall`].
     pub fn set_stall(&self, stall: Result<(), Refusal>) {
-        self.stalled_because.store(Refusal::encode(stall).into(), Relaxed);
+        self.throttled_because.store(Refusal::encode(stall).into(), Relaxed);
     }
 
     /// Why the daemon hung up, if it did so on purpose.
@@ -260,14 +262,15 @@ pub struct Signals {
     pub doorbell: Doorbell,
     /// Readers sleep here.
     pub readable: WakeWord,
-    /// Senders sleep here, for room, for an end to congestion and for a flush.
+    /// Senders sleep here while they wait for room, for an end to congestion or for a flush.
     pub writable: WakeWord,
     /// The mailbox's user sleeps here.
     pub control: WakeWord,
     /// Set by a client before it sends a plug, and cleared by the daemon when it removes the last.
     pub plugged: AtomicU32,
     /// Set by the client once it has the mapping, before it takes the answer off the connection. A
-    /// recovered daemon that finds neither the answer queued nor this set knows that it never went.
+    /// recovered daemon that finds neither the answer queued nor this set knows that the answer was
+    /// never sent.
     pub attached: AtomicU32,
     /// One more than the CPU on which a call last waited, or 0. It is only a hint.
     pub waiter_cpu: AtomicU32,
@@ -300,7 +303,7 @@ pub struct Header {
     /// The library's own state that a fork must share, such as time-outs.
     pub library: [AtomicU64; length(64, DISCARDED_TOKEN_WORD + 1)],
     pub tickets: Tickets,
-    /// The library's memory of hosts that [`Request::Route`](super::Request::Route) has cleared.
+    /// The library's cache of hosts for which [`Request::Route`](super::Request::Route) succeeded.
     pub routes: [AtomicU32; length(4096, 0)],
     pub granules: Granules,
 }
@@ -317,8 +320,8 @@ impl Header {
 
     /// Client: sets [`option::WATCHED`], so that later calls keep the descriptor's readiness true.
     ///
-    /// Earlier calls did not. So the caller must now park the receive ring if this returns true, and
-    /// then send a plug if [`Header::needs_plug`] says so.
+    /// Earlier calls did not. So the caller must now park the receive ring if this returns true,
+    /// and then send a plug if [`Header::needs_plug`] says so.
     #[must_use = "POLLIN may be set for an empty ring"]
     pub fn watch(&self) -> bool {
         if !self.options.has(option::WATCHED) {

@@ -16,12 +16,12 @@ const REQUEST_WORDS: usize = 14;
 pub enum Request {
     /// Binds the socket, to any free port if `port` is 0. `transport` is `SO_RDS_TRANSPORT`.
     Bind { host: Host, port: u16, transport: Option<Transport> },
-    /// Makes sure of a way to `host` before the first send there, so that a limit or a missing
+    /// Checks that `host` can be reached before the first send there, so that a limit or a missing
     /// transport is an error of that send.
     Route { host: Host, tos: u8 },
     /// Drops what the socket has queued for one destination.
     Cancel { host: Host, port: u16 },
-    /// Does nothing but have the daemon look at the socket's options.
+    /// Only makes the daemon read the socket's options again.
     Sync,
     /// Counts a new region against the user's limit, and registers it.
     Allocate { region: Extent },
@@ -31,7 +31,7 @@ pub enum Request {
     Offer(Terms),
     /// Ends the offer with this serial number, unless it has ended.
     Revoke { serial: u64 },
-    /// Makes sure that `host` takes offers and transfers. The reply is 0 while that is not known.
+    /// Checks that `host` takes offers and transfers. The reply is 0 while that is not yet known.
     Reach { host: Host, tos: u8 },
 }
 
@@ -99,7 +99,8 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    /// Client: whether the last request, perhaps a dead process's, has been answered.
+    /// Client: whether the last request has been answered. A process that has died may have posted
+    /// it.
     pub fn is_idle(&self) -> bool {
         self.answered.load(Acquire) == self.asked.load(Relaxed)
     }

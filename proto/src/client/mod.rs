@@ -2,8 +2,8 @@
 //!
 //! A client connects a `SOCK_SEQPACKET` socket and sends an [`Opening`]. The [`Answer`] brings two
 //! descriptors: the socket's mapping (a [`Header`] and two [`Ring`]s) and the read-only [`Board`].
-//! From then on the connection carries only signals: bells and plugs to the daemon, and
-//! [`Token`]s from it.
+//! From then on the connection carries only wake-ups: bells and plugs to the daemon, and
+//! [`Token`]s from it. A client uses its rings through a [`Writer`] and a [`Reader`].
 
 mod board;
 mod layout;
@@ -38,19 +38,20 @@ pub const DEFAULT_SOCKET_PATH: &str = "/run/rdsd/rdsd.sock";
 /// The environment variable that names the daemon's socket.
 pub const SOCKET_PATH_VARIABLE: &str = "RDSD_SOCKET";
 
-/// How the abstract name of a socket's descriptor starts. By it the library knows one that it
-/// inherited.
+/// How the abstract name of a socket's descriptor starts. The library recognises an inherited
+/// socket by it.
 pub const CLIENT_NAME_PREFIX: &[u8] = b"\0rdsd-client:";
 
-/// The length of the packet that wakes the daemon.
+/// The length of a bell, the packet that wakes the daemon.
 pub const BELL_BYTES: usize = 1;
-/// The length of the packet that clears `POLLOUT` while it lies unread. It also wakes the daemon.
+/// The length of a plug, a packet so large that the client's end is not writable (`POLLOUT`) until
+/// the daemon has read it. It also wakes the daemon.
 ///
 /// The daemon leaves a plug unread only while it is the last packet and the socket has no room. So
 /// a client whose [`Signals::plugged`] is set rings with another plug, not with a bell.
 pub const PLUG_BYTES: usize = 4200;
-/// The real `SO_SNDBUF` of the client's end, as read back: one plug is over a quarter of it, which
-/// clears `POLLOUT`, and a second still fits.
+/// The real `SO_SNDBUF` of the client's end, as it reads back. The kernel clears `POLLOUT` once a
+/// quarter of it is used. One plug uses more than that, and there is still room for a second.
 pub const CONNECTION_SEND_BUFFER_BYTES: usize = 16384;
 
 /// The length of an array of atomics. Loom tracks every atomic, so it gets the shorter length.

@@ -12,7 +12,7 @@ pub enum Role {
     /// This connection is to be a new RDS socket. The packet carries one descriptor, the client's
     /// own end, by which a later [`Role::Reattach`] is recognised.
     Attach = 1,
-    /// The packet carries the descriptor of an existing socket, whose mapping the client lost by
+    /// The packet carries the descriptor of an existing socket, whose mapping the client lost in an
     /// `exec` or never had. The daemon answers as for an attach and closes this connection.
     Reattach = 2,
     /// An [`admin::Request`](crate::admin::Request) follows in the same packet.

@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use super::atomic::fence;
-use super::{Entry, Kind, Mapping, Readiness, RingError, Token, option};
+use super::{Entry, Header, Kind, Mapping, Readiness, Ring, RingError, Token, option};
 
 /// A connection holds some hundreds of tokens before the daemon's next one is lost. An
 /// edge-triggered reader drops the older ones once it has more than this many.
@@ -76,7 +76,8 @@ type Next<'a, Q> = Result<Option<Entry<'a>>, ReadError<<Q as TokenQueue>::Error>
 /// [`Reader::park_if_empty`].
 #[derive(Debug)]
 pub struct Reader<'a, Q> {
-    mapping: Mapping<'a>,
+    header: &'a Header,
+    ring: Ring<'a>,
     tokens: Q,
     read: u64,
     /// Payload bytes passed since the last commit.
@@ -88,7 +89,7 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
     #[inline(always)]
     pub fn new(mapping: Mapping<'a>, tokens: Q) -> Self {
         let read = mapping.header.receiving.read.load(Relaxed);
-        Self { mapping, tokens, read, passed_bytes: 0 }
+        Self { header: mapping.header, ring: mapping.receive_ring, tokens, read, passed_bytes: 0 }
     }
 
     /// The queue that the reader was made with.
@@ -100,20 +101,16 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
     /// The next record, of any kind.
     #[inline(always)]
     pub fn next_record(&self) -> Next<'a, Q> {
-        let (tail, readiness) = self.mapping.header.delivered.tail.load();
+        let (tail, readiness) = self.header.delivered.tail.load();
         if tail.position == self.read
             || readiness == Readiness::Signalling
-                && !self.token_has_landed().map_err(ReadError::Connection)?
+                && !self.pollin().token_has_landed().map_err(ReadError::Connection)?
         {
             return Ok(None);
         }
-        let ring = self.mapping.receive_ring;
-        tail.check(self.read).and_then(|()| ring.peek(self.read, tail)).map_err(ReadError::Ring)
-    }
-
-    #[cold]
-    fn token_has_landed(&self) -> Result<bool, Q::Error> {
-        Ok(self.discard_tokens()? != Queued::Nothing)
+        tail.check(self.read)
+            .and_then(|()| self.ring.peek(self.read, tail))
+            .map_err(ReadError::Ring)
     }
 
     /// The next message. Nudges in front of it are consumed.
@@ -132,7 +129,7 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
                     // Pairs with `Receiving::is_far_behind`. Either the daemon sees how far we have
                     // read and writes another nudge, or we see its completion here.
                     fence(SeqCst);
-                    if heeds_completions && self.mapping.header.tickets.has_completion() {
+                    if heeds_completions && self.header.tickets.has_completion() {
                         return Ok(None);
                     }
                     self.pass_nudge(entry.next);
@@ -142,9 +139,9 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
         }
     }
 
-    #[cold]
+    #[inline(always)]
     fn pass_nudge(&mut self, next: u64) {
-        let header = self.mapping.header;
+        let header = self.header;
         if !header.options.has(option::CONGESTION_MONITOR) {
             header.interest.take_notice();
         }
@@ -163,7 +160,7 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
     /// read. It is the first step of [`Reader::finish`], and wakes nobody.
     #[inline(always)]
     pub fn commit(&mut self) -> u64 {
-        let receiving = &self.mapping.header.receiving;
+        let receiving = &self.header.receiving;
         let committed = receiving.read.load(Relaxed);
         let before = receiving.read_bytes.at(committed);
         let after = before + std::mem::take(&mut self.passed_bytes);
@@ -182,7 +179,7 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
     #[inline(always)]
     #[must_use = "the daemon may be waiting for the doorbell"]
     pub fn finish(&mut self) -> bool {
-        let header = self.mapping.header;
+        let header = self.header;
         let took_message = self.read != header.receiving.read.load(Relaxed);
         let read_bytes = self.commit();
         // Pairs with `Watermarks::set` and `Header::watch`. Either they see the new read position,
@@ -194,7 +191,7 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
                 let _ = self.park_if_empty();
                 wants_nudge = took_message && self.renew_nudge();
             } else {
-                let _ = self.thin_tokens();
+                let _ = self.pollin().thin_tokens();
             }
         }
         wants_nudge || header.delivered.watermarks.are_reached(self.read, read_bytes)
@@ -203,8 +200,9 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
     /// Asks for another nudge if a completion waits, since a call that takes only messages consumes
     /// the completion's nudge. Returns true if the caller must ring the doorbell for it.
     #[must_use = "the daemon may be waiting for the doorbell"]
+    #[inline(always)]
     pub fn renew_nudge(&self) -> bool {
-        let tickets = &self.mapping.header.tickets;
+        let tickets = &self.header.tickets;
         let is_due = tickets.has_completion();
         if is_due {
             tickets.ask_for_nudge();
@@ -214,9 +212,37 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
 
     /// If the ring is empty, clears `POLLIN`, has the daemon send a token with its next record, and
     /// returns true. Whatever was passed must be committed first.
+    #[inline(always)]
     pub fn park_if_empty(&self) -> Result<bool, Q::Error> {
+        self.pollin().park_if_empty()
+    }
+
+    #[inline(always)]
+    fn pollin(&self) -> Pollin<'a, Q> {
+        Pollin { header: self.header, tokens: self.tokens, read: self.read }
+    }
+}
+
+/// The steps that take tokens off the connection, for a reader at position `read`.
+///
+/// They work on a copy of the reader's fields. If these seldom-used functions took the reader's
+/// address, the compiler would keep it in memory instead of registers, which slows every receive.
+#[derive(Clone, Copy)]
+struct Pollin<'a, Q> {
+    header: &'a Header,
+    tokens: Q,
+    read: u64,
+}
+
+impl<Q: TokenQueue> Pollin<'_, Q> {
+    #[cold]
+    fn token_has_landed(self) -> Result<bool, Q::Error> {
+        Ok(self.discard_tokens()? != Queued::Nothing)
+    }
+
+    fn park_if_empty(self) -> Result<bool, Q::Error> {
         self.thin_tokens()?;
-        let header = self.mapping.header;
+        let header = self.header;
         let parked = header.delivered.tail.park(self.read);
         if parked && header.token_backlog() != 0 {
             self.discard_tokens()?;
@@ -225,13 +251,13 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
     }
 
     /// Removes the tokens of records that have been passed, and returns what is left.
-    fn discard_tokens(&self) -> Result<Queued, Q::Error> {
+    fn discard_tokens(self) -> Result<Queued, Q::Error> {
         loop {
             match self.tokens.peek()? {
                 Queued::Token(token) if token.position <= self.read => self.take_token()?,
                 left => return Ok(left),
             }
-            if self.mapping.header.token_backlog() == 0 {
+            if self.header.token_backlog() == 0 {
                 return Ok(Queued::Nothing);
             }
         }
@@ -240,8 +266,8 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
     /// Leaves one token of many, so that the connection has room for the next. An edge-triggered
     /// socket gets one for each batch, and a lost token would be a lost wake-up.
     #[inline]
-    fn thin_tokens(&self) -> Result<(), Q::Error> {
-        let header = self.mapping.header;
+    fn thin_tokens(self) -> Result<(), Q::Error> {
+        let header = self.header;
         if header.options.has(option::EDGE_TRIGGERED) && header.token_backlog() > MAX_TOKEN_BACKLOG
         {
             let latest = header.delivered.tail.latest_serial();
@@ -254,9 +280,9 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
         Ok(())
     }
 
-    fn take_token(&self) -> Result<(), Q::Error> {
+    fn take_token(self) -> Result<(), Q::Error> {
         if let Some(token) = self.tokens.take()? {
-            self.mapping.header.discarded_token().store(token.serial, Relaxed);
+            self.header.discarded_token().store(token.serial, Relaxed);
         }
         Ok(())
     }

@@ -22,12 +22,12 @@ pub const MAX_TRANSFER_BYTES: usize = 1 << 20;
 
 const GRANULES: usize = ARENA_BYTES / GRANULE_BYTES;
 
-/// Some bytes: a region within the arena, or a part within a region.
+/// A range of bytes: a region within the arena, or a part within a region.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Extent {
-    /// The offset of the first.
+    /// The offset of the first byte.
     pub start: u32,
-    /// How many.
+    /// The number of bytes.
     pub length: u32,
 }
 
@@ -64,7 +64,7 @@ impl Extent {
     }
 }
 
-/// What names an offer to a peer. It is Linux's `rds_rdma_cookie_t`.
+/// The name by which a peer uses an offer. It is Linux's `rds_rdma_cookie_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cookie(u64);
 
@@ -156,7 +156,8 @@ pub struct Transfer {
     pub silent: bool,
 }
 
-/// What travels with a message in the send ring: no word, the offer's, or all six.
+/// What travels with a message in the send ring. It takes no word if it is empty, one word for an
+/// offer alone, and six words if there is a transfer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Outgoing {
     /// An offer for the receiver.
@@ -214,7 +215,8 @@ impl Outgoing {
     }
 }
 
-/// What travels with a message in the receive ring: no word, or two.
+/// What travels with a message in the receive ring. It takes no word if it is empty, and otherwise
+/// two.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Incoming {
     /// The sender's offer.

@@ -15,10 +15,11 @@ pub const RING_BYTES: usize = 4 << 20;
 pub const MAX_ATTACHMENT_WORDS: usize = 12;
 
 const LAP: u64 = RING_BYTES as u64;
-/// An empty ring starts over once past this offset, so that light traffic stays in few pages.
+/// A producer that finds the ring empty beyond this offset goes back to its start, so that light
+/// traffic touches few pages.
 const RESTART_BYTES: u64 = 32 << 10;
-/// Keeps position arithmetic from overflowing. Each restart spends a lap, so a socket lasts for at
-/// least 2^57 bytes each way.
+/// Keeps position arithmetic from overflowing. Each return to the start uses up a whole lap of
+/// positions. Even so, a socket can carry at least 2^57 bytes each way.
 const MAX_POSITION: u64 = u64::MAX << 32;
 const PADDING: u8 = 0xff;
 
@@ -75,7 +76,7 @@ impl Record {
         (Self::WORDS + usize::from(self.attachment_words)) * 8
     }
 
-    /// The second word is the scope or, with its top bit set, the time of arrival.
+    /// The header as words. The second is the scope or, with its top bit set, the time of arrival.
     #[inline]
     pub fn encode(&self) -> [u64; Self::WORDS] {
         let [first, second, scope] = self.host.to_words();

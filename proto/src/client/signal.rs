@@ -34,7 +34,7 @@ impl SendTail {
 const PARKED: u64 = 1;
 const SIGNALLING: u64 = 2;
 
-/// How a receive ring stands with `poll`.
+/// Whether a receive ring shows as readable in `poll`, and whether the daemon owes it a token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Readiness {
     /// A token is queued, and the daemon sends no more unless the socket is edge-triggered.
@@ -77,7 +77,8 @@ impl ReceiveTail {
         self.position_and_state.fetch_update(AcqRel, Acquire, park).is_ok()
     }
 
-    /// Reader: the serial of the last token sent or about to be, which saves looking for more.
+    /// Reader: the serial number of the last token that the daemon has sent or is about to send. A
+    /// reader that has taken that token need not ask the kernel for more.
     #[inline]
     pub fn latest_serial(&self) -> u64 {
         self.token_serial.load(Acquire)
@@ -90,8 +91,8 @@ impl ReceiveTail {
     pub fn publish(&self, tail: Tail, edge_triggered: bool, send: impl FnOnce(Token)) {
         self.skip_from.store(tail.skip_from, Relaxed);
         let mut word = self.position_and_state.load(Relaxed);
-        // A correct reader changes the word at most once here. Any other gets no second chance to
-        // keep the daemon in this loop.
+        // A correct reader changes the word at most once during this loop. The bound stops a faulty
+        // one from keeping the daemon here.
         for _ in 0..2 {
             if word == tail.position | PARKED {
                 return;
@@ -139,8 +140,11 @@ impl Token {
     }
 }
 
-/// A running total of payload bytes that moves with a ring position, though only the position's
-/// one store commits. Written under the lock of that position.
+/// A running total of payload bytes that belongs to a ring position.
+///
+/// The store of the position must commit both, in case the writer is killed. So this holds the
+/// totals before and after the next position, and the committed position says which one applies. It
+/// is written under the same lock as the position.
 #[derive(Debug, Default)]
 #[repr(C)]
 pub struct Tally {
@@ -150,8 +154,8 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// The total at `position`, the committed one. Without the lock, and while the owner is
-    /// moving, it may be a total from slightly earlier or later.
+    /// The total at `position`, which must be the committed position. A caller without the lock may
+    /// get a total from slightly earlier or later, if the position is moving meanwhile.
     #[inline]
     pub fn at(&self, position: u64) -> u64 {
         let current = self.after_position.load(Acquire) == position;
@@ -177,13 +181,14 @@ pub struct Doorbell {
 }
 
 impl Doorbell {
-    /// Client, after any change that the daemon must see: calls `ring` if it is needed, once a
-    /// sleep. `ring` says whether the packet went.
+    /// Client, after any change that the daemon must see: calls `ring` if the daemon has stopped
+    /// polling and nobody has rung since. `ring` says whether it sent the packet.
     #[inline]
     pub fn ring(&self, ring: impl FnOnce() -> bool) {
         fence(SeqCst);
         let epoch = self.epoch.load(Relaxed);
-        // Noted only afterwards, so that a client killed here silences nobody else.
+        // The ring is recorded only afterwards. Otherwise a client that was killed here would stop
+        // others from ringing.
         if epoch & 1 == 1 && self.rung_epoch.load(Relaxed) != epoch && ring() {
             self.rung_epoch.store(epoch, Relaxed);
         }
@@ -314,14 +319,16 @@ impl Default for Interest {
 }
 
 impl Interest {
-    /// Client, under the send lock, then ringing the doorbell: asks to have senders woken once the
-    /// class has seen more than `reliefs`. A refused sender also asks for a notice.
+    /// Client, under the send lock, then ringing the doorbell: asks the daemon to wake senders once
+    /// the class's count of reliefs is past `reliefs`. A non-blocking sender also asks for a
+    /// notice.
     pub fn register(&self, class: usize, reliefs: u32, wants_notice: bool) {
         let bit = 1 << class;
         if wants_notice {
             self.wants_notice.fetch_or(bit, AcqRel);
         }
-        // An earlier registration stands: its count is older, so it fires no later.
+        // An earlier registration is left as it is. Its count is older, so it wakes senders no
+        // later than this one would.
         if self.waiting.fetch_or(0, AcqRel) & bit == 0 {
             self.seen_reliefs[class].store(reliefs, Relaxed);
             self.waiting.fetch_or(bit, AcqRel);

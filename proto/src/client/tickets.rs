@@ -111,7 +111,7 @@ struct Slot {
     token: AtomicU64,
 }
 
-/// See the module's description.
+/// The table of a socket's transfers that are under way or have an unread completion.
 #[derive(Debug)]
 #[repr(C, align(64))]
 pub struct Tickets {
@@ -143,13 +143,13 @@ impl Tickets {
         self.slots[..used].iter().map(|slot| slot.state.load(Acquire)).enumerate()
     }
 
-    /// Sender, under the send lock: the next ticket, unless every slot is in use.
+    /// Sender, under the send lock: a ticket for a free slot, unless every slot is in use.
     pub fn vacancy(&self) -> Option<Ticket> {
         let slot = self.slots.iter().position(|slot| slot.state.load(Acquire) & PHASE == FREE)?;
         Some(Ticket(self.last_serial.load(Relaxed).wrapping_add(1) << SERIAL_SHIFT | slot as u64))
     }
 
-    /// Sender, under the same lock and before it publishes the message: uses a vacancy.
+    /// Sender, under the same lock and before it publishes the message: fills the free slot.
     pub fn submit(&self, ticket: Ticket, token: u64, notify: Notify) {
         let (slot, serial) = (&self.slots[ticket.slot()], ticket.0 >> SERIAL_SHIFT);
         self.last_serial.store(serial, Relaxed);
@@ -202,7 +202,8 @@ impl Tickets {
             let ended = self.states().filter(|(_, state)| state & PHASE == ENDED);
             ended.min_by_key(|(_, state)| state >> SERIAL_SHIFT)
         };
-        // An older one may have ended in a slot that the first look had passed.
+        // It looks twice, because an older transfer may have ended in a slot that the first look
+        // had already passed.
         let (index, state) = oldest().and_then(|_| oldest())?;
         let token = self.slots[index].token.load(Relaxed);
         self.slots[index].state.store(state & !PHASE, Release);

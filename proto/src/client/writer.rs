@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::{Board, Mapping, Placed, Record, Tail, Verdict};
+use super::{Board, Header, Mapping, Placed, Record, Ring, Tail, Verdict};
 
 /// Why a message cannot go into the send ring just now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +22,8 @@ pub enum Obstacle {
 /// [`Writer::commit`], drop the writer and call [`Doorbell::ring`](super::Doorbell::ring). A writer
 /// that is dropped without a commit has sent nothing.
 pub struct Writer<'a> {
-    mapping: Mapping<'a>,
+    header: &'a Header,
+    ring: Ring<'a>,
     board: &'a Board,
     tail: Tail,
     /// The payload bytes ever sent, without and with the messages that are not yet committed.
@@ -35,11 +36,12 @@ impl<'a> Writer<'a> {
     /// Starts at the ring's published tail. The daemon does not trim the ring while this lives.
     #[inline(always)]
     pub fn new(mapping: Mapping<'a>, board: &'a Board) -> Self {
-        let sending = &mapping.header.sending;
+        let Mapping { header, send_ring: ring, .. } = mapping;
+        let sending = &header.sending;
         let gate_open = sending.gate.enter();
         let tail = sending.tail.load();
         let sent_bytes = sending.sent_bytes.at(tail.position);
-        Self { mapping, board, tail, committed_bytes: sent_bytes, sent_bytes, gate_open }
+        Self { header, ring, board, tail, committed_bytes: sent_bytes, sent_bytes, gate_open }
     }
 
     /// Writes a message's header after the last one added, and gives the room for its payload.
@@ -54,17 +56,17 @@ impl<'a> Writer<'a> {
         if !has_credit {
             return Err(Obstacle::FullBuffer);
         }
-        let read = self.mapping.header.drained.read.load(Acquire);
+        let read = self.header.drained.read.load(Acquire);
         // If the cursors are nonsense the daemon closes the socket, which ends the sender's wait.
         if !self.gate_open || self.tail.check(read).is_err() {
             return Err(Obstacle::FullRing);
         }
-        self.mapping.send_ring.place(self.tail, read, record).ok_or(Obstacle::FullRing)
+        self.ring.place(self.tail, read, record).ok_or(Obstacle::FullRing)
     }
 
     #[inline(always)]
     fn has_credit(&self) -> bool {
-        let header = self.mapping.header;
+        let header = self.header;
         let credited_bytes = header.drained.credited_bytes.load(Acquire);
         let buffer_bytes = header.options.send_buffer_bytes.load(Relaxed);
         self.sent_bytes.saturating_sub(credited_bytes) < buffer_bytes.into()
@@ -80,7 +82,7 @@ impl<'a> Writer<'a> {
     /// Publishes every message that was added.
     #[inline(always)]
     pub fn commit(&mut self) {
-        let sending = &self.mapping.header.sending;
+        let sending = &self.header.sending;
         sending.sent_bytes.prepare(self.committed_bytes, self.sent_bytes, self.tail.position);
         sending.tail.publish(self.tail);
         self.committed_bytes = self.sent_bytes;
@@ -90,7 +92,7 @@ impl<'a> Writer<'a> {
 impl Drop for Writer<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.mapping.header.sending.gate.leave();
+        self.header.sending.gate.leave();
     }
 }
 

@@ -78,7 +78,7 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn status(&self) -> rds::Result<Status> {
-        rds::admin::status(&self.path)
+        rds_client::admin::status(&self.path)
     }
 
     pub fn bind(&self, address: impl ToSocketAddrs) -> rds::Result<Socket> {

@@ -44,7 +44,8 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<()> {
 /// The events after `last`. A restarted daemon numbers its events from the start again, so this
 /// asks for `last` too. If the daemon no longer has it, every event that it has is new.
 fn since(daemon: &Daemon, last: Option<&Event>) -> rds::Result<Vec<Event>> {
-    let after = |after| rds::admin::query::<Vec<Event>>(&daemon.path, &Request::Events { after });
+    let after =
+        |after| rds_client::admin::query::<Vec<Event>>(&daemon.path, &Request::Events { after });
     let Some(last) = last else { return after(0) };
     let mut events = after(last.number.saturating_sub(1))?;
     match events.first() {

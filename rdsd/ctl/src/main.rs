@@ -122,7 +122,8 @@ fn execute(command: Command, daemon: &Daemon) -> Result<ExitCode> {
 fn reset(daemon: &Daemon, peer: &Peer) -> Result<()> {
     let mut sessions = 0;
     for address in peer.candidates() {
-        sessions += rds::admin::query::<u64>(&daemon.path, &Request::Reset { peer: address.ip() })?;
+        sessions +=
+            rds_client::admin::query::<u64>(&daemon.path, &Request::Reset { peer: address.ip() })?;
     }
     ensure!(sessions > 0, "there is no session with {peer}; `rdsctl status` lists them");
     print(format!("Redialling {} with {peer}.\n", words::counted(sessions, "session")))

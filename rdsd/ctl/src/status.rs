@@ -28,7 +28,7 @@ pub struct Flags {
 pub fn run(daemon: &Daemon, flags: &Flags) -> Result<()> {
     if flags.json {
         // Untyped, so that a newer daemon's fields are kept.
-        let status: serde_json::Value = rds::admin::query(&daemon.path, &Request::Status)?;
+        let status: serde_json::Value = rds_client::admin::query(&daemon.path, &Request::Status)?;
         return print(words::escape_json(&format!("{status:#}")));
     }
     let mut status = daemon.status()?;

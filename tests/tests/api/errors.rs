@@ -29,7 +29,7 @@ fn an_absent_or_stale_daemon_is_named_by_its_path() {
         let words =
             format!("no rdsd is listening at {}; start rdsd, or set RDSD_SOCKET", path.display());
         assert_fails(bind_at(&path), libc::EAFNOSUPPORT, &words);
-        assert_fails(rds::admin::status(&path), libc::EAFNOSUPPORT, &words);
+        assert_fails(rds_client::admin::status(&path), libc::EAFNOSUPPORT, &words);
     }
     let too_long = daemon.directory().join("x".repeat(200));
     assert_fails(bind_at(&too_long), libc::ENAMETOOLONG, "give rdsd a shorter path");

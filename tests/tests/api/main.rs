@@ -7,6 +7,7 @@ mod errors;
 mod messages;
 mod processes;
 mod readiness;
+mod regions;
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;

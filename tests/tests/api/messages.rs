@@ -218,10 +218,11 @@ fn one_process_uses_two_daemons_and_flush_waits_for_the_other_host() {
 fn the_admin_query_gives_the_status() {
     let daemon = start();
     let socket = bind(&daemon);
-    let status = rds::admin::status(&daemon.socket_path()).unwrap();
+    let status = rds_client::admin::status(&daemon.socket_path()).unwrap();
     let sockets: Vec<_> = status.sockets.iter().map(|socket| (socket.port, socket.pid)).collect();
     assert_eq!(sockets, [(socket.local_addr().unwrap().port(), std::process::id())]);
-    let wrong_type = rds::admin::query::<u64>(&daemon.socket_path(), &rds::admin::Request::Status);
+    let wrong_type =
+        rds_client::admin::query::<u64>(&daemon.socket_path(), &rds_client::admin::Request::Status);
     assert_fails(wrong_type, libc::EPROTO, "install matching versions");
 }
 

@@ -16,7 +16,7 @@ use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::time::ClockId;
 use nix::unistd::{ForkResult, fork};
-use rds::raw::{self, Mode};
+use rds_client::{Handle, Mode};
 
 use super::*;
 
@@ -195,14 +195,17 @@ fn a_descriptor_alone_gets_its_mapping_back() {
     sender.send_to(b"queued", to).unwrap();
     let fd = receiver.as_fd().try_clone_to_owned().unwrap();
     drop(receiver);
-    let endpoint = raw::reattach(fd.as_fd()).unwrap();
-    let handle = endpoint.on(fd.as_fd());
-    let loan = handle.borrow(Mode::Descriptor).unwrap();
-    handle.send(&[IoSlice::new(loan.bytes())], Some(loan.envelope().source), Mode::Wait).unwrap();
+    let endpoint = rds_client::reattach(fd.as_fd()).unwrap();
+    let handle = Handle::new(&endpoint, fd.as_fd());
+    let message = handle.receiver().borrow(Mode::Descriptor).unwrap();
+    let (parts, source) = ([IoSlice::new(message.bytes())], message.info().source);
+    handle.sender().send(&parts, Some(source), Mode::Wait).unwrap();
     assert_eq!(next(&sender), b"queued");
 
     let (stranger, _) = std::os::unix::net::UnixStream::pair().unwrap();
-    assert!(!raw::is_rds_descriptor(stranger.as_raw_fd()) && !raw::is_rds_descriptor(-1));
+    assert!(
+        !rds_client::is_rds_descriptor(stranger.as_raw_fd()) && !rds_client::is_rds_descriptor(-1)
+    );
 }
 
 #[test]

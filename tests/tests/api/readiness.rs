@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use rds::raw::{self, Mode, ReceiveFlags};
+use rds_client::{Handle, Mode, ReceiveFlags};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::*;
@@ -44,7 +44,7 @@ fn pollin_follows_the_queue_from_the_moment_the_descriptor_is_taken() {
     next(&receiver);
     // A copy, so that polling it gives the library no chance to put things right.
     let copy = receiver.as_fd().try_clone_to_owned().unwrap();
-    assert!(raw::is_rds_descriptor(receiver.as_raw_fd()));
+    assert!(rds_client::is_rds_descriptor(receiver.as_raw_fd()));
     for _ in 0..200 {
         assert!(!is_readable(&copy, Duration::ZERO) && is_writable(&copy, Duration::ZERO));
         assert_eq!(sender.send_batch(&[("one", to), ("two", to)]).unwrap(), 2);
@@ -103,10 +103,11 @@ fn edge_triggered_ends_lose_no_wake_up_to_full_buffers_or_congestion() {
 fn each_arrival_makes_an_edge_for_a_reader_that_never_catches_up() {
     let daemon = start();
     let sender = bind(&daemon);
-    let (fd, endpoint) = raw::attach(&daemon.socket_path()).unwrap();
-    let (receiver, to) = (endpoint.on(fd.as_fd()), "127.0.0.1:4000".parse::<SocketAddr>().unwrap());
-    receiver.bind((to.into(), to.port())).unwrap();
-    receiver.watch_edges();
+    let (fd, endpoint) = rds_client::attach(&daemon.socket_path()).unwrap();
+    let (socket, to) =
+        (Handle::new(&endpoint, fd.as_fd()), "127.0.0.1:4000".parse::<SocketAddr>().unwrap());
+    socket.requester().bind((to.into(), to.port())).unwrap();
+    socket.notifier().watch_edges();
     let edges = Edges::of(&fd, EventFlags::IN);
     let flags = ReceiveFlags { mode: Mode::DontWait, ..Default::default() };
     // Far more rounds than the connection holds tokens.
@@ -114,10 +115,10 @@ fn each_arrival_makes_an_edge_for_a_reader_that_never_catches_up() {
         sender.send_to(b"x", to).unwrap();
         edges.wait();
         if round > 0 {
-            receiver.receive(&mut [], flags).unwrap();
+            socket.receiver().receive(&mut [], flags).unwrap();
         }
     }
     sender.flush().unwrap();
-    receiver.receive(&mut [], flags).unwrap();
+    socket.receiver().receive(&mut [], flags).unwrap();
     assert!(!is_readable(&fd, Duration::ZERO));
 }

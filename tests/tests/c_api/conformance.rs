@@ -54,7 +54,8 @@ fn suite_passes_on_an_rdma_address_and_on_the_kernel() {
         if node.number() == 1 {
             sh(&add_link_local("eth0"));
             let daemon = Daemon::builder().start();
-            let is_rdma = |a: &rds::admin::Address| a.address == node.ipv4(1) && a.device.is_some();
+            let is_rdma =
+                |a: &rds_client::admin::Address| a.address == node.ipv4(1) && a.device.is_some();
             assert!(daemon.status().addresses.iter().any(is_rdma));
             pass_whole_suite(&mut preloaded(&daemon, PYTHON), "eth0");
         } else {

@@ -82,7 +82,7 @@ impl Drop for System {
 }
 
 fn status() -> Status {
-    wait_for("the service", || rds::admin::status(DEFAULT_SOCKET_PATH.as_ref()).ok())
+    wait_for("the service", || rds_client::admin::status(DEFAULT_SOCKET_PATH.as_ref()).ok())
 }
 
 fn plan() -> Plan {

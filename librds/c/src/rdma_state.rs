@@ -1,0 +1,297 @@
+//! Keeps track of the remote memory that a C program uses. Peers can reach only regions, so an
+//! offer or a transfer of ordinary memory goes through a staging copy in a region.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use libc::{EBUSY, EINVAL, EMSGSIZE};
+use rds_client::{Handle, OfferId, RegionMemory};
+use rds_proto::client::{
+    Access, Cookie, Extent, GRANULE_BYTES, MAX_TRANSFER_BYTES, Progress, Status, Terms, Ticket,
+};
+
+use crate::errno::{Errno, Result};
+use crate::staged_offer::StagedOffer;
+use crate::user;
+
+/// How much unused staging memory is kept for later offers and transfers.
+const SPARE_BYTES: usize = 8 << 20;
+/// Once unfinished transfers hold this much staging memory, the next one waits for the oldest.
+const MAX_STAGED_BYTES: usize = 64 << 20;
+
+/// A range of addresses in the application's memory.
+pub type AddressRange = Range<usize>;
+
+struct Offer {
+    id: OfferId,
+    once: bool,
+    staged: Option<StagedOffer>,
+    /// It is for one use and has gone out with a message, so its bytes are final.
+    sealed: bool,
+}
+
+/// The local memory of a transfer.
+pub struct LocalMemory {
+    pub region: Extent,
+    pub part: Extent,
+    staging: Option<RegionMemory>,
+    /// Where the bytes of a staged READ go.
+    targets: Vec<AddressRange>,
+}
+
+/// The regions, offers and unfinished transfers that one process has on one socket.
+#[derive(Default)]
+pub struct RdmaState {
+    regions: Vec<RegionMemory>,
+    spare: Vec<RegionMemory>,
+    offers: Vec<Offer>,
+    transfers: VecDeque<(Ticket, LocalMemory)>,
+}
+
+/// A forked child starts with state of its own, and leaves its parent's alone, locked or not.
+struct PerProcess {
+    generation: u32,
+    state: Mutex<RdmaState>,
+    child: OnceLock<Box<Self>>,
+}
+
+impl PerProcess {
+    fn new() -> Box<Self> {
+        let generation = rds_client::fork_generation();
+        Box::new(Self { generation, state: Mutex::default(), child: OnceLock::new() })
+    }
+}
+
+fn staging_bytes<'a>(regions: impl Iterator<Item = &'a RegionMemory>) -> usize {
+    regions.map(|memory| memory.length()).sum()
+}
+
+impl RdmaState {
+    /// This process's state for a socket.
+    pub fn of(socket: Handle<'_>) -> MutexGuard<'_, Self> {
+        let first = socket.endpoint().c_state().get_or_init(|| PerProcess::new());
+        let mut process = first.downcast_ref::<PerProcess>().expect("only this sets it");
+        while process.generation != rds_client::fork_generation() {
+            process = process.child.get_or_init(PerProcess::new);
+        }
+        process.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether the socket has ever used remote memory in this address space.
+    #[inline(always)]
+    pub fn exists(socket: Handle<'_>) -> bool {
+        socket.endpoint().c_state().get().is_some()
+    }
+
+    /// `rds_alloc_region`.
+    pub fn allocate(&mut self, socket: Handle<'_>, length: usize) -> Result<usize> {
+        let memory = socket.remote_memory().allocate(length)?;
+        let address = memory.as_ptr().expose_provenance();
+        self.regions.push(memory);
+        Ok(address)
+    }
+
+    /// `rds_free_region`.
+    pub fn free(&mut self, socket: Handle<'_>, address: usize) -> Result<()> {
+        let index = self.regions.iter().position(|memory| memory.as_ptr().addr() == address);
+        let index = index.ok_or(Errno(EINVAL))?;
+        let region = self.regions[index].extent();
+        self.settle_transfers(socket);
+        if self.transfers.iter().any(|(_, local)| local.region == region) {
+            return Err(Errno(EBUSY));
+        }
+        socket.remote_memory().release(region)?;
+        self.regions.swap_remove(index);
+        Ok(())
+    }
+
+    /// The region that holds all of `bytes`, and their place in it.
+    fn find_region(&self, bytes: &AddressRange) -> Option<(Extent, Extent)> {
+        self.regions.iter().find_map(|memory| {
+            let start = bytes.start.checked_sub(memory.as_ptr().addr())?;
+            Some((memory.extent(), Extent::within(start..start + bytes.len(), memory.length())?))
+        })
+    }
+
+    fn take_staging(&mut self, socket: Handle<'_>, length: usize) -> Result<RegionMemory> {
+        if length > MAX_TRANSFER_BYTES {
+            return Err(Errno(EMSGSIZE));
+        }
+        let length = length.next_power_of_two().max(GRANULE_BYTES / 16);
+        match self.spare.iter().position(|memory| memory.length() == length) {
+            Some(index) => Ok(self.spare.remove(index)),
+            None => Ok(socket.remote_memory().allocate(length)?),
+        }
+    }
+
+    fn give_staging(&mut self, socket: Handle<'_>, staging: Option<RegionMemory>) {
+        self.spare.extend(staging);
+        // The socket may outlive a forked child, and nobody else would free its spares.
+        let kept_bytes = if socket.endpoint().is_inherited() { 0 } else { SPARE_BYTES };
+        while staging_bytes(self.spare.iter()) > kept_bytes {
+            // This fails only if the socket is gone, and its regions with it.
+            let _ = socket.remote_memory().release(self.spare.remove(0).extent());
+        }
+    }
+
+    /// Offers `bytes`, which are not empty.
+    ///
+    /// # Safety
+    ///
+    /// They must stay writable for as long as peers write to them.
+    pub unsafe fn offer(
+        &mut self,
+        socket: Handle<'_>,
+        bytes: AddressRange,
+        access: Access,
+        once: bool,
+    ) -> Result<Cookie> {
+        let (mut staged, mut copied) = (None, Ok(()));
+        let (region, part) = match self.find_region(&bytes) {
+            Some(found) => found,
+            None => {
+                let staging = self.take_staging(socket, bytes.len())?;
+                let region = staging.extent();
+                // SAFETY: the caller's promise.
+                let (made, outcome) =
+                    unsafe { StagedOffer::new(staging, bytes.start, bytes.len()) };
+                (staged, copied) = (Some(made), outcome);
+                (region, Extent { start: 0, length: bytes.len() as u32 })
+            }
+        };
+        let terms = Terms { region, part, access, once };
+        match copied.and_then(|()| Ok(socket.remote_memory().offer(terms)?)) {
+            Ok(id) => {
+                self.offers.push(Offer { id, once, staged, sealed: false });
+                Ok(id.cookie)
+            }
+            Err(fault) => {
+                self.give_staging(socket, staged.map(|staged| staged.staging));
+                Err(fault)
+            }
+        }
+    }
+
+    /// Where the newest offer with the cookie's key is listed.
+    fn find_offer(&self, cookie: Cookie) -> Result<usize> {
+        let found = self.offers.iter().rposition(|it| it.id.cookie.key() == cookie.key());
+        found.ok_or(Errno(EINVAL))
+    }
+
+    /// Fails unless this process has made the offer and it has not ended.
+    pub fn check_offer(&self, cookie: Cookie) -> Result<()> {
+        self.find_offer(cookie).map(drop)
+    }
+
+    /// The offer has gone out with a message.
+    pub fn note_sent(&mut self, cookie: Cookie) {
+        if let Ok(index) = self.find_offer(cookie) {
+            self.offers[index].sealed = self.offers[index].once;
+        }
+    }
+
+    /// `RDS_FREE_MR`.
+    pub fn revoke(&mut self, socket: Handle<'_>, cookie: Cookie) -> Result<()> {
+        let index = self.find_offer(cookie)?;
+        socket.remote_memory().revoke(self.offers[index].id.serial)?;
+        self.forget_offer(socket, index);
+        Ok(())
+    }
+
+    fn forget_offer(&mut self, socket: Handle<'_>, index: usize) {
+        let mut staged = self.offers.remove(index).staged;
+        staged.iter_mut().for_each(StagedOffer::collect);
+        self.give_staging(socket, staged.map(|staged| staged.staging));
+    }
+
+    /// The transfer that a staged one must wait for, if too much is staged already.
+    pub fn backlog(&self) -> Option<Ticket> {
+        let staged = self.transfers.iter().filter(|(_, local)| local.staging.is_some());
+        let bytes = staging_bytes(staged.clone().filter_map(|(_, local)| local.staging.as_ref()));
+        staged.map(|(ticket, _)| *ticket).next().filter(|_| bytes >= MAX_STAGED_BYTES)
+    }
+
+    /// Finds or stages the memory of a transfer. Its `pieces` are not empty, and together are
+    /// no longer than a transfer may be.
+    ///
+    /// # Safety
+    ///
+    /// Those of a READ must stay writable until it has ended.
+    pub unsafe fn prepare(
+        &mut self,
+        socket: Handle<'_>,
+        pieces: &[AddressRange],
+        writes: bool,
+    ) -> Result<LocalMemory> {
+        if let [only] = pieces
+            && let Some((region, part)) = self.find_region(only)
+        {
+            return Ok(LocalMemory { region, part, staging: None, targets: Vec::new() });
+        }
+        let length = pieces.iter().map(AddressRange::len).sum();
+        let staging = self.take_staging(socket, length)?;
+        let mut offset = 0;
+        for piece in pieces.iter().filter(|_| writes) {
+            let target = staging.pointer_to(offset, piece.len());
+            // SAFETY: the caller's promise, and `pointer_to` has checked the target.
+            unsafe { target.copy_from(user::pointer(piece.start).cast(), piece.len()) };
+            offset += piece.len();
+        }
+        let (region, part) = (staging.extent(), Extent { start: 0, length: length as u32 });
+        let targets = if writes { Vec::new() } else { pieces.to_vec() };
+        Ok(LocalMemory { region, part, staging: Some(staging), targets })
+    }
+
+    /// Keeps a transfer's memory until it has ended.
+    pub fn note_submitted(&mut self, ticket: Ticket, local: LocalMemory) {
+        self.transfers.push_back((ticket, local));
+    }
+
+    /// Takes back what [`RdmaState::prepare`] gave, for a transfer that was not sent.
+    pub fn withdraw(&mut self, socket: Handle<'_>, local: LocalMemory) {
+        self.give_staging(socket, local.staging);
+    }
+
+    /// Gives the application what its READs have brought, and frees the staging of ended transfers.
+    pub fn settle_transfers(&mut self, socket: Handle<'_>) {
+        for (ticket, local) in std::mem::take(&mut self.transfers) {
+            let Progress::Ended(status) = socket.endpoint().progress(ticket) else {
+                self.transfers.push_back((ticket, local));
+                continue;
+            };
+            let has_data = status.is_none_or(|status| status == Status::Success);
+            if let Some(staging) = local.staging.as_ref().filter(|_| has_data) {
+                let mut offset = 0;
+                for target in &local.targets {
+                    let source = staging.pointer_to(offset, target.len());
+                    // SAFETY: the promise made to `prepare`, and `pointer_to` has checked the
+                    // source.
+                    unsafe { source.copy_to(user::pointer(target.start).cast(), target.len()) };
+                    offset += target.len();
+                }
+            }
+            self.give_staging(socket, local.staging);
+        }
+    }
+
+    /// Updates the staging copies before a message goes out, since it may tell a peer to read them.
+    pub fn before_send(&mut self, socket: Handle<'_>) {
+        self.settle_transfers(socket);
+        let open = self.offers.iter_mut().filter(|offer| !offer.sealed);
+        open.filter_map(|offer| offer.staged.as_mut()).for_each(StagedOffer::publish);
+    }
+
+    /// Updates the application's memory before a receive returns, since the message or completion
+    /// may say that data has arrived.
+    pub fn after_receive(&mut self, socket: Handle<'_>, used_serial: u64) {
+        self.settle_transfers(socket);
+        if let Some(index) = self.offers.iter().position(|it| it.id.serial == used_serial) {
+            self.forget_offer(socket, index);
+        }
+        self.offers
+            .iter_mut()
+            .filter_map(|offer| offer.staged.as_mut())
+            .for_each(StagedOffer::collect);
+    }
+}

@@ -1,0 +1,105 @@
+//! `poll`, `select` and `epoll_ctl`. The kernel does the waiting, on the real descriptor. These
+//! only tell each socket that its readiness must be true from now on.
+
+use libc::{POLLIN, POLLRDNORM, c_int, c_ulong, epoll_event, fd_set, nfds_t, pollfd};
+use rds_client::Handle;
+
+use crate::call::{self, Trust};
+use crate::errno::Errno;
+use crate::{table, user};
+
+/// A failure is left for the wait itself to report, as a hang-up.
+#[inline]
+fn tell(fd: c_int, news: impl FnOnce(Handle<'_>)) {
+    call::on_socket(fd, Trust::Table, |held| Errno::preserved(|| held.handle().map(news)));
+}
+
+#[inline]
+pub(crate) fn watch(fd: c_int) {
+    tell(fd, |socket| socket.notifier().watch());
+}
+
+#[inline]
+pub(crate) fn watch_edges(fd: c_int) {
+    tell(fd, |socket| socket.notifier().watch_edges());
+}
+
+#[inline]
+fn reported_readable(fd: c_int) {
+    tell(fd, |socket| socket.receiver().reported_readable());
+}
+
+/// The entries of a `poll`, or none if the kernel will refuse it.
+pub(crate) unsafe fn entries<'a>(set: *const pollfd, count: nfds_t) -> &'a [pollfd] {
+    // SAFETY: the caller's promise.
+    c_int::try_from(count)
+        .map_or(&[], |count| unsafe { user::array(set, count as usize) }.unwrap_or(&[]))
+}
+
+/// `poll` and `ppoll`.
+#[inline]
+pub unsafe fn poll(set: *mut pollfd, count: nfds_t, next: impl FnOnce() -> c_int) -> c_int {
+    if table::highest() < 0 {
+        return next();
+    }
+    // SAFETY: the caller's promise. The slice does not outlive the kernel's writing.
+    let entries = || unsafe { entries(set, count) }.iter();
+    entries().for_each(|entry| watch(entry.fd));
+    let ready = next();
+    if ready > 0 {
+        let readable = entries().filter(|entry| entry.revents & (POLLIN | POLLRDNORM) != 0);
+        readable.for_each(|entry| reported_readable(entry.fd));
+    }
+    ready
+}
+
+/// `select` and `pselect`.
+#[inline]
+pub unsafe fn select(
+    end: c_int,
+    [readers, writers]: [*mut fd_set; 2],
+    next: impl FnOnce() -> c_int,
+) -> c_int {
+    // SAFETY: the caller promises that each set is null or has `end` bits.
+    let each_member = |set, visit: fn(c_int)| unsafe { each_member(set, end, visit) };
+    each_member(readers, watch);
+    each_member(writers, watch);
+    let ready = next();
+    if ready > 0 {
+        each_member(readers, reported_readable);
+    }
+    ready
+}
+
+/// Visits those members below `end` that might be RDS sockets.
+unsafe fn each_member(set: *const fd_set, end: c_int, visit: fn(c_int)) {
+    let end = end.min(table::highest() + 1);
+    for first in (0..end).step_by(c_ulong::BITS as usize) {
+        let place = set.cast::<c_ulong>().wrapping_add((first as u32 / c_ulong::BITS) as usize);
+        // SAFETY: the caller's promise.
+        let Ok(mut word) = user::check(set).and_then(|()| unsafe { user::read(place) }) else {
+            return;
+        };
+        while word != 0 && first + (word.trailing_zeros() as c_int) < end {
+            visit(first + word.trailing_zeros() as c_int);
+            word &= word - 1;
+        }
+    }
+}
+
+#[inline]
+pub unsafe fn epoll_ctl(
+    operation: c_int,
+    fd: c_int,
+    event: *mut epoll_event,
+    next: impl FnOnce() -> c_int,
+) -> c_int {
+    if operation != libc::EPOLL_CTL_DEL && table::contains(fd) {
+        // SAFETY: the caller's promise.
+        match unsafe { user::read(event) } {
+            Ok(event) if event.events & libc::EPOLLET as u32 != 0 => watch_edges(fd),
+            _ => watch(fd),
+        }
+    }
+    next()
+}

@@ -1,0 +1,218 @@
+//! Linux's options and control messages for remote memory, as rds-rdma(7) has them.
+
+use libc::{EFAULT, EINVAL, EMSGSIZE, ENOTCONN, EOPNOTSUPP, c_int};
+use rds_client::{Address, Handle, Mode, Submission};
+use rds_proto::client::{Access, Cookie, Direction, MAX_TRANSFER_BYTES, Notify, Transfer};
+
+use crate::cmsg::{self, Cmsg, CmsgWriter};
+use crate::errno::{Errno, Result};
+use crate::linux::*;
+use crate::rdma_state::{AddressRange, RdmaState};
+use crate::settings::{self, Value};
+use crate::user::{self, Buffers};
+
+/// `struct rds_rdma_notify`, with its padding.
+const STATUS_BYTES: usize = 16;
+/// What `struct rds_get_mr_for_dest_args` starts with.
+const DESTINATION_BYTES: usize = size_of::<libc::sockaddr_storage>();
+
+/// The first words of a structure.
+fn words<const N: usize>(bytes: &[u8]) -> Result<[u64; N]> {
+    let words = bytes.as_chunks().0.first_chunk().ok_or(Errno(EINVAL))?;
+    Ok(words.map(u64::from_ne_bytes))
+}
+
+/// A `struct rds_iovec`.
+fn address_range([address, length]: [u64; 2]) -> Result<AddressRange> {
+    let end = address.checked_add(length).filter(|_| length > 0).ok_or(Errno(EINVAL))?;
+    let end = usize::try_from(end).map_err(|_| Errno(EFAULT))?;
+    user::check(user::pointer(address as usize)).map(|()| address as usize..end)
+}
+
+/// Makes the offer that a `struct rds_get_mr_args` asks for.
+unsafe fn offer(socket: Handle<'_>, arguments: &[u8]) -> Result<Cookie> {
+    let [address, length, cookie_address, flags] = words(arguments)?;
+    socket.binding().ok_or(Errno(ENOTCONN))?;
+    let access = match (flags & RDS_RDMA_READ_ONLY != 0, flags & RDS_RDMA_WRITE_ONLY != 0) {
+        (false, false) => Access::ReadWrite,
+        (true, false) => Access::Read,
+        (false, true) => Access::Write,
+        (true, true) => return Err(Errno(EINVAL)),
+    };
+    let (bytes, once) = (address_range([address, length])?, flags & RDS_RDMA_USE_ONCE != 0);
+    let cookie_place = user::pointer(cookie_address as usize).cast::<u64>();
+    if !cookie_place.is_null() {
+        user::check(cookie_place)?;
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        let cookie = RdmaState::of(socket).offer(socket, bytes, access, once)?;
+        if !cookie_place.is_null() {
+            user::write(cookie_place, cookie.to_bits())?;
+        }
+        Ok(cookie)
+    }
+}
+
+/// Sets an option of `SOL_RDS`, if it is one for remote memory.
+pub unsafe fn set_option(socket: Handle<'_>, name: c_int, value: Value<'_>) -> Option<Result<()>> {
+    let exactly = |length| if value.length == length { value.bytes } else { Err(Errno(EINVAL)) };
+    let arguments = match name {
+        RDS_GET_MR => exactly(32),
+        // An R_Key is good for any destination.
+        RDS_GET_MR_FOR_DEST => exactly(DESTINATION_BYTES + 32).map(|all| &all[DESTINATION_BYTES..]),
+        RDS_FREE_MR => return Some(exactly(16).and_then(|arguments| revoke(socket, arguments))),
+        _ => return None,
+    };
+    // SAFETY: the caller's promise.
+    Some(arguments.and_then(|arguments| unsafe { offer(socket, arguments) }).map(drop))
+}
+
+fn revoke(socket: Handle<'_>, arguments: &[u8]) -> Result<()> {
+    match words(arguments)? {
+        // A cookie of 0 asks the kernel to flush the offers that it revokes lazily. rdsd revokes
+        // every offer at once, so there is nothing to do.
+        [0] => Ok(()),
+        [cookie] => RdmaState::of(socket).revoke(socket, Cookie::from_bits(cookie)),
+    }
+}
+
+/// What the control messages of a send ask for.
+#[derive(Clone, Copy, Default)]
+pub struct RdmaCmsgs<'a> {
+    /// A `struct rds_rdma_args`.
+    transfer: Option<[u64; 7]>,
+    offer: Option<Cmsg<'a>>,
+}
+
+impl<'a> RdmaCmsgs<'a> {
+    /// Reads a control buffer. As in the kernel, other levels are ignored.
+    pub fn of(buffer: &'a [u8]) -> Result<Option<Self>> {
+        let mut cmsgs = Self::default();
+        for control in cmsg::parse(buffer) {
+            let control @ Cmsg { level: SOL_RDS, kind, data } = control? else { continue };
+            let is_repeated = match kind {
+                RDS_CMSG_RDMA_ARGS => cmsgs.transfer.replace(words(data)?).is_some(),
+                RDS_CMSG_RDMA_DEST | RDS_CMSG_RDMA_MAP => cmsgs.offer.replace(control).is_some(),
+                RDS_CMSG_ATOMIC_FADD..=RDS_CMSG_MASKED_ATOMIC_CSWP => {
+                    return Err(Errno(EOPNOTSUPP));
+                }
+                _ => true,
+            };
+            if is_repeated {
+                return Err(Errno(EINVAL));
+            }
+        }
+        Ok(Some(cmsgs).filter(|cmsgs| cmsgs.transfer.is_some() || cmsgs.offer.is_some()))
+    }
+
+    /// Sends a message with the offer and the transfer that they ask for.
+    pub unsafe fn send(
+        self,
+        socket: Handle<'_>,
+        mode: Mode,
+        to: Option<Address>,
+        buffers: Buffers<'_>,
+    ) -> Result<usize> {
+        let is_new = self.offer.is_some_and(|control| control.kind == RDS_CMSG_RDMA_MAP);
+        RdmaState::of(socket).before_send(socket);
+        let cookie = match self.offer {
+            // SAFETY: the caller's promise.
+            Some(control) if is_new => Some(unsafe { offer(socket, control.data) }?),
+            Some(control) => {
+                let cookie = Cookie::from_bits(words::<1>(control.data)?[0]);
+                Some(RdmaState::of(socket).check_offer(cookie).map(|()| cookie)?)
+            }
+            None => None,
+        };
+        // SAFETY: the caller's promise.
+        let sent = unsafe { send_with(socket, mode, to, buffers, cookie, self.transfer) };
+        match (cookie, sent) {
+            (Some(cookie), Ok(_)) => RdmaState::of(socket).note_sent(cookie),
+            (Some(cookie), Err(_)) if is_new => _ = RdmaState::of(socket).revoke(socket, cookie),
+            _ => {}
+        }
+        sent
+    }
+}
+
+/// The local memory that a `struct rds_rdma_args` names.
+unsafe fn pieces(vector: u64, count: u64, remote_bytes: u64) -> Result<Vec<AddressRange>> {
+    if count == 0 || count > user::MAX_IOVECS as u64 {
+        return Err(Errno(if count == 0 { EINVAL } else { EMSGSIZE }));
+    }
+    let first = user::pointer(vector as usize).cast::<[u64; 2]>();
+    user::check(first)?;
+    // SAFETY: the caller's promise.
+    let piece = |index| address_range(unsafe { user::read(first.wrapping_add(index)) }?);
+    let pieces = (0..count as usize).map(piece).collect::<Result<Vec<_>>>()?;
+    match pieces.iter().fold(0usize, |sum, piece| sum.saturating_add(piece.len())) {
+        total if total > MAX_TRANSFER_BYTES => Err(Errno(EMSGSIZE)),
+        total if total as u64 > remote_bytes => Err(Errno(EINVAL)),
+        _ => Ok(pieces),
+    }
+}
+
+unsafe fn send_with(
+    socket: Handle<'_>,
+    mode: Mode,
+    to: Option<Address>,
+    buffers: Buffers<'_>,
+    offer: Option<Cookie>,
+    arguments: Option<[u64; 7]>,
+) -> Result<usize> {
+    let (mut submission, mut local) = (None, None);
+    if let Some([cookie, offset, remote_bytes, vector, count, flags, token]) = arguments {
+        // SAFETY: the caller's promise.
+        let pieces = unsafe { pieces(vector, count, remote_bytes) }?;
+        let backlog = RdmaState::of(socket).backlog();
+        backlog.map_or(Ok(()), |oldest| socket.remote_memory().await_end(oldest, mode))?;
+        let writes = flags & RDS_RDMA_READWRITE != 0;
+        // SAFETY: the caller's promise.
+        let memory =
+            local.insert(unsafe { RdmaState::of(socket).prepare(socket, &pieces, writes) }?);
+        let cookie = Cookie::from_bits(cookie);
+        let transfer = Transfer {
+            direction: if writes { Direction::Write } else { Direction::Read },
+            region: memory.region,
+            part: memory.part,
+            key: cookie.key(),
+            address: offset.wrapping_add(cookie.address().into()),
+            silent: flags & RDS_RDMA_SILENT != 0,
+        };
+        let notify = match flags & RDS_RDMA_NOTIFY_ME {
+            0 if settings::receives_errors(socket) => Notify::OnFailure,
+            0 => Notify::Never,
+            _ => Notify::Always,
+        };
+        submission = Some(Submission { transfer, token, notify });
+    }
+    let attached = (offer, submission);
+    let (sender, length) = (socket.sender(), buffers.total_bytes);
+    let sent = sender.send_attached(length, to, mode, attached, |payload, ticket| {
+        buffers.gather(payload);
+        // Noted before the daemon sees the transfer, since another thread may take its completion
+        // at once.
+        if let Some((ticket, local)) = ticket.zip(local.take()) {
+            RdmaState::of(socket).note_submitted(ticket, local);
+        }
+    });
+    local.into_iter().for_each(|local| RdmaState::of(socket).withdraw(socket, local));
+    Ok(sent?)
+}
+
+/// Gives as many completions as there is room for, and says whether there were any.
+pub fn put_completions(socket: Handle<'_>, controls: Option<&mut CmsgWriter>) -> Result<bool> {
+    let controls = controls.filter(|controls| controls.has_room(STATUS_BYTES));
+    let (controls, mut any) = (controls.ok_or(Errno(EINVAL))?, false);
+    while controls.has_room(STATUS_BYTES)
+        && let Some(completion) = socket.receiver().take_completion()?
+    {
+        let mut status = [0; STATUS_BYTES];
+        status[..8].copy_from_slice(&completion.token.to_ne_bytes());
+        status[8..12].copy_from_slice(&(completion.status as i32).to_ne_bytes());
+        controls.put(SOL_RDS, RDS_CMSG_RDMA_STATUS, &status)?;
+        any = true;
+    }
+    Ok(any)
+}

@@ -1,0 +1,233 @@
+//! The memory that a socket shares with the daemon, and the library's own words and locks in it.
+
+use std::any::Any;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
+
+use rds_proto::Host;
+use rds_proto::client::{
+    BOARD_MAGIC, Binding, Board, Extent, Header, MAPPING_BYTES, MAPPING_MAGIC, Mapping, Progress,
+    Refusal, Ticket, WakeWord,
+};
+use rds_proto::memory::Span;
+
+use crate::error::{self, Result};
+use crate::sys::{
+    self, Arena, BorrowedPayload, Descriptor, FileStatus, Lock, Locked, RegionMemory, SharedMemory,
+};
+
+/// A host and a port.
+pub type Address = (Host, u16);
+
+/// Bits of [`Options::flags`](rds_proto::client::Options::flags) that only this crate uses. The
+/// others are in [`rds_proto::client::option`].
+pub(crate) mod flag {
+    /// Some call has found that the daemon hung up.
+    pub const HUNG_UP: u32 = 1 << 18;
+    /// A copy of the descriptor's `O_NONBLOCK`. It is right until the application gets the
+    /// descriptor.
+    pub const NONBLOCKING: u32 = 1 << 19;
+}
+
+/// Indices into [`Header::library`]. Two versions of the library may share a socket across `exec`,
+/// so these never change.
+#[derive(Clone, Copy)]
+pub(crate) enum Word {
+    ReadTimeoutNanos = 0,
+    WriteTimeoutNanos = 1,
+    Tos = 2,
+    RequestedTransport = 3,
+    /// Odd while `connect` is writing the peer.
+    PeerSerial = 4,
+    /// When a sender last looked for a hang-up.
+    ProbedAtMillis = 5,
+    /// Which destination the next nudge is about.
+    RefusedDestination = 6,
+    // Word 16 belongs to `rds_proto::client::Reader`.
+}
+
+const FIRST_SPARE_WORD: usize = 32;
+
+/// One of the two rings.
+#[derive(Clone, Copy)]
+pub(crate) enum Side {
+    Send = 0,
+    Receive = 1,
+}
+
+/// A socket's mapping, and its daemon's congestion board.
+#[derive(Debug)]
+pub struct Endpoint {
+    memory: SharedMemory<MAPPING_BYTES>,
+    board: Arc<BoardMemory>,
+    /// The [`sys::fork_generation`] of the process that made the mapping.
+    generation: u32,
+    arena: OnceLock<Arc<Arena>>,
+    c_state: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+type BoardMemory = SharedMemory<{ size_of::<Board>() }>;
+
+impl Endpoint {
+    /// Maps and checks the two files that came with the daemon's answer.
+    pub(crate) fn map([mapping, board]: [Descriptor; 2]) -> Result<Self> {
+        let board_status = sys::file_status(board.borrow())?;
+        if sys::file_status(mapping.borrow())?.bytes < MAPPING_BYTES
+            || board_status.bytes < size_of::<Board>()
+        {
+            return Err(error::refused(Refusal::Malformed));
+        }
+        let endpoint = Self {
+            memory: SharedMemory::map(mapping.borrow(), true)?,
+            board: map_board(board.borrow(), board_status)?,
+            generation: sys::fork_generation(),
+            arena: Default::default(),
+            c_state: Default::default(),
+        };
+        let magic =
+            (endpoint.header().identity.magic.load(Acquire), endpoint.board().magic.load(Relaxed));
+        if magic != (MAPPING_MAGIC, BOARD_MAGIC) {
+            return Err(error::refused(Refusal::Malformed));
+        }
+        Ok(endpoint)
+    }
+
+    /// The socket's address and transport, once it is bound.
+    #[inline]
+    pub fn binding(&self) -> Option<Binding> {
+        self.header().identity.binding()
+    }
+
+    /// How far a transfer is. It needs no descriptor, so it still works once the socket is closed.
+    pub fn progress(&self, ticket: Ticket) -> Progress {
+        self.header().tickets.progress(ticket)
+    }
+
+    /// Whether this process has the socket through a fork.
+    pub fn is_inherited(&self) -> bool {
+        self.generation != sys::fork_generation()
+    }
+
+    /// A place for what the C layer keeps for the socket in this address space.
+    #[inline]
+    pub fn c_state(&self) -> &OnceLock<Box<dyn Any + Send + Sync>> {
+        &self.c_state
+    }
+
+    /// Words for options that only the C layer has. They start as zero, and forks share them.
+    pub fn spare_words(&self) -> &[AtomicU64] {
+        &self.header().library[FIRST_SPARE_WORD..]
+    }
+
+    /// Makes every blocked call on the socket, in any process, test its condition again.
+    pub fn wake_sleepers(&self) {
+        let signals = &self.header().signals;
+        [&signals.readable, &signals.writable, &signals.control].into_iter().for_each(wake);
+    }
+
+    pub(crate) fn wake_senders(&self) {
+        wake(&self.header().signals.writable);
+    }
+
+    #[inline]
+    pub(crate) fn mapping(&self) -> Mapping<'_> {
+        Mapping::new(self.memory.span())
+    }
+
+    #[inline]
+    pub(crate) fn header(&self) -> &Header {
+        self.memory.span().overlay(0)
+    }
+
+    #[inline]
+    pub(crate) fn board(&self) -> &Board {
+        self.board.span().overlay(0)
+    }
+
+    #[inline]
+    pub(crate) fn word(&self, word: Word) -> &AtomicU64 {
+        &self.header().library[word as usize]
+    }
+
+    #[inline]
+    pub(crate) fn has(&self, flag: u32) -> bool {
+        self.header().options.has(flag)
+    }
+
+    pub(crate) fn set(&self, flag: u32, on: bool) {
+        let flags = &self.header().options.flags;
+        if self.has(flag) != on {
+            if on {
+                flags.fetch_or(flag, Relaxed)
+            } else {
+                flags.fetch_and(!flag, Relaxed)
+            };
+        }
+    }
+
+    #[inline]
+    fn lock_of(&self, side: Side) -> Lock<'_> {
+        Lock(match side {
+            Side::Send => &self.header().send_lock,
+            Side::Receive => &self.header().receive_lock,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self, side: Side) -> Result<Locked<'_>> {
+        self.lock_of(side).take(|| self.memory.has_leaked(side as usize))
+    }
+
+    pub(crate) fn lock_within(&self, side: Side, timeout: Duration) -> Result<Option<Locked<'_>>> {
+        self.lock_of(side).take_within(timeout, || self.memory.has_leaked(side as usize))
+    }
+
+    /// Gives a payload in a ring as a plain slice. See [`SharedMemory::borrow_payload`].
+    #[inline]
+    pub(crate) fn borrow_payload<'a>(
+        &'a self,
+        side: Side,
+        payload: Span<'a>,
+        locked: &Locked<'a>,
+    ) -> BorrowedPayload<'a> {
+        self.memory.borrow_payload(side as usize, payload, locked)
+    }
+
+    /// The memory of a region that the daemon has just allocated. The first one maps the arena.
+    pub(crate) fn map_region(&self, region: Extent) -> Result<RegionMemory> {
+        let arena = match self.arena.get() {
+            Some(arena) => arena,
+            None => {
+                let arena = Arena::beside(&self.memory)?;
+                self.arena.get_or_init(|| Arc::new(arena))
+            }
+        };
+        Ok(RegionMemory::new(Arc::clone(arena), region))
+    }
+}
+
+/// Wakes the threads of any process that sleep on `word`.
+fn wake(word: &WakeWord) {
+    if word.advance() {
+        sys::wake_all(&word.0);
+    }
+}
+
+/// Maps a daemon's board once for all the sockets of this process.
+fn map_board(file: BorrowedFd<'_>, status: FileStatus) -> Result<Arc<BoardMemory>> {
+    static BOARDS: Mutex<Vec<(FileStatus, Weak<BoardMemory>)>> = Mutex::new(Vec::new());
+    let map = || SharedMemory::map(file, false).map(Arc::new);
+    // After a fork the lock may belong to a thread that is gone. A second mapping does no harm.
+    let Ok(mut boards) = BOARDS.try_lock() else { return map() };
+    boards.retain(|(_, board)| board.strong_count() > 0);
+    let known = boards.iter().find(|(known, _)| *known == status);
+    if let Some(board) = known.and_then(|(_, board)| board.upgrade()) {
+        return Ok(board);
+    }
+    let board = map()?;
+    boards.push((status, Arc::downgrade(&board)));
+    Ok(board)
+}

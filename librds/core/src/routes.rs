@@ -1,0 +1,93 @@
+//! Checks a destination host before the first send there, and remembers those that passed.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rds_proto::Host;
+use rds_proto::client::{Refusal, Request};
+
+use crate::error::{self, Result};
+use crate::notifier::Notifier;
+use crate::options::Options;
+use crate::requests::{RequestLimits, Requester};
+use crate::wait::{Mode, Waiter};
+
+/// How long a non-blocking send waits for the daemon's reply before it goes ahead without one.
+const NONBLOCKING_TIMEOUT: Duration = Duration::from_millis(50);
+/// The cache is set-associative, with this many entries in a set.
+const WAYS: usize = 8;
+
+/// Mixes a host and a small number into 64 bits.
+#[inline(always)]
+pub fn hash_destination(host: Host, extra: u16) -> u64 {
+    let fold = |word: u64, key: u64| {
+        let product = u128::from(word) * u128::from(key);
+        product as u64 ^ (product >> 64) as u64
+    };
+    let [first, second, scope] = host.to_words();
+    let low = fold(first ^ 0x243f_6a88_85a3_08d3, 0x9e37_79b9_7f4a_7c15);
+    let high = fold(low ^ second, 0xbf58_476d_1ce4_e5b9);
+    fold(high ^ scope ^ u64::from(extra) << 32, 0x94d0_49bb_1331_11eb)
+}
+
+/// The hosts that the daemon has said a socket can send to. They are cached in the mapping.
+#[derive(Clone, Copy)]
+pub struct Routes<'a>(pub Notifier<'a>);
+
+impl<'a> Routes<'a> {
+    /// The slots in which a route may be remembered, and its tag, which is never 0.
+    #[inline(always)]
+    fn route_set(self, host: Host, tos: u8) -> (&'a [AtomicU32; WAYS], u32) {
+        let hash = hash_destination(host, tos.into());
+        let (sets, _) = self.0.endpoint().header().routes.as_chunks();
+        (&sets[(hash >> 32) as usize % sets.len()], (hash as u32).max(1))
+    }
+
+    /// Whether a send from `local` to `host` needs no checking.
+    #[inline(always)]
+    pub fn contains(self, local: Host, host: Host, tos: u8) -> bool {
+        host == local || {
+            let (set, tag) = self.route_set(host, tos);
+            set.iter().any(|slot| slot.load(Relaxed) == tag)
+        }
+    }
+
+    fn remember(self, host: Host, tos: u8) {
+        let (set, tag) = self.route_set(host, tos);
+        // Each entry moves along by one and the oldest is dropped. A race can only lose an entry,
+        // and then the daemon is asked again.
+        set.iter().fold(tag, |newer, slot| slot.swap(newer, Relaxed));
+    }
+
+    /// Checks that the socket can send to `host`, and remembers it if so.
+    #[cold]
+    pub fn look_up(self, local: Host, host: Host, tos: u8, mode: Mode) -> Result<()> {
+        if !host.is_unicast() {
+            return Err(error::refused(Refusal::InvalidAddress));
+        }
+        if host.is_ipv4() != local.is_ipv4() {
+            return Err(error::refused(Refusal::MixedFamilies));
+        }
+        if host.is_link_local() && local.is_link_local() && host.scope() != local.scope() {
+            return Err(error::OTHER_LINK);
+        }
+        let mut waiter = Waiter::new(self.0, &self.0.endpoint().header().signals.control, mode);
+        let blocks = waiter.may_block()?;
+        let timeout = if blocks {
+            Options::of(self.0.endpoint()).write_timeout()
+        } else {
+            Some(NONBLOCKING_TIMEOUT)
+        };
+        let limits = RequestLimits { timeout, queues: blocks };
+        if Requester::new(self.0)
+            .request_within(Request::Route { host, tos }, &mut waiter, limits)?
+            .is_some()
+        {
+            self.remember(host, tos);
+        } else if blocks {
+            return Err(error::DAEMON_TIMED_OUT);
+        }
+        Ok(())
+    }
+}

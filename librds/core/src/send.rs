@@ -1,0 +1,472 @@
+//! Sending: admission to the send ring, and the wait for it.
+
+use std::io::IoSlice;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rds_proto::client::{
+    self, Cookie, MAX_TRANSFER_BYTES, Notify, Outgoing, Placed, Record, Refusal, Ticket, Transfer,
+    Verdict, port_class,
+};
+use rds_proto::memory::Span;
+use rds_proto::{Host, MAX_MESSAGE_BYTES};
+
+use crate::endpoint::{Address, Endpoint, Side, Word};
+use crate::error::{self, Error, Result};
+use crate::notifier::Notifier;
+use crate::options::Options;
+use crate::receive::Receiver;
+use crate::remote::RemoteMemory;
+use crate::routes::{Routes, hash_destination};
+use crate::sys::{BorrowedPayload, Locked};
+use crate::wait::{DAEMON_VISIT_TIMEOUT, Mode, Waiter, lock_during};
+
+/// [`Word::RefusedDestination`] when sends to more than one were refused.
+const SEVERAL_DESTINATIONS: u64 = 0;
+
+/// A transfer to go ahead of a message.
+#[derive(Clone, Copy, Debug)]
+pub struct Submission {
+    /// What is to be moved.
+    pub transfer: Transfer,
+    /// What its completion carries.
+    pub token: u64,
+    /// When it has one.
+    pub notify: Notify,
+}
+
+/// Why a send must wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Obstacle {
+    Ring(client::Obstacle),
+    /// Every ticket is in use, until a transfer ends.
+    NoTicket,
+}
+
+/// The send ring, locked.
+#[derive(Debug)]
+struct LockedWriter<'a> {
+    /// It comes first so that it is dropped while the lock is still held.
+    ring: client::Writer<'a>,
+    locked: Locked<'a>,
+}
+
+impl<'a> LockedWriter<'a> {
+    #[inline(always)]
+    fn new(endpoint: &'a Endpoint, locked: Locked<'a>) -> Self {
+        Self { ring: client::Writer::new(endpoint.mapping(), endpoint.board()), locked }
+    }
+}
+
+/// Room for one message in the send ring. It holds the send lock, and dropping it sends nothing.
+#[derive(Debug)]
+pub struct Reservation<'a> {
+    borrowed: BorrowedPayload<'a>,
+    record: Record,
+    placed: Placed<'a>,
+    writer: LockedWriter<'a>,
+    sender: Sender<'a>,
+}
+
+impl Reservation<'_> {
+    /// The payload.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.borrowed.bytes()[..self.record.length as usize]
+    }
+
+    /// The payload, to be filled. It starts with whatever this socket sent there before.
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.borrowed.bytes_mut()[..self.record.length as usize]
+    }
+
+    /// Shortens the message. A greater length changes nothing.
+    #[inline]
+    pub fn truncate(&mut self, length: usize) {
+        self.record.length = length.min(self.record.length as usize) as u32;
+    }
+
+    /// Sends the message, and returns its length.
+    #[inline]
+    pub fn commit(self) -> Result<usize> {
+        let Self { borrowed, record, placed, mut writer, sender } = self;
+        drop(borrowed);
+        writer.ring.add(&sender.endpoint().mapping().send_ring.shorten(&placed, &record));
+        writer.ring.commit();
+        drop(writer);
+        sender.announce_send().map(|()| record.length as usize)
+    }
+}
+
+/// The part of a socket that sends. Only it writes the send ring, and it does so under the send
+/// lock.
+#[derive(Clone, Copy, Debug)]
+pub struct Sender<'a> {
+    notifier: Notifier<'a>,
+    runs_callback: bool,
+}
+
+impl<'a> Sender<'a> {
+    #[inline]
+    pub(crate) fn new(notifier: Notifier<'a>) -> Self {
+        Self { notifier, runs_callback: false }
+    }
+
+    /// For a [`Sender::send_with`] whose closure runs the application's code, which must see the
+    /// application's own signal mask. Otherwise signals that a wait has blocked stay blocked, so
+    /// that their handlers find the ring unlocked.
+    #[inline]
+    pub fn with_callback(self) -> Self {
+        Self { runs_callback: true, ..self }
+    }
+
+    #[inline(always)]
+    fn endpoint(self) -> &'a Endpoint {
+        self.notifier.endpoint()
+    }
+
+    #[inline(always)]
+    fn options(self) -> Options<'a> {
+        Options::of(self.endpoint())
+    }
+
+    #[inline(always)]
+    fn lock(self, waiter: &mut Option<Waiter<'a>>) -> Result<Locked<'a>> {
+        lock_during(self.endpoint(), waiter, Side::Send)
+    }
+
+    /// Whether a send to `address` would be held back by congestion.
+    #[inline]
+    pub fn is_congested(self, (host, port): Address) -> bool {
+        self.endpoint().board().check(host, port) != Verdict::Clear
+    }
+
+    /// Where the send ring ends now. It stands for all that has been sent so far.
+    #[inline]
+    pub fn send_position(self) -> u64 {
+        self.endpoint().header().sending.tail.load().position
+    }
+
+    /// Whether all that was sent before a [`Sender::send_position`] is acknowledged or cancelled.
+    pub fn is_settled(self, position: u64) -> bool {
+        self.endpoint().header().drained.settled.load(Acquire) >= position
+    }
+
+    /// Sends the parts as one message, to the default destination if `to` is `None`.
+    #[inline]
+    pub fn send(self, parts: &[IoSlice<'_>], to: Option<Address>, mode: Mode) -> Result<usize> {
+        let length = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
+        self.send_with(length, to, mode, |payload| {
+            let mut offset = 0;
+            for part in parts {
+                payload.slice(offset, part.len()).copy_from(&**part);
+                offset += part.len();
+            }
+            Ok(())
+        })
+    }
+
+    /// Sends a message that `fill` writes, under the send lock. If that fails, nothing is sent.
+    #[inline(always)]
+    pub fn send_with<E: From<Error>>(
+        self,
+        length: usize,
+        to: Option<Address>,
+        mode: Mode,
+        fill: impl FnOnce(Span<'_>) -> std::result::Result<(), E>,
+    ) -> std::result::Result<usize, E> {
+        let record = self.prepare(length, to, mode)?;
+        // This repeats `admit`, because returning the writer from there copies it on the stack, and
+        // that copy is a large part of the cost of a small send.
+        let mut waiter = None;
+        loop {
+            let obstacle = {
+                let mut writer = LockedWriter::new(self.endpoint(), self.lock(&mut waiter)?);
+                match writer.ring.place(&record) {
+                    Ok(placed) => {
+                        if self.runs_callback {
+                            drop(waiter.take());
+                        }
+                        fill(placed.payload)?;
+                        writer.ring.add(&placed);
+                        break writer.ring.commit();
+                    }
+                    Err(obstacle) => Obstacle::Ring(obstacle),
+                }
+            };
+            self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
+        }
+        self.announce_send()?;
+        Ok(length)
+    }
+
+    /// Like [`Sender::send_with`], with an offer, a transfer or both. `fill` is also given the
+    /// transfer's ticket.
+    pub fn send_attached(
+        self,
+        length: usize,
+        to: Option<Address>,
+        mode: Mode,
+        (offer, submission): (Option<Cookie>, Option<Submission>),
+        fill: impl FnOnce(Span<'_>, Option<Ticket>),
+    ) -> Result<usize> {
+        if submission.is_some_and(|it| it.transfer.part.length as usize > MAX_TRANSFER_BYTES) {
+            return Err(error::OVER_TRANSFER_LIMIT);
+        }
+        let attachment_words = Outgoing::words(offer.is_some(), submission.is_some());
+        let record = Record { attachment_words, ..self.prepare(length, to, mode)? };
+        RemoteMemory::new(self.notifier).check_reach(record.host, mode)?;
+        let (tickets, mut waiter) = (&self.endpoint().header().tickets, None);
+        let (mut writer, placed, ticket) = loop {
+            let writer = LockedWriter::new(self.endpoint(), self.lock(&mut waiter)?);
+            let ticket = submission.and_then(|_| tickets.vacancy());
+            let obstacle = match writer.ring.place(&record) {
+                Ok(placed) if ticket.is_some() == submission.is_some() => {
+                    break (writer, placed, ticket);
+                }
+                Ok(_) if tickets.expects_vacancy() => Obstacle::NoTicket,
+                Ok(_) => return Err(error::no_ticket()),
+                Err(obstacle) => Obstacle::Ring(obstacle),
+            };
+            drop(writer);
+            self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
+        };
+        // The ticket is submitted before `fill` sees it, so that it already reads as under way.
+        let transfer =
+            submission.zip(ticket).map(|(Submission { transfer, token, notify }, ticket)| {
+                tickets.submit(ticket, token, notify);
+                (transfer, ticket)
+            });
+        fill(placed.payload, ticket);
+        Outgoing { offer, transfer }.store(placed.attachment);
+        writer.ring.add(&placed);
+        writer.ring.commit();
+        drop(writer);
+        self.announce_send()?;
+        Ok(length)
+    }
+
+    /// Sends the first message as [`Sender::send`] does, and as many of the rest as can go at once.
+    /// Returns how many went.
+    #[inline]
+    pub fn send_batch<'m>(
+        self,
+        messages: impl IntoIterator<Item = (&'m [u8], Address)>,
+        mode: Mode,
+    ) -> Result<usize> {
+        let mut messages = messages.into_iter();
+        let Some((mut payload, to)) = messages.next() else { return Ok(0) };
+        let first = self.prepare(payload.len(), Some(to), mode)?;
+        let (local, longest) =
+            (self.local_host()?, self.options().send_buffer_bytes().min(MAX_MESSAGE_BYTES));
+        let (mut writer, mut placed) = self.admit(&first, mode)?;
+        let mut count = 0;
+        loop {
+            placed.payload.copy_from(payload);
+            writer.ring.add(&placed);
+            count += 1;
+            let Some((next, (host, port))) = messages.next() else { break };
+            if next.len() > longest || !Routes(self.notifier).contains(local, host, first.tos) {
+                break;
+            }
+            let Ok(room) =
+                writer.ring.place(&Record { host, port, length: next.len() as u32, ..first })
+            else {
+                break;
+            };
+            (payload, placed) = (next, room);
+        }
+        writer.ring.commit();
+        drop(writer);
+        self.announce_send().map(|()| count)
+    }
+
+    /// Waits as [`Sender::send`] does, and gives room to write the message in place.
+    #[inline]
+    pub fn reserve(
+        self,
+        length: usize,
+        to: Option<Address>,
+        mode: Mode,
+    ) -> Result<Reservation<'a>> {
+        let record = self.prepare(length, to, mode)?;
+        let (writer, placed) = self.admit(&record, mode)?;
+        let borrowed = self.endpoint().borrow_payload(Side::Send, placed.payload, &writer.locked);
+        Ok(Reservation { borrowed, record, placed, writer, sender: self })
+    }
+
+    /// Waits until all that was sent before this call is acknowledged or cancelled.
+    pub fn flush(self, mode: Mode) -> Result<()> {
+        self.flush_to(self.send_position(), mode)
+    }
+
+    /// Like [`Sender::flush`], for all that was sent before a [`Sender::send_position`].
+    pub fn flush_to(self, position: u64, mode: Mode) -> Result<()> {
+        let mut waiter =
+            Waiter::new(self.notifier, &self.endpoint().header().signals.writable, mode);
+        self.begin_flush(position)?;
+        while !self.is_settled(position) {
+            if !waiter.may_block()? {
+                self.notifier.check_connection()?;
+                return Err(error::NOT_FLUSHED);
+            }
+            if !waiter.pause(self.options().write_timeout())? {
+                return Err(error::WRITE_TIMED_OUT);
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the daemon ask at once for acks of all that was sent before a
+    /// [`Sender::send_position`].
+    pub fn begin_flush(self, position: u64) -> Result<()> {
+        if self.is_settled(position) {
+            return Ok(());
+        }
+        self.endpoint().header().sending.flushing.fetch_max(position, Release);
+        self.notifier.ring_doorbell()
+    }
+
+    #[inline(always)]
+    fn local_host(self) -> Result<Host> {
+        match self.endpoint().binding() {
+            Some(binding) => Ok(binding.host),
+            None => Err(error::refused(Refusal::NotBound)),
+        }
+    }
+
+    /// Fails while one of the daemon's limits keeps it from draining the send ring.
+    #[inline(always)]
+    fn check_not_throttled(self) -> Result<()> {
+        self.endpoint().header().identity.stall().map_err(error::refused)
+    }
+
+    /// Makes every check that waiting cannot change, and gives the message's header.
+    #[inline(always)]
+    fn prepare(self, length: usize, to: Option<Address>, mode: Mode) -> Result<Record> {
+        // Taking the address as words lets the compiler keep it in registers in both cases.
+        let (words, port) = match to {
+            Some((host, port)) => (host.to_words(), port),
+            None => match self.options().peer() {
+                Some((host, port)) => (host.to_words(), port),
+                None => return Err(error::NOT_CONNECTED),
+            },
+        };
+        let host = Host::from_words(words);
+        let (local, tos) = (self.local_host()?, self.options().tos());
+        if length > MAX_MESSAGE_BYTES {
+            return Err(error::OVER_LIMIT);
+        }
+        if length > self.options().send_buffer_bytes() {
+            return Err(error::OVER_SEND_BUFFER);
+        }
+        self.notifier.probe_connection()?;
+        self.check_not_throttled()?;
+        if !Routes(self.notifier).contains(local, host, tos) {
+            Routes(self.notifier).look_up(local, host, tos, mode)?;
+        }
+        if self.endpoint().header().interest.notice() != 0 {
+            self.forget_nudge_about((host, port));
+        }
+        Ok(Record { tos, ..Record::message(host, port, length as u32) })
+    }
+
+    #[inline(always)]
+    fn announce_send(self) -> Result<()> {
+        self.notifier.ring_doorbell()?;
+        self.notifier.plug_if_full()
+    }
+
+    #[inline(always)]
+    fn admit(self, record: &Record, mode: Mode) -> Result<(LockedWriter<'a>, Placed<'a>)> {
+        let mut waiter = None;
+        loop {
+            let writer = LockedWriter::new(self.endpoint(), self.lock(&mut waiter)?);
+            let obstacle = match writer.ring.place(record) {
+                Ok(placed) => return Ok((writer, placed)),
+                Err(obstacle) => Obstacle::Ring(obstacle),
+            };
+            drop(writer);
+            self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
+        }
+    }
+
+    /// Returns when it is time to try again, or gives the send's error.
+    #[cold]
+    fn wait_out(
+        self,
+        obstacle: Obstacle,
+        to: Address,
+        mode: Mode,
+        waiter: &mut Option<Waiter<'a>>,
+    ) -> Result<()> {
+        let header = self.endpoint().header();
+        let waiter = waiter
+            .get_or_insert_with(|| Waiter::new(self.notifier, &header.signals.writable, mode));
+        let blocks = waiter.may_block()?;
+        let congested = obstacle == Obstacle::Ring(client::Obstacle::Congestion);
+        if !blocks || waiter.is_about_to_sleep() {
+            if congested && !self.await_relief(to, !blocks, waiter)? {
+                return Ok(());
+            }
+            self.notifier.ring_doorbell()?;
+        }
+        self.check_not_throttled()?;
+        if blocks {
+            if !waiter.pause(self.options().write_timeout())? {
+                return Err(if congested {
+                    error::CONGESTION_TIMED_OUT
+                } else {
+                    error::WRITE_TIMED_OUT
+                });
+            }
+        } else if congested {
+            header.options.enobufs.fetch_add(1, Relaxed);
+            return Err(error::CONGESTED);
+        } else if obstacle == Obstacle::NoTicket {
+            return Err(error::TRANSFERS_UNDER_WAY);
+        } else if obstacle == Obstacle::Ring(client::Obstacle::FullBuffer)
+            || !waiter.pause(Some(DAEMON_VISIT_TIMEOUT))?
+        {
+            header.options.ewouldblock.fetch_add(1, Relaxed);
+            self.notifier.plug_for_certain()?;
+            return Err(error::SEND_BUFFER_FULL);
+        }
+        Ok(())
+    }
+
+    /// Asks to be woken, and perhaps nudged, when the destination is relieved. Returns false if it
+    /// already is.
+    fn await_relief(
+        self,
+        (host, port): Address,
+        wants_notice: bool,
+        waiter: &mut Waiter<'a>,
+    ) -> Result<bool> {
+        let _locked = waiter.lock(Side::Send)?;
+        let Verdict::Congested { reliefs } = self.endpoint().board().check(host, port) else {
+            return Ok(false);
+        };
+        let interest = &self.endpoint().header().interest;
+        if wants_notice {
+            let (refused, this) =
+                (self.endpoint().word(Word::RefusedDestination), hash_destination(host, port));
+            let is_first = !interest.is_waiting() && interest.notice() == 0;
+            let is_only = is_first || refused.load(Relaxed) == this;
+            refused.store(if is_only { this } else { SEVERAL_DESTINATIONS }, Relaxed);
+        }
+        interest.register(port_class(port), reliefs, wants_notice);
+        Ok(true)
+    }
+
+    /// Drops the nudge about a destination's relief, now that the application is sending there
+    /// again. A send to another destination leaves the nudge, since the application may not have
+    /// polled yet.
+    #[cold]
+    fn forget_nudge_about(self, (host, port): Address) {
+        let refused = self.endpoint().word(Word::RefusedDestination).load(Relaxed);
+        if !self.options().congestion_monitor() && refused == hash_destination(host, port) {
+            Receiver::new(self.notifier).forget_nudges();
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Robust, process-shared mutexes in a socket's mapping.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::time::{Duration, SystemTime};
+
+use libc::{c_int, pthread_mutex_t};
+use rds_proto::client::LockRoom;
+
+use super::timespec;
+use crate::error::{self, Result};
+
+const _: () = assert!(size_of::<pthread_mutex_t>() <= size_of::<LockRoom>());
+
+/// A mutex whose holder may die. Every change that it guards is committed by one store, so a dead
+/// holder leaves nothing to repair.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lock<'a>(pub &'a LockRoom);
+
+/// A held [`Lock`]. Only the thread that took it can release it.
+#[derive(Debug)]
+pub(crate) struct Locked<'a>(Lock<'a>, PhantomData<*const ()>);
+
+impl<'a> Lock<'a> {
+    #[inline]
+    fn mutex(self) -> *mut pthread_mutex_t {
+        self.0.0.as_ptr().cast_mut().cast()
+    }
+
+    /// Prepares the mutex of a new mapping, which nobody else can reach yet.
+    pub fn initialise(self) -> Result<()> {
+        let mut attributes = MaybeUninit::uninit();
+        let attributes = attributes.as_mut_ptr();
+        // SAFETY: the attributes are initialised first and destroyed last, and the room is large
+        // enough, aligned and mutable. Error checking turns a second lock by one thread into
+        // EDEADLK.
+        let code = unsafe {
+            libc::pthread_mutexattr_init(attributes);
+            libc::pthread_mutexattr_settype(attributes, libc::PTHREAD_MUTEX_ERRORCHECK);
+            libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED);
+            libc::pthread_mutexattr_setrobust(attributes, libc::PTHREAD_MUTEX_ROBUST);
+            let code = libc::pthread_mutex_init(self.mutex(), attributes);
+            libc::pthread_mutexattr_destroy(attributes);
+            code
+        };
+        if code == 0 { Ok(()) } else { Err(error::system_call("pthread_mutex_init", code)) }
+    }
+
+    /// Takes the lock. If its holder has died, `is_lost` says whether to give it up for good.
+    #[inline]
+    pub fn take(self, is_lost: impl FnOnce() -> bool) -> Result<Locked<'a>> {
+        // SAFETY: the mutex was initialised at attach and stays mapped for 'a.
+        match unsafe { libc::pthread_mutex_lock(self.mutex()) } {
+            0 => Ok(Locked(self, PhantomData)),
+            code => self.recover(code, is_lost),
+        }
+    }
+
+    /// Like [`Lock::take`], but `None` if another thread holds the lock for longer than `timeout`.
+    pub fn take_within(
+        self,
+        timeout: Duration,
+        is_lost: impl FnOnce() -> bool,
+    ) -> Result<Option<Locked<'a>>> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let deadline = timespec(now.saturating_add(timeout));
+        // SAFETY: as in `take`.
+        match unsafe { libc::pthread_mutex_timedlock(self.mutex(), &deadline) } {
+            0 => Ok(Some(Locked(self, PhantomData))),
+            libc::ETIMEDOUT => Ok(None),
+            code => self.recover(code, is_lost).map(Some),
+        }
+    }
+
+    #[cold]
+    fn recover(self, code: c_int, is_lost: impl FnOnce() -> bool) -> Result<Locked<'a>> {
+        match code {
+            libc::EOWNERDEAD => {
+                let locked = Locked(self, PhantomData);
+                if is_lost() {
+                    return Err(error::LOCK_LOST);
+                }
+                // SAFETY: this thread holds the mutex.
+                unsafe { libc::pthread_mutex_consistent(self.mutex()) };
+                Ok(locked)
+            }
+            libc::EDEADLK => Err(error::LOCK_HELD),
+            libc::ENOTRECOVERABLE => Err(error::LOCK_LOST),
+            _ => Err(error::DAMAGED),
+        }
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this thread holds the mutex, since a `Locked` cannot move to another.
+        unsafe { libc::pthread_mutex_unlock(self.0.mutex()) };
+    }
+}

@@ -1,0 +1,36 @@
+//! System calls and shared memory behind safe types. All of this crate's `unsafe` is here.
+//!
+//! Calls on descriptors go straight to the kernel, because the preload library replaces libc's
+//! wrappers for them.
+#![allow(unsafe_code)]
+
+mod arena;
+mod descriptor;
+mod lock;
+mod memory;
+mod sleep;
+
+pub(crate) use arena::Arena;
+pub use arena::RegionMemory;
+pub(crate) use descriptor::*;
+pub(crate) use lock::{Lock, Locked};
+pub use memory::fork_generation;
+pub(crate) use memory::{BorrowedPayload, SharedMemory};
+pub use sleep::pause;
+pub(crate) use sleep::*;
+
+use crate::error::{self, Error, Result};
+
+/// Turns what `libc::syscall` returned into a result.
+fn checked(name: &'static str, returned: libc::c_long) -> Result<usize> {
+    usize::try_from(returned).map_err(|_| last_error(name))
+}
+
+fn last_error(name: &'static str) -> Error {
+    error::system_call(name, std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO))
+}
+
+fn timespec(duration: std::time::Duration) -> libc::timespec {
+    let tv_sec = duration.as_secs().try_into().unwrap_or(libc::time_t::MAX);
+    libc::timespec { tv_sec, tv_nsec: duration.subsec_nanos() as _ }
+}
