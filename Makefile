@@ -101,6 +101,8 @@ test-packages:
 # The programs and libraries that the system tests start.
 test-programs:
 	$(CARGO) build --locked --workspace --bin rdsd --features rdsd/crash-points
+	@# If nothing was rebuilt, both names are links to one file, and mv would refuse.
+	rm -f $(TARGET_DIR)/debug/rdsd-crash-points
 	mv $(TARGET_DIR)/debug/rdsd $(TARGET_DIR)/debug/rdsd-crash-points
 	$(CARGO) build --locked --workspace --all-targets
 
