@@ -96,9 +96,10 @@ impl Image {
         file
     }
 
-    /// Makes it the image of a moment after the client of a socket has hung up.
-    pub fn hang_up(&self, slot: u64) {
-        fs::remove_file(self.0.path().join(format!("{slot}.{CONNECTION}"))).unwrap();
+    /// Says whether the client of a socket is still there.
+    pub fn set_connected(&self, slot: u64, is_connected: bool) {
+        let mark = self.0.path().join(format!("{slot}.{CONNECTION}"));
+        if is_connected { fs::write(mark, "") } else { fs::remove_file(mark) }.unwrap();
     }
 
     /// Has `daemon` inherit a copy of the image. Gives the clients' sides of its sockets too.

@@ -9,8 +9,10 @@ use rds_proto::wire::TCP_PORT;
 use rds_tests::{Daemon, admin, built, released, run, wait_until};
 use serde_json::{Value, json};
 
-use crate::image::Image;
-use crate::layout_1::scene::{Hosts, IMAGE, KERNEL, NEIGHBOUR, PONG_FOR_NEIGHBOUR};
+use crate::image::{self, Image};
+use crate::layout_1::scene::{
+    Hosts, IMAGE, KERNEL, NEIGHBOUR, PONG_FOR_NEIGHBOUR, QUEUED_FOR_NEIGHBOUR,
+};
 
 fn ask(daemon: &Daemon, request: Request) -> Value {
     admin::request(&daemon.socket_path(), &request).unwrap()
@@ -74,7 +76,7 @@ fn assert_has_the_values_of(new: &Value, old: &Value, path: &str) {
 /// All that one version says about the image, which has something in every list. The settings and
 /// the taken port give values to the fields that would be null or empty.
 fn output_of(find: fn(&str) -> PathBuf) -> Value {
-    let settings = "allow_peers = ['198.18.0.0/24', 'fe80::/64']\nworkers.count = 2\n\
+    let settings = "allow_peers = ['198.18.0.0/24', 'fe80::/10']\nworkers.count = 2\n\
         [limits]\nsend_bytes = '11M'\noverflow_bytes = '12M'\nregion_bytes = '13M'";
     let hosts = Hosts::new();
     let _taken = hosts.own.enter(|| TcpListener::bind((hosts.own.ipv6(), TCP_PORT))).unwrap();
@@ -83,10 +85,10 @@ fn output_of(find: fn(&str) -> PathBuf) -> Value {
     let daemon = hosts.start(daemon, settings);
     let mut link = hosts.link(NEIGHBOUR, &[]);
     PONG_FOR_NEIGHBOUR.check(&link.wire.read_message());
-    let facts: Value = crate::image::facts(IMAGE);
+    let facts: Value = image::facts(IMAGE);
     wait_until("the sessions to settle", || {
         daemon.session(KERNEL.ip).unwrap().last_error.is_some()
-            && daemon.session(NEIGHBOUR.ip).unwrap().unacknowledged_messages == 4
+            && daemon.session(NEIGHBOUR.ip).unwrap().unacknowledged_messages == QUEUED_FOR_NEIGHBOUR
             && status(&daemon)["sessions"][0]["next_sequence"]
                 == facts["status"]["sessions"][0]["next_sequence"]
     });

@@ -28,7 +28,7 @@ fn make_the_image() {
     let messages = LOGGED.len() + facts.streamed_messages + IN_SENDERS_RING.len();
     wait_until("the rings to be drained", || {
         daemon.session(MAIN.ip).unwrap().next_sequence == facts.first_sequence + messages as u64
-            && daemon.session(NEIGHBOUR.ip).unwrap().queued_messages == 4
+            && daemon.session(NEIGHBOUR.ip).unwrap().queued_messages == QUEUED_FOR_NEIGHBOUR
     });
     facts.status = stored_status(&daemon);
     image.save(IMAGE, &facts);
@@ -89,15 +89,17 @@ fn run_until_killed(fatal_step: u64) -> (Image, Facts) {
         daemon.log().contains(&STRANGER.ip.to_string()) && daemon.session(STRANGER.ip).is_none()
     });
 
-    let descriptors = daemon.usage().descriptors;
-    drop(parted);
-    wait_until("a slot to be free", || daemon.usage().descriptors <= descriptors - 2);
-    let _streamer = stream_until_death(&capture, &mut facts);
+    close_and_retire(daemon, parted);
+    let streamer = bind_streamer(daemon);
+    let latest = bind(daemon, LATEST);
+    send(&latest, FROM_LATEST, NEIGHBOUR);
+    close_and_retire(daemon, latest);
+    stream_until_death(&capture, &streamer, &mut facts);
 
     IN_SENDERS_RING.into_iter().for_each(|message| send(&sender, message, MAIN));
     IN_ORPHANS_RING.into_iter().for_each(|message| send(&orphan, message, NEIGHBOUR));
     let image = capture.image();
-    image.hang_up(4);
+    image.set_connected(ORPHANS_SLOT, false);
     // An offer and a region would wait for a daemon when they are dropped.
     drop(capture);
     (image, facts)
@@ -204,12 +206,16 @@ fn log_fences(hosts: &Hosts, fenced: &Socket) -> Link {
     link
 }
 
-/// Has one message at a time committed, until that kills the daemon.
-fn stream_until_death(capture: &Capture, facts: &mut Facts) -> RawClient {
-    let streamer = as_user(STREAMER.uid, 0, || RawClient::attach(&capture.daemon.socket_path()));
-    // So the request that binds it has a number that nothing else in its slot has.
+fn bind_streamer(daemon: &Daemon) -> RawClient {
+    let streamer = as_user(STREAMER.uid, 0, || RawClient::attach(&daemon.socket_path()));
+    // The refusals give the request that binds it a number that no other word of its slot has.
     (0..4).for_each(|_| _ = streamer.try_bind(SENDER.address()).unwrap_err());
     streamer.try_bind(STREAMER.address()).unwrap();
+    streamer
+}
+
+/// Has one message at a time committed, until that kills the daemon.
+fn stream_until_death(capture: &Capture, streamer: &RawClient, facts: &mut Facts) {
     let header = streamer.mapping().header;
     while !capture.has_died() {
         let message = streamed(facts.streamed_messages);
@@ -220,5 +226,4 @@ fn stream_until_death(capture: &Capture, facts: &mut Facts) -> RawClient {
                 || capture.has_died()
         });
     }
-    streamer
 }

@@ -4,10 +4,11 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Acquire;
 
 use rds::{Cookie, Status};
+use rds_proto::admin::{Message as Listed, Queue, Request as AdminRequest};
 use rds_proto::client::{Opening, Refusal, Request, Role};
 use rds_proto::wire::{Extension, Extensions, flag};
 use rds_tests::raw_client::RawClient;
-use rds_tests::{Daemon, admin, as_user, wait_for, wait_until};
+use rds_tests::{Daemon, admin, as_user, on_network, wait_for, wait_until};
 
 use super::scene::*;
 use crate::image::{self, Image};
@@ -39,7 +40,8 @@ impl Restored {
         // Once a request is answered, the messages that were in that socket's ring are logged.
         self.client(SENDER).request(Request::Sync).unwrap();
         wait_until("the orphan's ring to be drained", || {
-            self.daemon.session(NEIGHBOUR.ip).expect("a session").queued_messages > 3
+            self.daemon.session(NEIGHBOUR.ip).expect("a session").queued_messages
+                >= QUEUED_FOR_NEIGHBOUR
         });
         let (found, wanted) = (stored_status(&self.daemon), &self.facts.status);
         assert!(found == *wanted, "status shows {found:#}\nand the release's showed {wanted:#}");
@@ -153,6 +155,7 @@ impl Restored {
         let mut neighbour = self.hosts.link(NEIGHBOUR, &[]);
         PONG_FOR_NEIGHBOUR.check(&neighbour.wire.read_message());
         FOR_NEIGHBOUR.check(&neighbour.wire.read_message());
+        FROM_LATEST.check(&neighbour.wire.read_message());
         let sent = IN_ORPHANS_RING.map(|_| neighbour.wire.read_message());
         IN_ORPHANS_RING.iter().zip(&sent).for_each(|(message, sent)| message.check(sent));
         neighbour.acknowledge(sent[1].0.sequence);
@@ -226,16 +229,33 @@ fn a_closed_sockets_messages_linger_only_for_the_set_time() {
     let (daemon, _clients) = image.hand_to(Daemon::builder());
     let daemon = hosts.serve(daemon).config("timeouts.linger = '10ms'").start();
     let queued = || -> Vec<u16> {
-        let request =
-            rds_proto::admin::Request::Messages { queue: rds_proto::admin::Queue::Unsent };
-        let listed: Vec<rds_proto::admin::Message> =
-            admin::request(&daemon.socket_path(), &request).unwrap();
+        let request = AdminRequest::Messages { queue: Queue::Unsent };
+        let listed: Vec<Listed> = admin::request(&daemon.socket_path(), &request).unwrap();
         listed.iter().map(|message| message.local_port).collect()
     };
     wait_until("the lingering to end", || !queued().contains(&PARTED.port));
     // The streamer has the closed socket's slot, and must not be taken for it.
     let streamed = queued().into_iter().filter(|&port| port == STREAMER.port).count();
     assert_eq!(streamed, image::facts::<Facts>(IMAGE).streamed_messages);
+}
+
+/// A socket that was taken for an earlier one in its slot could cancel that one's messages.
+#[test]
+fn a_new_socket_is_never_taken_for_a_closed_one() {
+    let image = Image::load(IMAGE);
+    // With the orphan in its slot, each new socket gets the one that the latest had.
+    image.set_connected(ORPHANS_SLOT, true);
+    let restored = Restored::start(&image, "");
+    restored.client(ORPHAN).request(Request::Sync).unwrap();
+    let (daemon, target) =
+        (&restored.daemon, on_network(NEIGHBOUR.ip, FROM_LATEST.destination_port));
+    for _ in 0..10 {
+        let socket = daemon.stack().bind(on_network(OWN_IPV6, 0));
+        socket.send_to(b"cancelled", target).unwrap();
+        socket.rds().cancel(target).unwrap();
+        close_and_retire(daemon, socket.rds());
+    }
+    assert_eq!(daemon.session(NEIGHBOUR.ip).unwrap().queued_messages, QUEUED_FOR_NEIGHBOUR);
 }
 
 #[test]

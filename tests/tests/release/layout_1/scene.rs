@@ -1,12 +1,14 @@
 //! What is in the image: its hosts, sockets and messages. No two of its numbers are alike where
 //! that can be helped, so that a daemon which takes one stored field for another is found out.
 
+use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsFd;
 
 use rds_proto::admin::Request;
 use rds_proto::wire::{Extension, Extensions, FEATURE_TRANSFERS, Header, Hello, MAP_BYTES};
 use rds_tests::scripted_peer::{ScriptedPeer, frame};
-use rds_tests::{Daemon, DaemonBuilder, Host, Network, admin, on_network};
+use rds_tests::{Daemon, DaemonBuilder, Host, Network, admin, close_now, on_network, wait_until};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -16,8 +18,9 @@ const fn ipv4(number: u8) -> IpAddr {
     IpAddr::V4(Ipv4Addr::new(198, 18, 0, number))
 }
 
+/// Both halves of the address differ from host to host.
 const fn link_local(number: u16) -> IpAddr {
-    IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, number))
+    IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, number, 0, 0, 1, number))
 }
 
 /// The daemon has the highest addresses, so that its peers do the dialling.
@@ -65,10 +68,13 @@ pub const READER: Client = Client { ip: OWN_IPV4, port: 4003, uid: 1003 };
 pub const SKIPPER: Client = Client { ip: OWN_IPV6, port: 4004, uid: 1004 };
 /// It sent and hung up while no daemon ran.
 pub const ORPHAN: Client = Client { ip: OWN_IPV6, port: 4005, uid: 1005 };
+pub const ORPHANS_SLOT: u64 = 4;
 /// It has the slot that [`PARTED`] had. The daemon died while it committed its last message.
 pub const STREAMER: Client = Client { ip: OWN_IPV4, port: 4006, uid: 1006 };
 /// It has sent to the kernel.
 pub const FENCED: Client = Client { ip: OWN_IPV4, port: 4007, uid: 1007 };
+/// It was opened last. It is closed, its message lingers, and its slot is the first free one.
+pub const LATEST: Client = Client { ip: OWN_IPV6, port: 4009, uid: 1009 };
 /// The owner of a socket that is not bound.
 pub const UNBOUND_UID: u32 = 1008;
 
@@ -143,7 +149,7 @@ pub enum Kind {
 }
 
 /// The messages for [`MAIN`], in the order of their numbers. The streamer's come next.
-pub const LOGGED: [(Message, Kind); 14] = [
+pub const LOGGED: [(Message, Kind); 15] = [
     (from(SENDER, 5001, 70_000), Kind::Acknowledged),
     (from(SENDER, 5001, 11), Kind::Acknowledged),
     (from(SENDER, 5001, 100), Kind::Plain),
@@ -153,6 +159,7 @@ pub const LOGGED: [(Message, Kind); 14] = [
     (pong(5005), Kind::Pong),
     (from(SENDER, 5003, 33), Kind::WithOffer),
     (from(SENDER, 5001, 44), Kind::AfterFinishedTransfer),
+    (from(SENDER, 5002, 49), Kind::Plain),
     (from(SENDER, 5001, 55), Kind::AfterOpenTransfer),
     (from(PARTED, 5004, 600), Kind::Plain),
     (from(SENDER, 5999, 70_001), Kind::Cancelled),
@@ -191,7 +198,10 @@ pub const FOR_SKIPPER: [Message; 3] =
 /// It pinged before those, so the first block of its send log is paid for by the daemon itself.
 pub const PONG_FOR_NEIGHBOUR: Message = pong(5013);
 pub const FOR_NEIGHBOUR: Message = from(SKIPPER, 5007, 700);
+pub const FROM_LATEST: Message = from(LATEST, 5014, 703);
 pub const IN_ORPHANS_RING: [Message; 2] = [from(ORPHAN, 5009, 701), from(ORPHAN, 5009, 702)];
+/// How many messages wait for [`NEIGHBOUR`] once the orphan's ring is drained.
+pub const QUEUED_FOR_NEIGHBOUR: u64 = 5;
 pub const FOR_KERNEL: Message = from(FENCED, 5010, 800);
 
 /// What differs each time that the image is made.
@@ -232,6 +242,17 @@ pub fn stored_status(daemon: &Daemon) -> Value {
     json!({"sessions": pick("sessions", sessions), "sockets": pick("sockets", sockets), "pools": logs})
 }
 
+/// Closes a socket, and waits until the daemon has let go of its mapping, and so of its slot.
+pub fn close_and_retire(daemon: &Daemon, socket: impl AsFd) {
+    let count_mappings = || {
+        let maps = fs::read_to_string(format!("/proc/{}/maps", daemon.status().pid)).unwrap();
+        maps.matches("memfd:rds-socket").count()
+    };
+    let before = count_mappings();
+    close_now(&socket);
+    wait_until("a slot to be free", || count_mappings() < before);
+}
+
 /// The daemon's host, and one that has the addresses of all its peers.
 pub struct Hosts {
     pub own: Host,
@@ -243,9 +264,9 @@ impl Hosts {
     pub fn new() -> Self {
         let (_network, [others]) = Network::with_hosts();
         let own = _network.add_host(9);
-        own.sh(&format!("ip addr add {OWN_IPV6}/64 dev eth0 nodad"));
+        own.sh(&format!("ip addr add {OWN_IPV6}/10 dev eth0 nodad"));
         others.sh(&format!(
-            "ip addr add {}/64 dev eth0 nodad; ip addr add {}/24 dev eth0; ip addr add {}/24 dev eth0",
+            "ip addr add {}/10 dev eth0 nodad; ip addr add {}/24 dev eth0; ip addr add {}/24 dev eth0",
             NEIGHBOUR.ip, KERNEL.ip, STRANGER.ip
         ));
         Self { own, others, _network }
