@@ -14,8 +14,6 @@ pub mod counters;
 mod host;
 pub mod memory;
 #[forbid(unsafe_code)]
-pub mod session;
-#[forbid(unsafe_code)]
 pub mod wire;
 #[forbid(unsafe_code)]
 pub mod yielding;

@@ -141,7 +141,7 @@ fn private_words() {
             port: 4000,
             transport: Transport::Tcp,
         });
-        header.identity.set_stall(Err(Refusal::UserSendBytes));
+        header.identity.set_throttle(Err(Refusal::UserSendBytes));
         header.identity.set_closure(Refusal::Corrupt);
         header.sending.tail.publish(Tail { position: 80, skip_from: 40 });
         header.sending.sent_bytes.prepare(5, 6, 80);

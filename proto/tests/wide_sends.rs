@@ -1,6 +1,7 @@
 //! Wide SENDs: their fragments, and the grants that allow them.
 
 use std::collections::VecDeque;
+use std::ops::ControlFlow;
 
 use rds_proto::wire::*;
 
@@ -12,12 +13,37 @@ fn fragment(sequence: u64, length: usize, body: &[u8]) -> Vec<u8> {
     [&header(sequence, length).encode_with_checksum()[..], body].concat()
 }
 
-fn unpack(reassembler: &mut Reassembler, mut rest: &[u8]) -> Result<Vec<Vec<u8>>, Violation> {
+fn unpack(reassembler: &mut Reassembler, send: &[u8]) -> Result<Vec<Vec<u8>>, Violation> {
     let mut payloads = Vec::new();
-    while !rest.is_empty() {
-        payloads.extend(reassembler.push_wide(&mut rest)?.map(|(_, payload)| payload.to_vec()));
-    }
+    let flow = reassembler.unpack(send, true, &mut Widening::default(), |_, payload| {
+        payloads.push(payload.to_vec());
+        Ok(ControlFlow::Continue(()))
+    })?;
+    assert!(flow.is_continue());
     Ok(payloads)
+}
+
+#[test]
+fn only_a_wide_receive_may_hold_several_frames() {
+    let send = [fragment(1, 3, b"one"), fragment(2, 3, b"two")].concat();
+    assert_eq!(unpack(&mut Reassembler::default(), &send).unwrap(), [b"one", b"two"]);
+    let ordinary = Reassembler::default()
+        .unpack(&send, false, &mut Widening::default(), |_, _| panic!("a frame was delivered"));
+    assert_eq!(ordinary, Err(Violation::FragmentLength { got: 54, expected: 3 }));
+}
+
+#[test]
+fn unpacking_notes_a_grant_and_stops_where_the_sink_refuses() {
+    let grant = WideGrant { first: 10, count: 2, bytes: 9000 };
+    let send =
+        [grant.header().encode().to_vec(), fragment(1, 0, &[]), fragment(2, 0, &[])].concat();
+    let (mut widening, mut offered) = (Widening::default(), Vec::new());
+    let flow = Reassembler::default().unpack(&send, true, &mut widening, |header, _| {
+        offered.push(header.sequence);
+        Ok(if header.sequence == 1 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    });
+    assert_eq!((flow, offered), (Ok(ControlFlow::Break(())), vec![0, 1]));
+    assert_eq!(widening.peers_grant(), grant);
 }
 
 #[test]
@@ -41,7 +67,9 @@ fn messages_survive_any_allowed_cutting() {
         }
         sent.push(payload);
     }
-    received.extend(unpack(&mut reassembler, &send).unwrap());
+    if !send.is_empty() {
+        received.extend(unpack(&mut reassembler, &send).unwrap());
+    }
     assert!(received == sent);
 }
 

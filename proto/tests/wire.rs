@@ -126,7 +126,7 @@ fn rdsds_own_extensions_keep_their_released_bytes() {
     assert_eq!(&Extensions::of([floor]).0, b"\xd6\0\0\0\0\0\0\x0a\x0b\0\0\0\0\0\0\0");
     let request =
         Extension::TransferRequest(TransferRequest { writes: true, key: 2, address: 3, length: 4 });
-    let answer = Extension::TransferAnswer { granted: true };
+    let answer = Extension::TransferAnswer { allowed: true };
     assert_eq!(&Extensions::of([request]).0, b"\xd7\x01\0\0\0\x02\0\0\0\x03\0\0\0\x04\0\0");
     assert_eq!((&Extensions::of([answer]).0[..3], FEATURE_TRANSFERS), (&b"\xd8\x01\0"[..], 2));
     let wide = Extension::Wide(WideGrant { first: 2, count: 3, bytes: 4 });

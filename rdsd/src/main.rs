@@ -4,15 +4,16 @@
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{env, thread};
 
 use clap::{CommandFactory, Parser};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use rdsd::conductor::Conductor;
 use rdsd::config::{Config, DEFAULT_PATH, Flags, MAX_SHUTDOWN};
 use rdsd::service::{self, Manager};
+use rdsd_runtime::{Daemon, ServiceManager};
 
 /// `EX_CONFIG`, after which `rdsd.service` does not restart.
 const BAD_CONFIGURATION: u8 = 78;
@@ -54,8 +55,8 @@ fn check(flags: &Flags) -> io::Result<ExitCode> {
         Some(_) => writeln!(out, "# The configuration is valid.")?,
         None => writeln!(out, "# There is no {DEFAULT_PATH}, and none is needed.")?,
     }
-    config.departures().iter().try_for_each(|line| writeln!(out, "{line}"))?;
-    config.doubts().iter().try_for_each(|doubt| writeln!(errors, "warning: {doubt}"))?;
+    config.non_default_lines().iter().try_for_each(|line| writeln!(out, "{line}"))?;
+    config.warnings().iter().try_for_each(|warning| writeln!(errors, "warning: {warning}"))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -71,9 +72,11 @@ fn serve(flags: &Flags) -> anyhow::Result<ExitCode> {
     // A reload that comes during the start must wait, not kill.
     SigSet::from(Signal::SIGHUP).thread_block()?;
     rds_verbs::allow_destroy_after_unplug();
+    #[cfg(feature = "crash-points")]
+    rdsd_store::crash::set_hook(service::die_at_chosen_step);
     let (manager, inherited) = Manager::from_environment();
     let paces_itself = manager.has_store() && env::var_os(service::RUN_VARIABLE).is_none();
-    let (conductor, mut config) = match start(flags, manager, inherited) {
+    let (daemon, mut config) = match start(flags, manager, inherited) {
         Ok(started) => started,
         Err(status) => {
             if paces_itself && status != BAD_CONFIGURATION {
@@ -86,7 +89,7 @@ fn serve(flags: &Flags) -> anyhow::Result<ExitCode> {
         let socket = config.settings.socket.clone();
         service::serve_metrics(address, move || Ok(rds_client::admin::status(&socket)?))?;
     }
-    conductor.run(|running| {
+    daemon.run(|running| {
         config.settings.clone_from(running);
         config.reload(flags)
     })?;
@@ -98,15 +101,15 @@ fn start(
     flags: &Flags,
     manager: Manager,
     inherited: Vec<(String, OwnedFd)>,
-) -> Result<(Conductor, Config), u8> {
+) -> Result<(Daemon, Config), u8> {
     let config = Config::load(flags).map_err(|mistakes| {
         mistakes.lines().for_each(|line| tracing::error!("{line}"));
         // Giving up would end the store, and with it the clients that wait for a mended file.
         if inherited.is_empty() { BAD_CONFIGURATION } else { 1 }
     })?;
-    config.doubts().iter().for_each(|doubt| tracing::warn!("{doubt}"));
-    match Conductor::start(config.settings.clone(), manager, inherited) {
-        Ok(conductor) => Ok((conductor, config)),
+    config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    match Daemon::start(config.settings.clone(), Arc::new(manager), inherited) {
+        Ok(daemon) => Ok((daemon, config)),
         Err(error) => {
             tracing::error!("{error:#}");
             Err(1)

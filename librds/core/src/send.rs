@@ -338,7 +338,7 @@ impl<'a> Sender<'a> {
     /// Fails while one of the daemon's limits keeps it from draining the send ring.
     #[inline(always)]
     fn check_not_throttled(self) -> Result<()> {
-        self.endpoint().header().identity.stall().map_err(error::refused)
+        self.endpoint().header().identity.throttle().map_err(error::refused)
     }
 
     /// Makes every check that waiting cannot change, and gives the message's header.

@@ -75,13 +75,13 @@ impl Identity {
     /// from draining the send ring for a while. New sends fail with that limit's refusal. Those
     /// already accepted stay queued.
     #[inline]
-    pub fn stall(&self) -> Result<(), Refusal> {
+    pub fn throttle(&self) -> Result<(), Refusal> {
         Refusal::decode(self.throttled_because.load(Relaxed) as u16)
     }
 
-    /// Daemon: sets or clears [`Identity::stall`].
-    pub fn set_stall(&self, stall: Result<(), Refusal>) {
-        self.throttled_because.store(Refusal::encode(stall).into(), Relaxed);
+    /// Daemon: sets or clears [`Identity::throttle`].
+    pub fn set_throttle(&self, limit: Result<(), Refusal>) {
+        self.throttled_because.store(Refusal::encode(limit).into(), Relaxed);
     }
 
     /// Why the daemon hung up, if it did so on purpose.

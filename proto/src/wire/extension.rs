@@ -76,7 +76,7 @@ pub enum Extension {
     /// Between rdsd ends on TCP: see [`TransferRequest`].
     TransferRequest(TransferRequest),
     /// The answer to that request.
-    TransferAnswer { granted: bool },
+    TransferAnswer { allowed: bool },
     /// Between rdsd ends on RDMA: see [`WideGrant`].
     Wide(WideGrant),
 }
@@ -121,7 +121,7 @@ impl Extensions {
                     let fields = [key, address, length].map(u32::to_be_bytes);
                     put(TRANSFER_REQUEST, &[&[writes.into()], fields.as_flattened()]);
                 }
-                Extension::TransferAnswer { granted } => put(TRANSFER_ANSWER, &[&[granted.into()]]),
+                Extension::TransferAnswer { allowed } => put(TRANSFER_ANSWER, &[&[allowed.into()]]),
                 Extension::Wide(WideGrant { first, count, bytes }) => {
                     put(WIDE, &[&first.to_be_bytes(), &count.to_be_bytes(), &bytes.to_be_bytes()]);
                 }
@@ -177,7 +177,7 @@ fn decode(rest: &mut &[u8]) -> Option<Extension> {
             address: u32::from_be_bytes(take(rest)?),
             length: u32::from_be_bytes(take(rest)?),
         }),
-        TRANSFER_ANSWER => Extension::TransferAnswer { granted: take(rest)? != [0] },
+        TRANSFER_ANSWER => Extension::TransferAnswer { allowed: take(rest)? != [0] },
         WIDE => Extension::Wide(WideGrant {
             first: u64::from_be_bytes(take(rest)?),
             count: u16::from_be_bytes(take(rest)?),

@@ -1,6 +1,8 @@
 //! On RDMA a message travels in fragments, each with a copy of the header.
 
-use super::{HEADER_BYTES, Header, Violation};
+use std::ops::ControlFlow;
+
+use super::{HEADER_BYTES, Header, Violation, Widening};
 
 /// The payload of every fragment but a message's last. In a wide SEND, any multiple of it.
 pub const FRAGMENT_BYTES: usize = 4096;
@@ -13,12 +15,40 @@ type Frame<'a> = (Header, &'a [u8]);
 #[derive(Debug, Default)]
 pub struct Reassembler {
     first: Option<Header>,
-    /// Grows only by bytes that have arrived, never on a header's word.
+    /// This grows only as bytes arrive, so a header that claims a large length costs no memory.
     payload: Vec<u8>,
 }
 
 impl Reassembler {
-    /// Takes one SEND, and returns the frame that it completes, if any.
+    /// Takes one SEND, and hands each frame that it completes to `widening` and then to `sink`.
+    /// `wide` says whether the SEND landed in a wide receive, where it may hold several fragments.
+    ///
+    /// If the sink answers `Break`, so does this, and the rest of the SEND is not read.
+    #[inline]
+    pub fn unpack(
+        &mut self,
+        send: &[u8],
+        wide: bool,
+        widening: &mut Widening,
+        mut sink: impl FnMut(&Header, &[u8]) -> Result<ControlFlow<()>, Violation>,
+    ) -> Result<ControlFlow<()>, Violation> {
+        let mut rest = send;
+        loop {
+            let frame =
+                if wide { self.push_wide(&mut rest) } else { self.push(std::mem::take(&mut rest)) };
+            if let Some((header, payload)) = frame? {
+                widening.handle_frame(&header);
+                if sink(&header, payload)?.is_break() {
+                    return Ok(ControlFlow::Break(()));
+                }
+            }
+            if rest.is_empty() {
+                return Ok(ControlFlow::Continue(()));
+            }
+        }
+    }
+
+    /// Takes one ordinary SEND, and returns the frame that it completes, if any.
     ///
     /// The header is the first fragment's, with the ack of the last.
     pub fn push<'a>(&'a mut self, send: &'a [u8]) -> Result<Option<Frame<'a>>, Violation> {
@@ -30,7 +60,8 @@ impl Reassembler {
         Ok(self.join(header, body))
     }
 
-    /// The same for the first fragment in the `rest` of a wide SEND, which it moves past that.
+    /// Takes the first fragment off the `rest` of a wide SEND, and returns the frame that it
+    /// completes, if any.
     ///
     /// A fragment runs to the end of its message or of the SEND, whichever comes first.
     pub fn push_wide<'a, 'send: 'a>(

@@ -6,6 +6,7 @@ mod header;
 mod map;
 mod pack;
 mod private_data;
+mod stream;
 mod widening;
 
 pub use extension::{
@@ -17,6 +18,7 @@ pub use header::{HEADER_BYTES, Header, flag};
 pub use map::{CongestionMap, MAP_BYTES};
 pub use pack::{PACKED_PREFIX_BYTES, Packed, Unpacker};
 pub use private_data::{PrivateData, RejectData};
+pub use stream::StreamBuffer;
 pub use widening::{WIDE_BYTES, Widening};
 
 /// The TCP port, for both families.

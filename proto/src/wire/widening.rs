@@ -12,9 +12,11 @@ use super::{
 
 /// The size of our wide receives: 64 KiB of payload, and room for the headers among it.
 pub const WIDE_BYTES: usize = (64 << 10) + 256;
-/// How many SENDs are judged together.
+/// After this many SENDs, the receiver decides whether they carried enough large messages for a
+/// grant. One such run is an epoch.
 const EPOCH_SENDS: u64 = 64;
-/// How far a grant reaches. A sender has a queue full on the way, and the next grant takes time.
+/// How many SENDs a grant covers. It must last until the next grant reaches the sender, who may
+/// have a whole send queue under way by then.
 const GRANT_SENDS: u64 = 4 * EPOCH_SENDS;
 /// The least payload that counts as large.
 const LARGE_BYTES: u64 = FRAGMENT_BYTES as u64 / 2;
@@ -33,7 +35,8 @@ impl WideGrant {
     }
 }
 
-/// The receiving end's side of this, and the peer's grant, which arrives there.
+/// Watches what one link receives. It decides when to grant the peer wide SENDs, and remembers the
+/// last grant that the peer gave us.
 #[derive(Debug, Default)]
 pub struct Widening {
     peer_understands: bool,
@@ -41,7 +44,7 @@ pub struct Widening {
     /// The receives that we have promised to make wide.
     promised: Range<u64>,
     received_sends: u64,
-    /// In this epoch.
+    /// The payload of the large messages received in this epoch.
     large_bytes: u64,
 }
 
@@ -63,7 +66,7 @@ impl Widening {
         }
     }
 
-    /// Follows the frames of each SEND, and says whether it is time for a grant.
+    /// Counts a SEND whose frames have all been handled, and says whether it is time for a grant.
     #[inline]
     pub fn handle_send(&mut self) -> bool {
         self.received_sends += 1;

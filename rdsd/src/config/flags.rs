@@ -6,7 +6,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Parser, ValueHint};
 
 use super::value::{AddressSelector, Count, Scalar, SocketPath};
-use crate::settings::{MAX_WORKERS, Selector, Settings};
+use rdsd_runtime::settings::{MAX_WORKERS, Selector, Settings};
 
 /// Reliable Datagram Sockets in user space: the daemon.
 #[derive(Clone, Debug, Default, Parser)]

@@ -8,7 +8,7 @@ use super::value::{
     ValueError,
 };
 use super::{Config, MAX_SHUTDOWN};
-use crate::settings::{MAX_BUDGET_BYTES, MAX_SESSIONS, MAX_SOCKETS, MAX_WORKERS};
+use rdsd_runtime::settings::{MAX_BUDGET_BYTES, MAX_SESSIONS, MAX_SOCKETS, MAX_WORKERS};
 
 /// When a new value takes effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -21,7 +21,7 @@ pub use file::ConfigErrors;
 pub use flags::Flags;
 use keys::{AppliedBy, KEYS};
 
-use crate::settings::{Selector, Settings};
+use rdsd_runtime::settings::{Selector, Settings};
 
 /// Read if it exists, unless `--config` names another.
 pub const DEFAULT_PATH: &str = "/etc/rdsd/rdsd.toml";
@@ -61,14 +61,14 @@ impl Config {
     }
 
     /// A line of TOML for each setting that is not the default.
-    pub fn departures(&self) -> Vec<String> {
+    pub fn non_default_lines(&self) -> Vec<String> {
         let defaults = Self::default();
         let changed = KEYS.iter().filter(|key| (key.show)(self) != (key.show)(&defaults));
         changed.map(|key| format!("{} = {}", key.name, (key.show)(self))).collect()
     }
 
     /// Warnings about settings that are valid, but probably not what was meant.
-    pub fn doubts(&self) -> Vec<String> {
+    pub fn warnings(&self) -> Vec<String> {
         let mut doubts = Vec::new();
         for selector in &self.settings.tcp {
             if let Selector::Interface(name) = selector
@@ -101,7 +101,7 @@ impl Config {
                 AppliedBy::Restart => tracing::warn!("{name} stays {old}: {new} needs a restart"),
             }
         }
-        wanted.doubts().iter().for_each(|doubt| tracing::warn!("{doubt}"));
+        wanted.warnings().iter().for_each(|doubt| tracing::warn!("{doubt}"));
         tracing::info!("reloaded the configuration");
         Some(next.settings)
     }

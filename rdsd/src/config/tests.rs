@@ -160,7 +160,7 @@ fn all_mistakes_are_listed_in_order() {
 #[test]
 fn what_check_prints_reads_back() {
     let config = parse(CLEAN).unwrap();
-    assert_eq!(parse(config.departures().join("\n")), Ok(config));
+    assert_eq!(parse(config.non_default_lines().join("\n")), Ok(config));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use rds_text::units::{exact_duration, exact_size, parse_duration, parse_size};
 
-use crate::settings::Selector;
+use rdsd_runtime::settings::Selector;
 
 /// A key's value before it is parsed. Numbers and booleans are held as text too, so that quotes
 /// around them make no difference.

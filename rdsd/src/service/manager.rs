@@ -10,6 +10,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, MsgFlags, UnixAddr, sendmsg};
 use nix::time::{ClockId, clock_gettime};
+use rdsd_runtime::ServiceManager;
 
 use super::handover::{self, MAX_PACKET_DESCRIPTORS};
 use super::notification::is_valid_name;
@@ -51,70 +52,8 @@ impl Manager {
         (manager, inherited)
     }
 
-    /// Whether there is a descriptor store, which keeps descriptors after this process ends.
-    pub fn has_store(&self) -> bool {
-        self.channel.is_some() && self.capacity != Some(0)
-    }
-
-    /// How many descriptors the descriptor store holds, if the manager says. Once it is full, it
-    /// drops further descriptors without telling the daemon.
-    pub fn store_capacity(&self) -> Option<usize> {
-        self.capacity.filter(|_| self.has_store())
-    }
-
-    /// Puts copies of `fds` in the descriptor store, under `name`. The descriptor store ignores one
-    /// that it already holds, and drops a connection that hangs up.
-    ///
-    /// Keep names short. They come back joined by colons in one environment variable of at most
-    /// 128 KiB, which leaves about 3 bytes for each name when the descriptor store is full.
-    pub fn lodge(&self, name: &str, fds: &[BorrowedFd]) -> io::Result<()> {
-        if !is_valid_name(name) {
-            let cause = format!("{name:?} cannot name a stored descriptor");
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
-        }
-        if !self.has_store() {
-            return Ok(());
-        }
-        let text = format!("FDSTORE=1\nFDNAME={name}");
-        fds.chunks(MAX_PACKET_DESCRIPTORS).try_for_each(|fds| self.send(&text, fds))
-    }
-
-    /// Closes everything that the descriptor store keeps under `name`.
-    pub fn remove(&self, name: &str) {
-        if self.has_store() && is_valid_name(name) {
-            self.notify(&format!("FDSTOREREMOVE=1\nFDNAME={name}"));
-        }
-    }
-
-    /// Reports that the daemon has started, or has finished a reload.
-    pub fn ready(&self) {
-        self.notify("READY=1");
-    }
-
-    /// Reports that a reload begins. Follow it with [`Manager::ready`], whether or not it succeeds.
-    pub fn reloading(&self) {
-        let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
-        self.notify(&format!("RELOADING=1\nMONOTONIC_USEC={}", now.as_micros()));
-    }
-
-    /// Reports that the daemon is about to exit.
-    pub fn stopping(&self) {
-        self.notify("STOPPING=1");
-    }
-
-    /// How often to call [`Manager::feed_watchdog`]: a third of the time after which the manager
-    /// would kill the daemon.
-    pub fn watchdog_interval(&self) -> Option<Duration> {
-        self.watchdog_timeout().map(|timeout| timeout / 3)
-    }
-
     pub(super) fn watchdog_timeout(&self) -> Option<Duration> {
         self.watchdog.filter(|_| self.channel.is_some())
-    }
-
-    /// Reports that the daemon is alive.
-    pub fn feed_watchdog(&self) {
-        self.notify("WATCHDOG=1");
     }
 
     fn notify(&self, text: &str) {
@@ -135,6 +74,55 @@ impl Manager {
                 result => return Ok(result.map(drop)?),
             }
         }
+    }
+}
+
+impl ServiceManager for Manager {
+    fn has_store(&self) -> bool {
+        self.channel.is_some() && self.capacity != Some(0)
+    }
+
+    fn store_capacity(&self) -> Option<usize> {
+        self.capacity.filter(|_| self.has_store())
+    }
+
+    fn lodge(&self, name: &str, fds: &[BorrowedFd]) -> io::Result<()> {
+        if !is_valid_name(name) {
+            let cause = format!("{name:?} cannot name a stored descriptor");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+        }
+        if !self.has_store() {
+            return Ok(());
+        }
+        let text = format!("FDSTORE=1\nFDNAME={name}");
+        fds.chunks(MAX_PACKET_DESCRIPTORS).try_for_each(|fds| self.send(&text, fds))
+    }
+
+    fn remove(&self, name: &str) {
+        if self.has_store() && is_valid_name(name) {
+            self.notify(&format!("FDSTOREREMOVE=1\nFDNAME={name}"));
+        }
+    }
+
+    fn ready(&self) {
+        self.notify("READY=1");
+    }
+
+    fn reloading(&self) {
+        let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
+        self.notify(&format!("RELOADING=1\nMONOTONIC_USEC={}", now.as_micros()));
+    }
+
+    fn stopping(&self) {
+        self.notify("STOPPING=1");
+    }
+
+    fn watchdog_interval(&self) -> Option<Duration> {
+        self.watchdog_timeout().map(|timeout| timeout / 3)
+    }
+
+    fn feed_watchdog(&self) {
+        self.notify("WATCHDOG=1");
     }
 }
 

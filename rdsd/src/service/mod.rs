@@ -1,6 +1,9 @@
 //! The daemon as a service: both ends of systemd's notification protocol, a supervisor for hosts
 //! where systemd does not run it, logs and metrics.
 
+#[cfg(feature = "crash-points")]
+#[forbid(unsafe_code)]
+mod crash_points;
 #[forbid(unsafe_code)]
 mod descriptor_store;
 #[forbid(unsafe_code)]
@@ -15,6 +18,8 @@ mod notification;
 #[forbid(unsafe_code)]
 mod supervisor;
 
+#[cfg(feature = "crash-points")]
+pub use crash_points::die_at_chosen_step;
 pub use exporter::serve_metrics;
 pub use logging::start_logging;
 pub use manager::Manager;

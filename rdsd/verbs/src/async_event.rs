@@ -13,7 +13,7 @@ use crate::error::{Result, fetched};
 #[allow(missing_docs)]
 pub enum AsyncEvent {
     /// A queue pair, or one of its completion queues, is beyond use.
-    QueuePairFailed { token: u64, reason: &'static str },
+    QueuePairFailed { token: u64, cause: QueuePairError },
     /// Data arrived before the CM's last message. Call [`CmId::notify_established`](crate::CmId).
     CommunicationEstablished { token: u64 },
     /// A port became active.
@@ -26,6 +26,20 @@ pub enum AsyncEvent {
     DeviceFatal,
     /// An event that needs no action, or that is newer than this crate.
     Other { code: u32 },
+}
+
+/// Why the HCA took a queue pair out of use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum QueuePairError {
+    #[error("its completion queue overran")]
+    CompletionQueueOverrun,
+    #[error("the HCA reported a fatal error on it")]
+    Fatal,
+    #[error("the peer sent an invalid request")]
+    InvalidRequest,
+    #[error("the peer reached for memory that it was not offered")]
+    AccessViolation,
 }
 
 const CQ_ERR: u32 = Type::IBV_EVENT_CQ_ERR as u32;
@@ -69,16 +83,16 @@ unsafe fn decode(raw: *const ibv_async_event) -> AsyncEvent {
     unsafe {
         let code = (&raw const (*raw).event_type).cast::<u32>().read();
         let queue_pair = || (*(*raw).element.qp).qp_context as u64;
-        let failed = |reason| AsyncEvent::QueuePairFailed { token: queue_pair(), reason };
+        let failed = |cause| AsyncEvent::QueuePairFailed { token: queue_pair(), cause };
         let port = || (*raw).element.port_num as u8;
         match code {
             CQ_ERR => AsyncEvent::QueuePairFailed {
                 token: (*(*raw).element.cq).cq_context as u64,
-                reason: "its completion queue overran",
+                cause: QueuePairError::CompletionQueueOverrun,
             },
-            QP_FATAL => failed("the HCA reported a fatal error on it"),
-            QP_REQ_ERR => failed("the peer sent an invalid request"),
-            QP_ACCESS_ERR => failed("the peer reached for memory that it was not offered"),
+            QP_FATAL => failed(QueuePairError::Fatal),
+            QP_REQ_ERR => failed(QueuePairError::InvalidRequest),
+            QP_ACCESS_ERR => failed(QueuePairError::AccessViolation),
             COMM_EST => AsyncEvent::CommunicationEstablished { token: queue_pair() },
             DEVICE_FATAL => AsyncEvent::DeviceFatal,
             PORT_ACTIVE => AsyncEvent::PortUp { port: port() },

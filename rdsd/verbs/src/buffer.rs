@@ -44,7 +44,8 @@ impl Mapping {
         let start = unsafe { libc::mmap(ptr::null_mut(), bytes, protection, flags, -1, 0) };
         match NonNull::new(start.cast::<u8>()) {
             Some(first) if start != libc::MAP_FAILED => {
-                // After a fork, copy-on-write would part this process from the pinned pages.
+                // A child must not inherit the chunk. Copy-on-write could then give this process
+                // new pages, while the HCA went on using the old, pinned ones.
                 // SAFETY: the range is the new mapping.
                 unsafe { libc::madvise(start, bytes, libc::MADV_DONTFORK) };
                 Ok(Self(NonNull::slice_from_raw_parts(first, bytes)))

@@ -24,9 +24,9 @@ const OPTION_AFONLY: c_int = 2;
 /// How many RDMA READs may be under way, as this end sees it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ReadDepths {
-    /// From the peer.
+    /// The peer's READs that this end serves at once.
     pub responder_resources: u8,
-    /// To the peer.
+    /// This end's READs that may be outstanding at once.
     pub initiator_depth: u8,
 }
 

@@ -33,6 +33,22 @@ impl CompletionError {
         self.status == Status::IBV_WC_REM_ACCESS_ERR
     }
 
+    /// The peer's HCA acknowledged nothing, however often the request was retried.
+    pub fn is_unanswered(self) -> bool {
+        self.status == Status::IBV_WC_RETRY_EXC_ERR
+    }
+
+    /// The peer's HCA answered with a NAK of any kind.
+    pub fn is_refused(self) -> bool {
+        matches!(
+            self.status,
+            Status::IBV_WC_REM_ACCESS_ERR
+                | Status::IBV_WC_REM_INV_REQ_ERR
+                | Status::IBV_WC_REM_OP_ERR
+                | Status::IBV_WC_RNR_RETRY_EXC_ERR
+        )
+    }
+
     /// The peer sent more than a receive buffer holds. Ask this only of a receive.
     pub fn is_too_long(self) -> bool {
         // Soft-RoCE blames the work request.

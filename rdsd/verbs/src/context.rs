@@ -45,6 +45,18 @@ pub enum PortState {
     Active,
 }
 
+impl PortState {
+    /// Its name in status. Scripts rely on these words.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Down => "down",
+            Self::Init => "init",
+            Self::Armed => "armed",
+            Self::Active => "active",
+        }
+    }
+}
+
 /// What a port is plugged into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkLayer {
@@ -52,6 +64,16 @@ pub enum LinkLayer {
     InfiniBand,
     /// RoCE.
     Ethernet,
+}
+
+impl LinkLayer {
+    /// Its name in status. Scripts rely on these words.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::InfiniBand => "infiniband",
+            Self::Ethernet => "ethernet",
+        }
+    }
 }
 
 /// A port as it was when queried.

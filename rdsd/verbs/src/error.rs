@@ -6,11 +6,11 @@ use std::os::fd::RawFd;
 use std::ptr::NonNull;
 
 /// A library call that failed.
-#[derive(Debug, thiserror::Error)]
-#[error("{call}: {cause}")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{call}: {}", io::Error::from_raw_os_error(*errno))]
 pub struct Error {
     call: &'static str,
-    cause: io::Error,
+    errno: c_int,
 }
 
 /// The result of a library call.
@@ -18,16 +18,16 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub(crate) fn new(call: &'static str, errno: c_int) -> Self {
-        Self { call, cause: io::Error::from_raw_os_error(errno) }
+        Self { call, errno }
     }
 
     pub(crate) fn last(call: &'static str) -> Self {
-        Self { call, cause: io::Error::last_os_error() }
+        Self::new(call, io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO))
     }
 
     /// The errno that the call gave.
     pub fn errno(&self) -> i32 {
-        self.cause.raw_os_error().unwrap_or(libc::EIO)
+        self.errno
     }
 }
 

@@ -24,7 +24,7 @@ mod queue_pair;
 mod receive_queue;
 mod send_queue;
 
-pub use async_event::AsyncEvent;
+pub use async_event::{AsyncEvent, QueuePairError};
 pub use buffer::{Buffer, HUGE_PAGE_BYTES, Pages};
 pub use cm_channel::{CmChannel, CmEvent, CmEventKind, ConnectRequest, PeerData, RejectReason};
 pub use cm_id::{CmId, ConnectParams, ReadDepths};
@@ -37,4 +37,4 @@ pub use memory_region::{MemoryRegion, RemoteAccess, Segment};
 pub use protection_domain::ProtectionDomain;
 pub use queue_pair::{QueuePair, QueuePairConfig};
 pub use receive_queue::ReceiveQueue;
-pub use send_queue::{Direction, Gather, SendFlags, SendQueue, Transfer, Work};
+pub use send_queue::{Direction, Gather, Pushed, SendFlags, SendQueue, Transfer, Work};

@@ -55,7 +55,7 @@ impl QueuePair {
         let sent = CompletionQueue::new(channel, config.send_depth, config.token)?;
         let received = CompletionQueue::new(channel, config.receive_depth, config.token)?;
         let mut inline_bytes = config.inline_bytes;
-        let (raw, granted) = loop {
+        let (raw, actual) = loop {
             let mut attr = ibv_qp_init_attr {
                 qp_context: ptr::without_provenance_mut(config.token as usize),
                 send_cq: sent.raw(),
@@ -75,7 +75,7 @@ impl QueuePair {
             let raw = unsafe { rdma_sys::ibv_create_qp(domain.raw(), &mut attr) };
             match non_null("ibv_create_qp", raw) {
                 Ok(raw) => break (raw, attr.cap),
-                // No query gives the inline limit.
+                // Verbs cannot tell a device's inline limit, so smaller sizes are tried in turn.
                 Err(_) if inline_bytes > 0 => inline_bytes = (inline_bytes / 2) & !31,
                 Err(error) => return Err(error),
             }
@@ -83,7 +83,7 @@ impl QueuePair {
         let handle =
             Arc::new(Handle { raw: raw.as_ptr(), sent, received, _domain: domain.clone() });
         let pair = Self {
-            send: SendQueue::new(handle.clone(), config.send_depth, granted.max_inline_data),
+            send: SendQueue::new(handle.clone(), config.send_depth, actual.max_inline_data),
             receive: ReceiveQueue::new(handle.clone(), config.receive_depth),
             handle,
         };
@@ -97,7 +97,8 @@ impl QueuePair {
     /// `min_rnr_timer` is the InfiniBand code for how long the peer waits before it tries again
     /// when no receive is posted. The acceptor passes the `reads` that it will answer with.
     pub fn activate(&self, id: &CmId, min_rnr_timer: u8, reads: Option<ReadDepths>) -> Result<()> {
-        // Again, because only now are the access flags and the partition key final.
+        // INIT is entered a second time, because only now are the access flags and the partition
+        // key final.
         self.enter(id, ibv_qp_state::IBV_QPS_INIT, |_| ())?;
         self.enter(id, ibv_qp_state::IBV_QPS_RTR, |attr| {
             attr.min_rnr_timer = min_rnr_timer;

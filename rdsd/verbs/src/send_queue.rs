@@ -48,13 +48,13 @@ impl Transfer {
     /// within the region. A READ needs a [`MemoryRegion::shared`]; on any other it fails.
     pub fn new(
         direction: Direction,
-        region: &Arc<MemoryRegion>,
+        region: Arc<MemoryRegion>,
         range: Range<usize>,
         remote_address: u64,
         remote_key: u32,
     ) -> Option<Self> {
         let local = region.segment(range)?;
-        Some(Self { direction, local, remote_address, remote_key, _region: region.clone() })
+        Some(Self { direction, local, remote_address, remote_key, _region: region })
     }
 
     /// Which way it moves bytes.
@@ -85,6 +85,14 @@ pub struct Gather {
     pub segment: Segment,
 }
 
+/// How [`SendQueue::push`] took a request.
+#[derive(Clone, Copy, Debug)]
+pub struct Pushed {
+    /// It is a SEND that goes inline, so its buffer comes back as soon as it is posted. Any other
+    /// request keeps its memory until a completion retires it.
+    pub inline: bool,
+}
+
 struct Request {
     /// `None` once it has been posted inline.
     work: Option<Work>,
@@ -99,11 +107,12 @@ struct Request {
 pub struct SendQueue {
     pair: Arc<Handle>,
     depth: usize,
+    /// The longest SEND that the device takes inline.
     inline_bytes: u32,
     /// Oldest first: posted, then pushed but not yet posted.
     requests: VecDeque<Request>,
     unposted: usize,
-    /// Those of the unposted requests.
+    /// The scatter/gather entries of the unposted requests.
     segments: Vec<ibv_sge>,
     /// The work request id of the front request.
     front_id: u64,
@@ -131,20 +140,17 @@ impl SendQueue {
         self.depth - self.requests.len()
     }
 
-    /// The longest SEND that goes inline, as the device granted it.
-    pub fn inline_bytes(&self) -> u32 {
-        self.inline_bytes
-    }
-
-    /// Adds a request for the next [`Self::post`], or gives it back if the queue is full.
-    /// A SEND takes `gathers` in among its own bytes. The one that fills the queue is always signalled, or nothing would ever retire it.
+    /// Adds a request for the next [`Self::post`], or gives it back if the queue is full. A SEND
+    /// carries `gathers` in among the bytes of its own buffer.
+    ///
+    /// The request that fills the queue is always signalled, or nothing would ever retire it.
     pub fn push(
         &mut self,
         work: Work,
         gathers: &[Gather],
         mut flags: SendFlags,
         tag: u64,
-    ) -> std::result::Result<(), Work> {
+    ) -> std::result::Result<Pushed, Work> {
         if self.room() == 0 {
             return Err(work);
         }
@@ -173,7 +179,7 @@ impl SendQueue {
         let segments = first..self.segments.len() as u32;
         self.requests.push_back(Request { work: Some(work), segments, inline, flags, tag });
         self.unposted += 1;
-        Ok(())
+        Ok(Pushed { inline })
     }
 
     /// Makes the newest request signalled, if it has not been posted yet.

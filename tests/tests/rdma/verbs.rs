@@ -66,9 +66,9 @@ fn transfer(node: &Node, peer: &Peer) {
         let offer = node.fetch(1, name);
         let (address, key) = offer.split_once(' ').unwrap();
         let (address, key) = (address.parse().unwrap(), key.parse().unwrap());
-        Work::Transfer(Transfer::new(direction, &local, 0..BYTES, address, key).unwrap())
+        Work::Transfer(Transfer::new(direction, local.clone(), 0..BYTES, address, key).unwrap())
     };
-    assert!(Transfer::new(Direction::Read, &local, 1..BYTES + 1, 0, 0).is_none());
+    assert!(Transfer::new(Direction::Read, local.clone(), 1..BYTES + 1, 0, 0).is_none());
     node.barrier("offered");
     let mut dial = peer.dial(node.ipv4(1), &[]);
     dial.answer().unwrap();

@@ -145,7 +145,7 @@ fn a_transfer_that_is_cut_short_is_dropped_with_its_message() {
     peer.write(&frame(Header { ack: first.sequence, ..Header::default() }, &[]));
     socket.flush().unwrap();
 
-    let short_answer = transfer_frame(Extension::TransferAnswer { granted: true }, &[1; 99]);
+    let short_answer = transfer_frame(Extension::TransferAnswer { allowed: true }, &[1; 99]);
     for (token, fault) in (1..).zip(["hang-up", "crash", "short answer"]) {
         read(socket, &region, token, to);
         socket.send_to(fault.as_bytes(), to).unwrap();
@@ -174,7 +174,7 @@ fn requests_and_answers_out_of_turn_cost_the_link() {
         Extension::TransferRequest(TransferRequest { writes, key: 1, address: 0, length })
     };
     let offences = [
-        transfer_frame(Extension::TransferAnswer { granted: true }, &[]),
+        transfer_frame(Extension::TransferAnswer { allowed: true }, &[]),
         transfer_frame(request(true, 5), &[0; 4]),
         transfer_frame(request(false, 4), &[0; 4]),
         transfer_frame(request(false, u32::MAX), &[]),

@@ -136,7 +136,7 @@ fn fill_send_log(
                 let request = link.wire.read_message().0.extensions.iter().next();
                 assert!(matches!(request, Some(Extension::TransferRequest(_))), "{request:?}");
                 if !is_held_up {
-                    let extensions = Extensions::of([Extension::TransferAnswer { granted: true }]);
+                    let extensions = Extensions::of([Extension::TransferAnswer { allowed: true }]);
                     link.wire.write(&frame(Header { extensions, ..Header::default() }, &[]));
                 }
             }

@@ -264,7 +264,7 @@ fn sockets_sessions_and_blocks_count_against_their_users() {
         "[limits]\nsockets_per_user = 2\nsessions_per_user = 1\nsend_bytes_per_user = '128K'";
     let restored = Restored::start(&Image::load(IMAGE), limits);
     let identity = &restored.client(SENDER).mapping().header.identity;
-    wait_until("the sender's limit", || identity.stall() == Err(Refusal::UserSendBytes));
+    wait_until("the sender's limit", || identity.throttle() == Err(Refusal::UserSendBytes));
 
     let route = Request::Route { host: STRANGER.ip.into(), tos: 0 };
     for opener in [SENDER, FENCED] {

@@ -1,0 +1,59 @@
+//! What the engine needs of the operating system to serve one client's socket.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use rds_proto::client::{Token, WakeWord};
+use rdsd_store::{Memory, SocketSlot, WorkerId};
+
+/// The two things that a client and the daemon share for a socket.
+#[derive(Clone)]
+pub struct Client {
+    /// The header and the two rings.
+    pub mapping: Memory,
+    /// The Unix connection beside them.
+    pub connection: Arc<dyn Connection>,
+}
+
+/// The daemon's end of a socket's connection. No call may block.
+///
+/// If the client hung up while no daemon was running, it behaves as a connection that has ended.
+pub trait Connection: Send + Sync {
+    /// From now on, `worker` is to be told of packets and of the hang-up as events of `slot`.
+    /// Returns false if it cannot be, and then the socket is closed.
+    fn watch(&self, worker: WorkerId, slot: SocketSlot) -> bool;
+
+    /// Undoes `watch`.
+    fn unwatch(&self, worker: WorkerId);
+
+    /// The length of the next packet from the client, if there is one. It is 0 after a hang-up.
+    fn peek_packet(&self) -> Option<usize>;
+
+    /// Removes that packet.
+    fn skip_packet(&self);
+
+    /// The length of all packets from the client together.
+    fn unread_bytes(&self) -> usize;
+
+    /// Makes the client's end readable. Nothing happens if that is full or closed.
+    fn send_token(&self, token: Token);
+
+    /// Whether the client has yet to read something that was sent to it.
+    fn has_unread_output(&self) -> bool;
+
+    /// Whether the client has closed its last descriptor, or has been hung up on.
+    fn has_hung_up(&self) -> bool;
+
+    /// Ends the connection for both sides.
+    fn hang_up(&self);
+
+    /// Wakes every thread of the client that sleeps on `word`, which lies in the mapping.
+    fn wake(&self, word: &WakeWord);
+
+    /// Maps the arena, in which the client places its regions.
+    fn map_arena(&self) -> io::Result<Memory>;
+
+    /// Gives back the pages of a range of the arena, whether that is mapped or not.
+    fn discard_arena(&self, range: Range<usize>);
+}

@@ -1,0 +1,37 @@
+//! What the parts of the engine share, and the interfaces through which they reach the outside.
+//!
+//! The engine makes no system call. It moves frames through a [`Link`], talks to a client through a
+//! [`Connection`], pins memory through a [`Registrar`], tells the operator through an [`EventLog`]
+//! and asks for a worker's attention through a [`Scheduler`]. The daemon implements these with
+//! system calls, and the simulator in plain memory.
+#![forbid(unsafe_code)]
+
+mod connection;
+mod events;
+mod link;
+mod link_error;
+mod load;
+mod outbox;
+mod policy;
+mod remote;
+mod slots;
+mod waker;
+
+pub use connection::{Client, Connection};
+pub use events::{EventLog, Severity, Topic};
+pub use link::{Admission, Capabilities, FrameSink, Link, LinkId, Peer};
+pub use link_error::{Decision, Fault, FaultKind, LinkError, Silence};
+pub use load::Load;
+pub use outbox::{Outbox, Part};
+pub use policy::{Limits, MAX_BUDGET_BYTES, Policy, Timeouts};
+pub use remote::{
+    LocalKey, OfferId, Operation, RegionMemory, Registrar, Registration, RegistrationError,
+    WorkRequest,
+};
+pub use slots::Slots;
+pub use waker::{Scheduler, Task, Waker};
+
+/// Orders the times that local ports became congested, so that it can be told whether a congestion
+/// map that was sent included a given one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct StallSerial(pub u64);

@@ -1,0 +1,147 @@
+//! What the engine needs of a queue pair or a TCP stream. A link moves frames, and knows nothing of
+//! their meaning.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use rds_proto::Transport;
+use rds_proto::counters::Counters;
+use rds_proto::wire::{FRAGMENT_BYTES, Header, Violation};
+use rdsd_store::{SessionSlot, WorkerId};
+
+use crate::{LinkError, Outbox, Registrar};
+
+/// What is at the other end of a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Peer {
+    /// It sent no hello.
+    Kernel,
+    /// It sent a hello.
+    Rdsd {
+        /// The feature bits of the hello.
+        features: u32,
+    },
+}
+
+/// How a link differs from others, as far as its session is concerned.
+#[derive(Clone)]
+pub struct Capabilities {
+    /// The name that status gives it. No session decides anything by this.
+    pub transport: Transport,
+    /// Whether headers carry a checksum.
+    pub checksums_headers: bool,
+    /// The longest payload of a frame into which small messages are packed.
+    pub pack_bytes: usize,
+    /// Whether a kernel at the other end sends and takes acks. If not, it counts a message as
+    /// delivered once the link has carried it, and opens with a probe that must be answered.
+    pub kernel_acknowledges: bool,
+    /// If the link itself makes READs and WRITEs, what registers memory for them. Otherwise the
+    /// session makes them with frames, if the peer can.
+    pub registrar: Option<Arc<dyn Registrar>>,
+}
+
+impl Capabilities {
+    /// Those of a TCP stream.
+    pub fn of_stream() -> Self {
+        Self {
+            transport: Transport::Tcp,
+            checksums_headers: false,
+            pack_bytes: 32 << 10,
+            kernel_acknowledges: false,
+            registrar: None,
+        }
+    }
+
+    /// Those of an RC queue pair on the HCA of `registrar`.
+    pub fn of_queue_pair(registrar: Arc<dyn Registrar>) -> Self {
+        Self {
+            transport: Transport::Rdma,
+            checksums_headers: true,
+            pack_bytes: FRAGMENT_BYTES,
+            kernel_acknowledges: true,
+            registrar: Some(registrar),
+        }
+    }
+}
+
+/// Takes the frames that a link receives.
+pub trait FrameSink {
+    /// Takes one whole frame. `Break` means that the frame was not taken, and must be offered again
+    /// before any other. That happens only where [`Capabilities::kernel_acknowledges`] is false.
+    fn frame(&mut self, header: &Header, payload: &[u8]) -> Result<ControlFlow<()>, Violation>;
+
+    /// Takes what [`Link::take_transferred`] would say, ahead of a frame that may depend on it.
+    fn transferred(&mut self, _count: usize) {}
+}
+
+/// A queue pair or a TCP stream, owned by one worker. No call may block.
+///
+/// The worker calls `receive` and `transmit` in turn while either does anything, and for a little
+/// longer. Then it calls `arm`, and leaves the link alone until it is woken or has frames to send. A
+/// link that has ended goes to the conductor and is dropped there, so `drop` may be slow.
+pub trait Link: Send {
+    /// What the link can do. This never changes.
+    fn capabilities(&self) -> Capabilities;
+
+    /// The name of its HCA, if it has one.
+    fn device(&self) -> Option<&str> {
+        None
+    }
+
+    /// From now on, when the armed link has work, `worker` is to be woken for `session`.
+    fn watch(&mut self, worker: WorkerId, session: SessionSlot) -> Result<(), LinkError>;
+
+    /// Undoes `watch`, before the link leaves its worker.
+    fn unwatch(&mut self, worker: WorkerId);
+
+    /// Hands a bounded batch of the frames that have arrived to `sink`, and says whether anything
+    /// arrived, if only part of a frame.
+    fn receive(&mut self, sink: &mut dyn FrameSink, counters: &Counters)
+    -> Result<bool, LinkError>;
+
+    /// Reaps finished sends, then sends and consumes as much of `outbox` as fits, and says whether
+    /// anything moved. It is called with an empty outbox too, and must then be cheap.
+    fn transmit(&mut self, outbox: &mut Outbox, counters: &Counters) -> Result<bool, LinkError>;
+
+    /// How many of the outbox's READs and WRITEs have succeeded since the last call. They end in
+    /// order.
+    fn take_transferred(&mut self) -> usize {
+        0
+    }
+
+    /// Before the link is given up: makes sure that no READ or WRITE touches memory any more, and
+    /// says whether the peer refused the oldest of those that did not succeed.
+    fn stop_transfers(&mut self) -> bool {
+        false
+    }
+
+    /// Makes sure that the worker is woken when a frame arrives, and when `transmit` can do more:
+    /// move an outbox that is `backlogged`, or let go of buffers and blocks. The worker calls
+    /// `receive` and `transmit` once more afterwards, for what came just before.
+    fn arm(&mut self, backlogged: bool) -> Result<(), LinkError>;
+
+    /// Gives back the buffers that a burst took. It is called after about a second of quiet.
+    fn shrink(&mut self);
+
+    /// Stops sending, if the link can go on receiving until the peer closes its side too. Says
+    /// whether it can.
+    fn half_close(&mut self) -> bool {
+        false
+    }
+}
+
+/// Names a link from when it is established until it is dropped. No two links have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LinkId(pub u64);
+
+/// The answer to a peer's request for a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    /// The allow-list or a limit refuses it, and the operator has been told.
+    Refused,
+    /// The session exists now.
+    Admitted {
+        /// The worker for which its links are to be made.
+        worker: WorkerId,
+    },
+}

@@ -1,0 +1,84 @@
+//! Why a link ended or could not be made. Each cause displays as what the operator is told.
+
+use std::error::Error;
+use std::sync::Arc;
+
+use rds_proto::wire::Violation;
+
+/// Why a link ended or could not be made.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum LinkError {
+    /// The peer broke the protocol.
+    #[error("protocol violation: {0}")]
+    Violation(#[from] Violation),
+    /// The peer said nothing for too long.
+    #[error(transparent)]
+    Silence(#[from] Silence),
+    /// This daemon chose to do without the link.
+    #[error(transparent)]
+    Decision(#[from] Decision),
+    /// The transport failed.
+    #[error(transparent)]
+    Transport(Arc<dyn Fault>),
+}
+
+impl<F: Fault> From<F> for LinkError {
+    fn from(fault: F) -> Self {
+        Self::Transport(Arc::new(fault))
+    }
+}
+
+/// What a peer failed to say in time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Silence {
+    #[error("the peer connected but sent nothing")]
+    NoGreeting,
+    #[error("the peer stopped answering heartbeats")]
+    NoHeartbeat,
+    #[error("the peer did not close its side")]
+    NoClose,
+}
+
+/// Why the engine gave up a link, or did not dial one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Decision {
+    #[error("replaced by a new link")]
+    Replaced,
+    #[error("the link was made for an earlier session")]
+    Stale,
+    #[error("reset, so that the peer resends what had no room")]
+    Resend,
+    #[error("reset by the administrator")]
+    Reset,
+    #[error("rdsd is stopping")]
+    Stopping,
+    #[error("the peer is outside the allow-list")]
+    NotAllowed,
+    #[error("the peer is no longer on the allow-list")]
+    NoLongerAllowed,
+    #[error("the local address has no transport just now")]
+    NoTransport,
+    #[error("the local address has lost its transport")]
+    TransportLost,
+}
+
+/// A transport's own account of a failure.
+pub trait Fault: Error + Send + Sync + 'static {
+    /// Where the trouble lies, in terms that hold for every transport.
+    fn kind(&self) -> FaultKind;
+}
+
+/// Where the trouble with a link lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultKind {
+    /// The peer's host answered, and refused, closed or reset the link.
+    Peer,
+    /// The peer's host could not be reached, or did not answer.
+    Path,
+    /// Our own device, port or address failed or went away.
+    Device,
+    /// This host is short of something, or a call failed for a reason that says nothing more.
+    Local,
+}

@@ -1,0 +1,146 @@
+//! What a session hands to its link.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use rds_proto::memory::View;
+use rdsd_store::Block;
+
+use crate::WorkRequest;
+
+/// A stretch of the stream.
+///
+/// A header is never split between parts, and a payload is split only at multiples of
+/// [`FRAGMENT_BYTES`](rds_proto::wire::FRAGMENT_BYTES), so each fragment's payload lies in one.
+#[derive(Clone, Debug)]
+pub enum Part<'a> {
+    /// Bytes that are gone once consumed.
+    Staged(&'a [u8]),
+    /// Bytes of a block. A clone of the block keeps them until the HCA is done.
+    Logged(&'a Block, Range<usize>),
+}
+
+impl<'a> Part<'a> {
+    /// The bytes.
+    #[inline]
+    pub fn view(&self) -> View<'a> {
+        match self {
+            Self::Staged(bytes) => (*bytes).into(),
+            Self::Logged(block, range) => block.bytes().slice(range.start, range.len()).view(),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Segment {
+    /// None for a range of the staging buffer.
+    block: Option<Block>,
+    range: Range<usize>,
+}
+
+/// The frames that a link has been given and has not yet sent, as one stream of bytes.
+///
+/// The stream is exactly what TCP carries: header, payload, header. RDMA cuts it into fragments, and
+/// may have READs and WRITEs between frames. Headers and small payloads are copied to a staging
+/// buffer, while large payloads stay in the blocks of the log.
+#[derive(Default)]
+pub struct Outbox {
+    staging: Vec<u8>,
+    segments: VecDeque<Segment>,
+    len: usize,
+    consumed_bytes: usize,
+    /// Each is due when `consumed_bytes` reaches the number beside it.
+    transfers: VecDeque<(usize, WorkRequest)>,
+}
+
+impl Outbox {
+    /// The bytes left to send.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether nothing is left to send.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0 && self.transfers.is_empty()
+    }
+
+    /// The stream from its start. No part is empty.
+    #[inline]
+    pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
+        self.segments.iter().map(|Segment { block, range }| match block {
+            None => Part::Staged(&self.staging[range.clone()]),
+            Some(block) => Part::Logged(block, range.clone()),
+        })
+    }
+
+    /// Removes the first `bytes` of the stream. Panics if there are fewer.
+    #[inline]
+    pub fn consume(&mut self, mut bytes: usize) {
+        self.len -= bytes;
+        self.consumed_bytes = self.consumed_bytes.wrapping_add(bytes);
+        while bytes > 0 {
+            let range = &mut self.segments[0].range;
+            let taken = bytes.min(range.len());
+            range.start += taken;
+            bytes -= taken;
+            if range.start == range.end {
+                self.segments.pop_front();
+            }
+        }
+        if self.len == 0 {
+            self.staging.clear();
+        }
+    }
+
+    /// Adds whatever `fill` appends to the staging buffer.
+    ///
+    /// That buffer is reused only once the stream is empty, so fill an empty outbox.
+    #[inline]
+    pub fn stage<T>(&mut self, fill: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+        let start = self.staging.len();
+        let result = fill(&mut self.staging);
+        let end = self.staging.len();
+        self.len += end - start;
+        match self.segments.back_mut() {
+            Some(Segment { block: None, range }) => range.end = end,
+            _ if end > start => self.segments.push_back(Segment { block: None, range: start..end }),
+            _ => {}
+        }
+        result
+    }
+
+    /// Adds bytes of a block without copying them.
+    #[inline]
+    pub fn refer(&mut self, block: &Block, range: Range<usize>) {
+        if !range.is_empty() {
+            self.len += range.len();
+            self.segments.push_back(Segment { block: Some(block.clone()), range });
+        }
+    }
+
+    /// Adds a transfer after the frames so far.
+    pub fn push_transfer(&mut self, transfer: WorkRequest) {
+        self.transfers.push_back((self.consumed_bytes.wrapping_add(self.len), transfer));
+    }
+
+    /// Whether a transfer comes before the rest of the stream.
+    #[inline]
+    pub fn has_transfer_due(&self) -> bool {
+        self.transfers.front().is_some_and(|(turn, _)| *turn == self.consumed_bytes)
+    }
+
+    /// Removes that transfer.
+    #[inline]
+    pub fn take_transfer(&mut self) -> Option<WorkRequest> {
+        self.has_transfer_due().then(|| self.transfers.pop_front())?.map(|(_, transfer)| transfer)
+    }
+
+    /// Gives back the buffers, if the stream is empty.
+    pub fn shrink(&mut self) {
+        if self.is_empty() {
+            *self = Self::default();
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! A Unix connection as two queues, and a client's calls on it, which use the real ring code.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::{Mutex, MutexGuard};
+use rds_proto::client::{
+    ARENA_BYTES, BELL_BYTES, Board, MAPPING_BYTES, Mapping, Obstacle, Outgoing, PLUG_BYTES, Queued,
+    Reader, Record, Request, Token, TokenQueue, WakeWord, Writer,
+};
+use rdsd_base::{Client, Connection};
+use rdsd_store::{Memory, SocketSlot, WorkerId};
+
+use crate::zeroed;
+
+/// What a connection holds. The test plays the client by changing it.
+#[derive(Debug, Default)]
+pub struct Wire {
+    /// The lengths of the packets that the daemon has yet to read.
+    pub packets: VecDeque<usize>,
+    /// The tokens that the client has yet to read.
+    pub tokens: VecDeque<Token>,
+    /// Whether either side has ended the connection.
+    pub hung_up: bool,
+    /// The worker that is to hear of packets and of the hang-up.
+    pub watcher: Option<(WorkerId, SocketSlot)>,
+    /// Whether something has happened that the watcher has not been told of. As with an
+    /// edge-triggered epoll set, it is told once.
+    pub has_event: bool,
+    /// The addresses of the words on which a client's thread sleeps.
+    pub sleepers: Vec<usize>,
+}
+
+/// Both ends of a socket's connection, and the memory that goes with it.
+pub struct FakeConnection {
+    mapping: Memory,
+    arena: OnceLock<Memory>,
+    wire: Mutex<Wire>,
+}
+
+impl FakeConnection {
+    /// A new connection, with a mapping of zeros.
+    pub fn new() -> Arc<Self> {
+        let mapping = zeroed(MAPPING_BYTES);
+        Arc::new(Self { mapping, arena: OnceLock::new(), wire: Mutex::default() })
+    }
+
+    /// What the engine is given.
+    pub fn client(self: &Arc<Self>) -> Client {
+        Client { mapping: self.mapping.clone(), connection: self.clone() }
+    }
+
+    /// The header and the rings.
+    pub fn mapping(&self) -> Mapping<'_> {
+        Mapping::new(self.mapping.bytes())
+    }
+
+    /// The arena of regions.
+    pub fn arena(&self) -> &Memory {
+        self.arena.get_or_init(|| zeroed(ARENA_BYTES))
+    }
+
+    /// What the connection holds.
+    pub fn wire(&self) -> MutexGuard<'_, Wire> {
+        self.wire.lock()
+    }
+
+    /// Client: sends a packet of this length.
+    pub fn send_packet(&self, bytes: usize) {
+        let mut wire = self.wire();
+        wire.packets.push_back(bytes);
+        wire.has_event = true;
+    }
+
+    /// Client: closes its last descriptor.
+    pub fn close(&self) {
+        self.hang_up();
+    }
+
+    /// Client: wakes the daemon if it is not polling this socket.
+    pub fn ring(&self) {
+        let signals = &self.mapping().header.signals;
+        signals.doorbell.ring(|| {
+            self.send_packet(if signals.plugged.load(SeqCst) == 0 {
+                BELL_BYTES
+            } else {
+                PLUG_BYTES
+            });
+            true
+        });
+    }
+
+    /// Client: clears `POLLOUT` until the daemon finds that there is room to send.
+    pub fn plug(&self) {
+        if !self.wire().packets.contains(&PLUG_BYTES) {
+            self.mapping().header.signals.plugged.store(1, SeqCst);
+            self.send_packet(PLUG_BYTES);
+        }
+    }
+
+    /// Client: asks for something through the mailbox.
+    pub fn post(&self, request: Request) {
+        self.mapping().header.mailbox.post(request);
+        self.ring();
+    }
+
+    /// Client: sends a message. `attach` gives what goes with it, once there is room.
+    pub fn send(
+        &self,
+        board: &Board,
+        record: &Record,
+        payload: &[u8],
+        attach: impl FnOnce() -> Outgoing,
+    ) -> Result<(), Obstacle> {
+        let mut writer = Writer::new(self.mapping(), board);
+        let placed = writer.place(record)?;
+        placed.payload.copy_from(payload);
+        attach().store(placed.attachment);
+        writer.add(&placed);
+        writer.commit();
+        drop(writer);
+        self.ring();
+        if self.mapping().header.needs_plug() {
+            self.plug();
+        }
+        Ok(())
+    }
+
+    /// Client: takes the next message, if there is one.
+    pub fn receive(&self) -> Option<(Record, Vec<u8>)> {
+        let mut reader = Reader::new(self.mapping(), self);
+        let message = reader.next_message().expect("the daemon wrote the ring").map(|entry| {
+            let mut payload = Vec::new();
+            entry.payload.view().append_to(&mut payload);
+            reader.pass(&entry);
+            (entry.record, payload)
+        });
+        if reader.finish() {
+            self.ring();
+        }
+        message
+    }
+
+    /// Client: a thread goes to sleep on `word`, having found that what it waits for has not come.
+    pub fn sleep_on(&self, word: &WakeWord) {
+        word.announce();
+        let (mut wire, address) = (self.wire(), std::ptr::from_ref(word).addr());
+        if !wire.sleepers.contains(&address) {
+            wire.sleepers.push(address);
+        }
+    }
+
+    /// Whether a thread went to sleep on `word` and has not been woken.
+    pub fn is_asleep_on(&self, word: &WakeWord) -> bool {
+        self.wire().sleepers.contains(&std::ptr::from_ref(word).addr())
+    }
+}
+
+impl TokenQueue for &FakeConnection {
+    type Error = Infallible;
+
+    fn peek(self) -> Result<Queued, Infallible> {
+        Ok(self.wire().tokens.front().copied().map_or(Queued::Nothing, Queued::Token))
+    }
+
+    fn take(self) -> Result<Option<Token>, Infallible> {
+        Ok(self.wire().tokens.pop_front())
+    }
+
+    fn count(self) -> Result<usize, Infallible> {
+        Ok(self.wire().tokens.len())
+    }
+}
+
+impl Connection for FakeConnection {
+    fn watch(&self, worker: WorkerId, slot: SocketSlot) -> bool {
+        let mut wire = self.wire();
+        wire.watcher = Some((worker, slot));
+        wire.has_event = wire.hung_up || !wire.packets.is_empty();
+        true
+    }
+
+    fn unwatch(&self, _: WorkerId) {
+        self.wire().watcher = None;
+    }
+
+    fn peek_packet(&self) -> Option<usize> {
+        let wire = self.wire();
+        wire.packets.front().copied().or(wire.hung_up.then_some(0))
+    }
+
+    fn skip_packet(&self) {
+        self.wire().packets.pop_front();
+    }
+
+    fn unread_bytes(&self) -> usize {
+        self.wire().packets.iter().sum()
+    }
+
+    fn send_token(&self, token: Token) {
+        self.wire().tokens.push_back(token);
+    }
+
+    fn has_unread_output(&self) -> bool {
+        !self.wire().tokens.is_empty()
+    }
+
+    fn has_hung_up(&self) -> bool {
+        self.wire().hung_up
+    }
+
+    fn hang_up(&self) {
+        let mut wire = self.wire();
+        wire.has_event |= !std::mem::replace(&mut wire.hung_up, true);
+    }
+
+    fn wake(&self, word: &WakeWord) {
+        self.wire().sleepers.retain(|&address| address != std::ptr::from_ref(word).addr());
+    }
+
+    fn map_arena(&self) -> io::Result<Memory> {
+        Ok(self.arena().clone())
+    }
+
+    fn discard_arena(&self, range: Range<usize>) {
+        self.arena().discard(range);
+    }
+}

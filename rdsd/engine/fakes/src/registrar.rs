@@ -1,0 +1,93 @@
+//! An HCA's table of memory regions.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rds_proto::client::{Access, Cookie, Direction};
+use rdsd_base::{LocalKey, Registrar, Registration, RegistrationError, WorkRequest};
+use rdsd_store::Memory;
+
+struct Registered {
+    memory: Memory,
+    range: Range<usize>,
+    remote: Option<Access>,
+}
+
+/// Registers memory, and makes READs and WRITEs by copying. It checks keys as an HCA would.
+pub struct FakeHca {
+    /// The next key, and the regions by theirs.
+    table: Mutex<(u32, BTreeMap<u32, Arc<Registered>>)>,
+}
+
+struct Handle {
+    hca: Arc<FakeHca>,
+    key: u32,
+    registered: Arc<Registered>,
+}
+
+impl FakeHca {
+    /// One with nothing registered, whose keys count up from `first_key`.
+    pub fn new(first_key: u32) -> Arc<Self> {
+        Arc::new(Self { table: Mutex::new((first_key, BTreeMap::new())) })
+    }
+
+    /// How many regions are registered.
+    pub fn registrations(&self) -> usize {
+        self.table.lock().1.len()
+    }
+
+    /// Carries out a peer's `request` on this HCA's memory, and says whether it was allowed.
+    pub fn serve(&self, request: &WorkRequest) -> bool {
+        let Some(ours) = self.table.lock().1.get(&request.remote_key).cloned() else {
+            return false;
+        };
+        let (start, bytes) = (request.remote_address as usize, request.range.len());
+        if !ours.remote.is_some_and(|access| access.allows(request.direction))
+            || start.saturating_add(bytes) > ours.range.len()
+        {
+            return false;
+        }
+        let theirs: &Registered = request.local.downcast_ref().expect("a key of a fake HCA");
+        let theirs = theirs.memory.bytes().slice(theirs.range.start + request.range.start, bytes);
+        let ours = ours.memory.bytes().slice(ours.range.start + start, bytes);
+        match request.direction {
+            Direction::Read => theirs.copy_from(ours),
+            Direction::Write => ours.copy_from(theirs),
+        }
+        true
+    }
+}
+
+impl Registrar for FakeHca {
+    fn register(
+        self: Arc<Self>,
+        memory: &Memory,
+        range: Range<usize>,
+        remote: Option<Access>,
+    ) -> Result<Box<dyn Registration>, RegistrationError> {
+        let registered = Arc::new(Registered { memory: memory.clone(), range, remote });
+        let mut table = self.table.lock();
+        let key = table.0;
+        table.0 = key.wrapping_add(1);
+        table.1.insert(key, registered.clone());
+        Ok(Box::new(Handle { hca: self.clone(), key, registered }))
+    }
+}
+
+impl Registration for Handle {
+    fn cookie(&self) -> Cookie {
+        Cookie::new(self.key, 0)
+    }
+
+    fn local_key(&self) -> Result<LocalKey, RegistrationError> {
+        Ok(self.registered.clone())
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.hca.table.lock().1.remove(&self.key);
+    }
+}

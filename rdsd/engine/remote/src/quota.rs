@@ -1,0 +1,74 @@
+//! The limits on what regions and offers may pin.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rds_proto::client::Refusal;
+use rdsd_base::Limits;
+use rdsd_store::Uid;
+
+const PAGE_BYTES: u64 = 4096;
+
+#[derive(Debug, Default)]
+struct Usage {
+    total_bytes: u64,
+    bytes_by_user: BTreeMap<Uid, u64>,
+}
+
+/// Counts the bytes of regions and offers, for each user and in all.
+#[derive(Debug, Default)]
+pub struct Quota(Mutex<Usage>);
+
+impl Quota {
+    /// What all users have together.
+    pub fn used_bytes(&self) -> u64 {
+        self.0.lock().total_bytes
+    }
+}
+
+/// A user whose share of a quota pays for a region or an offer.
+#[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "the types say it")]
+pub struct Payer<'a> {
+    pub quota: &'a Arc<Quota>,
+    pub user: Uid,
+    pub limits: &'a Limits,
+}
+
+impl Payer<'_> {
+    /// Counts the pages that `bytes` take, if the limits admit them.
+    pub(crate) fn charge(self, bytes: u32) -> Result<Charge, Refusal> {
+        let Self { quota, user, limits } = self;
+        let bytes = u64::from(bytes).next_multiple_of(PAGE_BYTES);
+        let mut usage = quota.0.lock();
+        if usage.bytes_by_user.get(&user).unwrap_or(&0) + bytes > limits.region_bytes_per_user {
+            return Err(Refusal::UserRegionBytes);
+        }
+        if usage.total_bytes + bytes > limits.region_bytes {
+            return Err(Refusal::DaemonRegionBytes);
+        }
+        usage.total_bytes += bytes;
+        *usage.bytes_by_user.entry(user).or_default() += bytes;
+        Ok(Charge { quota: Arc::clone(quota), user, bytes })
+    }
+}
+
+/// Bytes that count against a quota until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Charge {
+    quota: Arc<Quota>,
+    user: Uid,
+    bytes: u64,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        let mut usage = self.quota.0.lock();
+        usage.total_bytes -= self.bytes;
+        let left_bytes = usage.bytes_by_user.remove(&self.user).unwrap_or(self.bytes) - self.bytes;
+        if left_bytes > 0 {
+            usage.bytes_by_user.insert(self.user, left_bytes);
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! What a session needs of the rest of its host. Each call is made under the session's lock.
+
+use rds_proto::client::{Incoming, Status};
+use rds_proto::wire::{MAP_BYTES, TransferRequest};
+use rdsd_base::{Load, OfferId, Operation, StallSerial};
+use rdsd_store::{Exhausted, Journal, SocketId};
+
+/// The sockets at the session's local address.
+pub trait Sockets {
+    /// What takes messages for one socket.
+    type Delivery: Delivery;
+
+    /// The socket that has `port`.
+    fn bound_to(&self, port: u16) -> Option<SocketId>;
+
+    /// Starts a delivery to the socket that has `port`, unless none is open there.
+    fn open_delivery(&self, port: u16) -> Option<Self::Delivery>;
+
+    /// Whether a message that `socket` had no room for could be dealt with now.
+    fn has_room(&self, socket: SocketId) -> bool;
+
+    /// Frees the send buffer of messages that have left the log.
+    fn credit(&self, socket: SocketId, load: Load);
+
+    /// Tells a transfer's socket how it ended. Nothing touches its memory any more.
+    fn end_transfer(&self, operation: Operation, status: Status);
+}
+
+/// A run of messages from the peer to one socket. None has arrived until the commit.
+pub trait Delivery {
+    /// The socket.
+    fn socket(&self) -> SocketId;
+
+    /// Adds a message from the peer's `port`, unless there is no room for it.
+    fn push(&mut self, port: u16, incoming: Incoming, payload: &[u8]) -> Result<(), Exhausted>;
+
+    /// Commits the run together with whatever the journal lists. If the socket's port is
+    /// congested, says since when.
+    fn commit(self, journal: &mut Journal) -> Option<StallSerial>;
+}
+
+/// The congestion maps of the session's two addresses.
+pub trait Maps {
+    /// Appends the local address's map, and returns the latest stall that it accounts for.
+    fn write_local(&self, out: &mut Vec<u8>) -> StallSerial;
+
+    /// Takes the peer's map.
+    fn replace_remote(&self, map: &[u8; MAP_BYTES]);
+
+    /// Whether the peer has said that its `port` is congested.
+    fn is_remote_congested(&self, port: u16) -> bool;
+}
+
+/// The memory that is offered at the session's local address.
+pub trait Offers {
+    /// Does by copying what an HCA would do for the peer: stores what is `written`, or returns what
+    /// is read. Returns none if no offer allows the request.
+    fn serve(&self, request: TransferRequest, written: &[u8]) -> Option<Vec<u8>>;
+
+    /// The offer with this key, if it is for one use.
+    fn find_use_once(&self, key: u32) -> Option<OfferId>;
+
+    /// Ends an offer.
+    fn revoke(&self, offer: OfferId);
+}
+
+/// All three together.
+pub trait LocalHost: Sockets + Maps + Offers {}
+
+impl<T: Sockets + Maps + Offers> LocalHost for T {}

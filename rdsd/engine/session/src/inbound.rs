@@ -1,0 +1,332 @@
+//! Takes a batch of frames from a link: delivers messages, publishes maps and credits acks.
+//!
+//! Consecutive messages for one port form a run. A run is committed together with the expected
+//! sequence number, so after a crash each message has either been delivered or is still to come.
+
+use std::ops::ControlFlow;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use parking_lot::MutexGuard;
+use rds_proto::client::{Cookie, Incoming};
+use rds_proto::counters::Counter;
+use rds_proto::wire::{
+    Extension, Extensions, Header, PING_PORT, PROBE_PORT, Packed, TransferRequest, Unpacker,
+    Violation,
+};
+use rdsd_base::{FrameSink, Load, OfferId, Peer, Topic};
+use rdsd_store::{Journal, SocketId};
+
+use crate::core::{Answer, Core};
+use crate::machine::{Arrival, Content, Greeting};
+use crate::{Delivery, LocalHost, Session};
+
+/// What a batch came to.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outcome {
+    /// What the peer is, if the link's first frame was in the batch.
+    pub greeted_by: Option<Peer>,
+    /// Whether the batch carried or acknowledged messages. Heartbeats and maps do not count.
+    pub traffic: bool,
+}
+
+/// Takes one batch of frames. [`Inbound::finish`] must follow, even after an error.
+pub struct Inbound<'a, H: LocalHost> {
+    session: &'a Session,
+    host: &'a H,
+    now: Instant,
+    /// It goes to the batch.
+    journal: Option<&'a mut Journal>,
+    /// It begins with the first frame, so that polling an idle link locks nothing.
+    batch: Option<Batch<'a, H>>,
+}
+
+impl<'a, H: LocalHost> Inbound<'a, H> {
+    #[inline]
+    pub(crate) fn new(
+        session: &'a Session,
+        host: &'a H,
+        journal: &'a mut Journal,
+        now: Instant,
+    ) -> Self {
+        Self { session, host, now, journal: Some(journal), batch: None }
+    }
+
+    #[inline]
+    fn batch(&mut self) -> &mut Batch<'a, H> {
+        self.batch.get_or_insert_with(|| Batch {
+            session: self.session,
+            core: self.session.core.lock(),
+            host: self.host,
+            journal: self.journal.take().expect("taken once, for the batch"),
+            run: None,
+            acknowledged: 0,
+            frames: 0,
+            received: Load::default(),
+            outcome: Outcome::default(),
+        })
+    }
+
+    /// Commits the batch. If any bytes `arrived`, the peer is alive even if they ended no frame.
+    #[inline]
+    pub fn finish(self, arrived: bool) -> Outcome {
+        if arrived && self.batch.is_none() {
+            self.session.core.lock().machine.handle_activity(self.now);
+        }
+        self.batch.map(Batch::finish).unwrap_or_default()
+    }
+}
+
+impl<H: LocalHost> FrameSink for Inbound<'_, H> {
+    fn frame(&mut self, header: &Header, payload: &[u8]) -> Result<ControlFlow<()>, Violation> {
+        let now = self.now;
+        self.batch().frame(header, payload, now)
+    }
+
+    fn transferred(&mut self, count: usize) {
+        let batch = self.batch();
+        batch.core.transfers.succeeded(count);
+        batch.report_transfers();
+    }
+}
+
+struct Batch<'a, H: LocalHost> {
+    session: &'a Session,
+    core: MutexGuard<'a, Core>,
+    host: &'a H,
+    journal: &'a mut Journal,
+    /// The run's port, and the delivery to it if a socket is there.
+    run: Option<(u16, Option<H::Delivery>)>,
+    acknowledged: u64,
+    frames: u64,
+    received: Load,
+    outcome: Outcome,
+}
+
+impl<H: LocalHost> Batch<'_, H> {
+    fn frame(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        now: Instant,
+    ) -> Result<ControlFlow<()>, Violation> {
+        let reaction = self.core.machine.handle_header(header, now)?;
+        if self.core.machine.peer_never_resends() {
+            // This may be the frame that was left unread, offered again.
+            self.set_blocked_on(None);
+        }
+        if let Some(greeting) = reaction.greeting {
+            self.greet(greeting);
+        }
+        self.acknowledged = self.acknowledged.max(reaction.acknowledged.unwrap_or(0));
+        let counters = &self.session.counters;
+        match reaction.content {
+            Content::Nothing => counters.add(Counter::AcksReceived, 1),
+            Content::Map => {
+                if let Ok(map) = payload.try_into() {
+                    self.host.replace_remote(map);
+                }
+                counters.add(Counter::MapsReceived, 1);
+            }
+            Content::Message => {
+                let Header { source_port, destination_port, .. } = *header;
+                let message = Packed { source_port, destination_port, payload };
+                if self.message(header.sequence, header, message).is_break() {
+                    return Ok(ControlFlow::Break(()));
+                }
+            }
+            Content::Packed => {
+                // Only an rdsd packs, and its messages are deferred rather than left unread.
+                for (sequence, message) in (header.sequence..).zip(Unpacker(payload)) {
+                    let _ = self.message(sequence, header, message?);
+                }
+            }
+            Content::TransferRequest(request) => self.serve_transfer(request, payload)?,
+            Content::TransferAnswer(allowed) => {
+                self.core.transfers.answered(allowed, payload)?;
+                self.report_transfers();
+            }
+        }
+        self.frames += 1;
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn set_blocked_on(&mut self, socket: Option<SocketId>) {
+        if let Some(link) = &mut self.core.link {
+            link.blocked_on = socket;
+        }
+    }
+
+    /// A client hears of a transfer's end before it gets any message that came later.
+    fn report_transfers(&mut self) {
+        self.outcome.traffic = true;
+        self.commit();
+        self.core.report_transfers(self.host);
+    }
+
+    fn serve_transfer(
+        &mut self,
+        request: TransferRequest,
+        written: &[u8],
+    ) -> Result<(), Violation> {
+        let link = self.core.link.as_mut().filter(|link| link.answer.is_none());
+        let link = link.ok_or(Violation::Transfer)?;
+        let read = self.host.serve(request, written);
+        link.answer = Some(Answer { allowed: read.is_some(), read: read.unwrap_or_default() });
+        self.outcome.traffic = true;
+        Ok(())
+    }
+
+    /// What a message for `port` brings with it, and the use-once offer that it ends.
+    #[cold]
+    fn read_extensions(&self, extensions: &Extensions, port: u16) -> (Incoming, Option<OfferId>) {
+        let (mut incoming, mut used) = (Incoming::default(), None);
+        for extension in extensions.iter() {
+            match extension {
+                Extension::RdmaDestination { key, offset } => {
+                    incoming.offer = Some(Cookie::new(key, offset));
+                }
+                Extension::Rdma { key } => {
+                    used = self.host.find_use_once(key);
+                    let own = used.filter(|offer| Some(offer.socket) == self.host.bound_to(port));
+                    incoming.used_serial = own.map_or(0, |offer| offer.serial);
+                }
+                _ => {}
+            }
+        }
+        (incoming, used)
+    }
+
+    fn greet(&mut self, greeting: Greeting) {
+        self.outcome.greeted_by = Some(greeting.peer);
+        if let Some(last) = greeting.abandon_through {
+            let dropped = self.core.log.remove_through(last);
+            self.session.counters.add(Counter::PeerRestarts, 1);
+            self.session.counters.add(Counter::Abandoned, dropped);
+            let text = format_args!(
+                "the peer has lost its state; {dropped} messages that it had not acknowledged are \
+                 not sent again, since they may have arrived"
+            );
+            self.core.events.warn(Topic::Link, self.session.key, text);
+        }
+        if greeting.owes_probe_reply {
+            self.pong(PROBE_PORT);
+        }
+    }
+
+    /// Queues a pong, in sequence like any message. A peer that pings and never acknowledges gets
+    /// none once the session's budget is nearly spent, since the rest is kept for ack pings.
+    fn pong(&mut self, port: u16) {
+        let link = self.core.link.as_ref();
+        let is_probed = link.is_some_and(|link| !link.capabilities.kernel_acknowledges);
+        let paths = (port == PROBE_PORT && is_probed).then_some(Extension::Paths(1));
+        if self.core.has_control_room(2) {
+            let _ = self.core.append_control((PING_PORT, port), Extensions::of(paths));
+        }
+    }
+
+    #[inline(always)]
+    fn message(&mut self, sequence: u64, header: &Header, message: Packed<'_>) -> ControlFlow<()> {
+        self.outcome.traffic = true;
+        match self.core.machine.handle_message(sequence, header) {
+            Arrival::Fresh => return self.fresh(sequence, header, message),
+            Arrival::Duplicate => self.session.counters.add(Counter::Duplicates, 1),
+            Arrival::Deferred => self.session.counters.add(Counter::Deferred, 1),
+        }
+        ControlFlow::Continue(())
+    }
+
+    #[inline(always)]
+    fn fresh(&mut self, sequence: u64, header: &Header, message: Packed<'_>) -> ControlFlow<()> {
+        let Packed { source_port, destination_port, payload } = message;
+        let (incoming, used) = match &header.extensions {
+            none if none.is_empty() => (Incoming::default(), None),
+            extensions => self.read_extensions(extensions, destination_port),
+        };
+        if destination_port == PING_PORT {
+            self.session.counters.add(Counter::PingsReceived, 1);
+            // A congested port gets no pong, as in Linux. Pings take no send buffer, so a pinger
+            // that never reads would otherwise fill its host's overflow budget.
+            if source_port != PING_PORT && !self.host.is_remote_congested(source_port) {
+                self.pong(source_port);
+            }
+        } else if source_port == PING_PORT && self.is_own_pong(destination_port) {
+            // No socket is waiting for it.
+        } else {
+            match self.run_for(destination_port) {
+                Some(delivery) => {
+                    if delivery.push(source_port, incoming, payload).is_err() {
+                        let socket = delivery.socket();
+                        return self.no_room(socket);
+                    }
+                }
+                None => self.session.counters.add(Counter::Unbound, 1),
+            }
+            self.received += Load::of(payload.len());
+        }
+        // Not before now: a message that found no room comes again, and must still name the offer.
+        if let Some(offer) = used {
+            self.host.revoke(offer);
+        }
+        self.core.machine.delivered(sequence);
+        ControlFlow::Continue(())
+    }
+
+    fn is_own_pong(&mut self, port: u16) -> bool {
+        let acknowledged = self.core.machine.handle_pong(port);
+        self.acknowledged = self.acknowledged.max(acknowledged.unwrap_or(0));
+        acknowledged.is_some() || port == PROBE_PORT
+    }
+
+    fn no_room(&mut self, socket: SocketId) -> ControlFlow<()> {
+        self.set_blocked_on(Some(socket));
+        self.outcome.traffic = self.received.messages > 0;
+        if self.core.machine.peer_never_resends() {
+            return ControlFlow::Break(());
+        }
+        self.core.machine.defer();
+        self.session.counters.add(Counter::Deferred, 1);
+        self.session.counters.add(Counter::QuotaHits, 1);
+        let text = "messages wait at the peer: a receiver has reached the limit on unread data \
+                    (limits.overflow_bytes_per_user or limits.overflow_bytes)";
+        self.core.events.warn(Topic::Link, self.session.key, text);
+        ControlFlow::Continue(())
+    }
+
+    #[inline(always)]
+    fn run_for(&mut self, port: u16) -> Option<&mut H::Delivery> {
+        if self.run.as_ref().is_none_or(|run| run.0 != port) {
+            if self.run.is_some() {
+                self.commit();
+            }
+            self.run = Some((port, self.host.open_delivery(port)));
+        }
+        self.run.as_mut()?.1.as_mut()
+    }
+
+    fn commit(&mut self) {
+        let Some((_, Some(delivery))) = self.run.take() else {
+            return self.core.commit(self.journal);
+        };
+        let stall = self.core.commit_by(self.journal, |journal| delivery.commit(journal));
+        // The map must leave before the ack of the message that congested the port.
+        if stall.is_some_and(|stall| stall > self.core.told_stall) {
+            self.session.map_due.store(true, SeqCst);
+        }
+    }
+
+    fn finish(mut self) -> Outcome {
+        // The run is committed before the acks are dealt with, because a client is waiting for it.
+        self.commit();
+        if self.acknowledged != 0 {
+            self.outcome.traffic |= self.core.log.remove_through(self.acknowledged) > 0;
+            self.core.commit(self.journal);
+        }
+        self.core.settle(self.host);
+        let counters = &self.session.counters;
+        counters.add(Counter::FramesReceived, self.frames);
+        counters.add(Counter::MessagesReceived, self.received.messages);
+        counters.add(Counter::BytesReceived, self.received.bytes);
+        self.outcome
+    }
+}

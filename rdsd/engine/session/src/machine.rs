@@ -1,0 +1,526 @@
+//! The decisions of a session: sequence numbers, acks, the hello and liveness.
+//!
+//! The machine decides and its caller acts. The caller keeps the messages in a log, and rewinds to
+//! the oldest when a link comes up. It stores the [`Numbering`] together with each change that this
+//! describes, before any frame that tells of the change leaves.
+
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use rds_proto::client::MAX_TRANSFER_BYTES;
+use rds_proto::wire::{
+    Extension, Extensions, FEATURE_PACKING, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Header, Hello,
+    MAP_BYTES, PROBE_PORT, TransferRequest, Violation, flag,
+};
+use rdsd_base::{Capabilities, Peer, Silence, Timeouts};
+use rdsd_store::layout::Numbering;
+
+/// How long an ack that nobody asked for waits for a message that could carry it. It can wait this
+/// long because an rdsd asks whenever it needs one, and it should because a lone ack wakes both ends.
+pub const ACK_DELAY: Duration = Duration::from_millis(20);
+/// The same for a kernel, which may be waiting without having asked.
+const KERNEL_ACK_DELAY: Duration = Duration::from_millis(2);
+/// The ports that ack pings come from. They are never given out as ephemeral ports.
+const ACK_PING_PORTS: RangeInclusive<u16> = 2..=1023;
+/// The lowest incarnation that a daemon may have.
+pub const MIN_INCARNATION: u64 = 2;
+
+const NO_INCARNATION: u64 = 0;
+const KERNEL_INCARNATION: u64 = 1;
+const MAX_SEQUENCE: u64 = 1 << 63;
+const FIRST_ACK_PING_TIMEOUT: Duration = Duration::from_millis(500);
+const MAX_ACK_PINGS: usize = 16;
+
+/// What the first frame of a link showed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Greeting {
+    /// What the peer is.
+    pub peer: Peer,
+    /// If the peer has lost its state: drop the messages up to this number. Its predecessor may
+    /// have delivered them, and they must not arrive twice.
+    pub abandon_through: Option<u64>,
+    /// Log a reply to the kernel's probe now. It may have been waiting since an earlier link.
+    pub owes_probe_reply: bool,
+}
+
+/// What a frame carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// Nothing more than its header said.
+    Nothing,
+    /// The peer's congestion map. Publish it before crediting any ack.
+    Map,
+    /// One message.
+    Message,
+    /// Several messages; see [`Unpacker`](rds_proto::wire::Unpacker).
+    Packed,
+    /// A read or write of an offer. Answer it with a [`Machine::transfer_header`].
+    TransferRequest(TransferRequest),
+    /// Whether the peer allowed our own request.
+    TransferAnswer(bool),
+}
+
+/// What to do about a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reaction {
+    /// Set for the first frame of a link.
+    pub greeting: Option<Greeting>,
+    /// Messages up to this number have arrived.
+    pub acknowledged: Option<u64>,
+    /// What the payload is.
+    pub content: Content,
+}
+
+/// What to do with a message that has arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrival {
+    /// Deliver it, then call [`Machine::delivered`] or [`Machine::defer`].
+    Fresh,
+    /// Drop it: it was delivered before.
+    Duplicate,
+    /// Drop it unacknowledged: an earlier one was deferred.
+    Deferred,
+}
+
+#[derive(Debug)]
+struct Link {
+    kernel_acknowledges: bool,
+    /// Whether the link itself makes READs and WRITEs.
+    makes_transfers: bool,
+    peer: Option<Peer>,
+    hello_sent: bool,
+    /// Messages up to this number may have left on an earlier link.
+    resent_through: u64,
+    /// The first and the last number sent here.
+    sent: Option<(u64, u64)>,
+    /// The last number received here. Acks start over on each link, so none is ever stale.
+    received: u64,
+    ack_sent: u64,
+    ack_due: Option<Instant>,
+    deferring: bool,
+    /// The source port and number of each unanswered ack ping, oldest first.
+    ack_pings: VecDeque<(u16, u64)>,
+    ack_ping_due: Option<Instant>,
+    heard: Instant,
+    spoke: Instant,
+    asked: Instant,
+}
+
+impl Link {
+    /// On some links a kernel neither sends nor takes acks. There a ping follows the data, and its
+    /// pong proves that all before it has arrived.
+    fn uses_ack_pings(&self) -> bool {
+        !self.kernel_acknowledges && self.peer == Some(Peer::Kernel)
+    }
+
+    fn has_heartbeats(&self) -> bool {
+        matches!(self.peer, Some(Peer::Rdsd { .. }))
+    }
+
+    fn copies_transfers(&self) -> bool {
+        let agrees = |features| features & FEATURE_TRANSFERS != 0;
+        !self.makes_transfers
+            && matches!(self.peer, Some(Peer::Rdsd { features }) if agrees(features))
+    }
+
+    fn take_ack(&mut self, now: Instant) -> u64 {
+        self.spoke = now;
+        self.ack_due = None;
+        self.ack_sent = if self.uses_ack_pings() { 0 } else { self.received };
+        self.ack_sent
+    }
+
+    fn owe_ack_by(&mut self, deadline: Instant) {
+        if !self.uses_ack_pings() {
+            self.ack_due = Some(self.ack_due.map_or(deadline, |due| due.min(deadline)));
+        }
+    }
+}
+
+/// The protocol state of one session.
+#[derive(Debug)]
+pub struct Machine {
+    numbering: Numbering,
+    incarnation: u64,
+    timeouts: Timeouts,
+    /// The peer will send no number below this again.
+    peer_floor: u64,
+    /// Once this number is sent, the peer is asked for an ack.
+    ask_after: Option<u64>,
+    link: Option<Link>,
+}
+
+impl Machine {
+    /// Starts or recovers a session of the daemon with this `incarnation`.
+    pub fn new(numbering: Numbering, incarnation: u64, timeouts: Timeouts) -> Self {
+        Self { numbering, incarnation, timeouts, peer_floor: 0, ask_after: None, link: None }
+    }
+
+    /// What the caller must store.
+    #[inline]
+    pub fn numbering(&self) -> &Numbering {
+        &self.numbering
+    }
+
+    /// Changes the time-outs.
+    pub fn set_timeouts(&mut self, timeouts: Timeouts) {
+        self.timeouts = timeouts;
+    }
+
+    /// What the peer is, once the link has shown it. No message may be sent before.
+    #[inline]
+    pub fn peer(&self) -> Option<Peer> {
+        self.link.as_ref()?.peer
+    }
+
+    /// Whether the peer reads packed frames.
+    #[inline]
+    pub fn may_pack(&self) -> bool {
+        matches!(self.peer(), Some(Peer::Rdsd { features }) if features & FEATURE_PACKING != 0)
+    }
+
+    /// Whether the peer answers a [`TransferRequest`], if that is known. While there is no link, the
+    /// peer is taken to be what it was.
+    pub fn copies_transfers(&self) -> Option<bool> {
+        match (&self.link, self.numbering.peer_incarnation) {
+            (Some(link @ Link { peer: Some(_), .. }), _) => Some(link.copies_transfers()),
+            (_, NO_INCARNATION) => None,
+            (_, incarnation) => Some(incarnation != KERNEL_INCARNATION),
+        }
+    }
+
+    /// Whether the peer is a kernel that forgets a message once the link has carried it. What cannot
+    /// be delivered must then stay unread in the link, instead of being deferred.
+    #[inline]
+    pub fn peer_never_resends(&self) -> bool {
+        self.link.as_ref().is_some_and(Link::uses_ack_pings)
+    }
+
+    /// Whether the peer is known to have seen every ack, so that forgetting the session can let no
+    /// duplicate through.
+    pub fn is_forgettable(&self) -> bool {
+        self.peer_floor >= self.numbering.expected
+    }
+
+    /// Whether no peer has ever spoken in this session.
+    pub fn is_unanswered(&self) -> bool {
+        self.numbering.peer_incarnation == NO_INCARNATION
+    }
+
+    /// A message has been logged under the next sequence number.
+    #[inline]
+    pub fn advance_sequence(&mut self) {
+        self.numbering.next_sequence += 1;
+    }
+
+    /// Somebody waits for the ack of all that is logged, so the peer is not to delay it.
+    pub fn hasten_ack(&mut self) {
+        self.ask_after = self.numbering.next_sequence.checked_sub(1);
+    }
+
+    /// A new link carries the session. Its first frame must be a map.
+    pub fn link_up(&mut self, capabilities: &Capabilities, now: Instant) {
+        self.link = Some(Link {
+            kernel_acknowledges: capabilities.kernel_acknowledges,
+            makes_transfers: capabilities.registrar.is_some(),
+            peer: None,
+            hello_sent: false,
+            resent_through: self.numbering.started,
+            sent: None,
+            received: 0,
+            ack_sent: 0,
+            ack_due: None,
+            deferring: false,
+            ack_pings: VecDeque::new(),
+            ack_ping_due: None,
+            heard: now,
+            spoke: now,
+            asked: now,
+        });
+    }
+
+    /// The link is gone.
+    pub fn link_down(&mut self) {
+        self.link = None;
+    }
+
+    /// Bytes have arrived, if not yet a whole frame.
+    pub fn handle_activity(&mut self, now: Instant) {
+        if let Some(link) = self.link.as_mut().filter(|link| link.peer.is_some()) {
+            link.heard = now;
+        }
+    }
+
+    /// Takes the header of a whole frame. Taking the same one again does no harm.
+    pub fn handle_header(&mut self, header: &Header, now: Instant) -> Result<Reaction, Violation> {
+        let mut reaction =
+            Reaction { greeting: None, acknowledged: None, content: Content::Nothing };
+        let Some(link) = &mut self.link else { return Ok(reaction) };
+        let (first, last) = link.sent.unwrap_or_default();
+        if header.ack != 0 && !(first..=last).contains(&header.ack) {
+            return Err(Violation::AckBeyondSent { ack: header.ack, sent: last });
+        }
+        if header.sequence >= MAX_SEQUENCE {
+            return Err(Violation::Sequence(header.sequence));
+        }
+        if link.peer.is_none() {
+            let greeting = greet(&mut self.numbering, link, header)?;
+            if greeting.abandon_through.is_some() {
+                self.peer_floor = 0;
+            }
+            reaction.greeting = Some(greeting);
+        }
+        link.heard = now;
+        if header.ack != 0 && !link.uses_ack_pings() {
+            reaction.acknowledged = Some(header.ack);
+        }
+        if header.flags == flag::CONGESTION_MAP {
+            if header.length as usize == MAP_BYTES {
+                reaction.content = Content::Map;
+            }
+            return Ok(reaction);
+        }
+        if header.has(flag::ACK_REQUIRED) {
+            link.owe_ack_by(now);
+        }
+        if !header.extensions.is_empty()
+            && link.copies_transfers()
+            && let Some(content) = transfer_content(header)?
+        {
+            return Ok(Reaction { content, ..reaction });
+        }
+        if header.is_ack_only() {
+            if let Some(Extension::Floor(floor)) = header.extensions.iter().next() {
+                self.peer_floor = floor;
+            }
+            return Ok(reaction);
+        }
+        link.owe_ack_by(now + if link.has_heartbeats() { ACK_DELAY } else { KERNEL_ACK_DELAY });
+        let packed = header.has(flag::PACKED) && link.has_heartbeats();
+        reaction.content = if packed { Content::Packed } else { Content::Message };
+        Ok(reaction)
+    }
+
+    /// Judges one message of the frame with this `header`.
+    #[inline]
+    pub fn handle_message(&mut self, sequence: u64, header: &Header) -> Arrival {
+        let Some(link) = self.link.as_mut().filter(|link| !link.deferring) else {
+            return Arrival::Deferred;
+        };
+        // The only sign that a kernel has restarted is a low number that is not flagged as resent. An
+        // rdsd announces a restart in its hello, so a low number from one is always a duplicate.
+        let may_be_old = header.has(flag::RETRANSMITTED) || link.has_heartbeats();
+        if sequence < self.numbering.expected && may_be_old {
+            link.received = sequence;
+            return Arrival::Duplicate;
+        }
+        Arrival::Fresh
+    }
+
+    /// A fresh message is in its socket's queue, or had no socket.
+    #[inline]
+    pub fn delivered(&mut self, sequence: u64) {
+        self.numbering.expected = sequence + 1;
+        if let Some(link) = &mut self.link {
+            link.received = sequence;
+        }
+    }
+
+    /// There is no room for a fresh message. Acks and maps go on, but no message is taken until
+    /// the caller resets the link, which makes the peer resend.
+    pub fn defer(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.deferring = true;
+        }
+    }
+
+    /// Takes a fresh pong. If it answers an ack ping, returns the number that it acknowledges.
+    pub fn handle_pong(&mut self, port: u16) -> Option<u64> {
+        let link = self.link.as_mut()?;
+        let index = link.ack_pings.iter().position(|ping| ping.0 == port)?;
+        let (_, sequence) = link.ack_pings.drain(..=index).next_back()?;
+        if link.ack_pings.is_empty() {
+            link.ack_ping_due = None;
+        }
+        Some(sequence)
+    }
+
+    /// Whether the link has yet to send its opening map.
+    #[inline]
+    pub fn owes_hello(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| !link.hello_sent)
+    }
+
+    /// The header of a map. It repeats the last ack instead of carrying a newer one, because a kernel
+    /// would act on the ack first, and send more to a port that the map is about to mark.
+    pub fn map_header(&mut self) -> Header {
+        let mut header =
+            Header { length: MAP_BYTES as u32, flags: flag::CONGESTION_MAP, ..Header::default() };
+        if let Some(link) = &mut self.link {
+            header.ack = link.ack_sent;
+            if !std::mem::replace(&mut link.hello_sent, true) {
+                let features = FEATURE_PACKING | FEATURE_TRANSFERS | FEATURE_WIDE_SENDS;
+                let hello = Hello { features, incarnation: self.incarnation };
+                header.extensions = Extensions::of([Extension::Hello(hello)]);
+            }
+        }
+        header
+    }
+
+    /// The header of a transfer's request or answer, which has no number and is never sent again.
+    pub fn transfer_header(&mut self, extension: Extension, length: u32, now: Instant) -> Header {
+        let ack = self.link.as_mut().map_or(0, |link| link.take_ack(now));
+        Header { ack, length, extensions: Extensions::of([extension]), ..Header::default() }
+    }
+
+    /// Adds the ack and flags to the `header` of a frame that holds the messages from its sequence
+    /// number through `last`. `ends_burst` says that no message waits behind them.
+    #[inline]
+    pub fn stamp(&mut self, header: &mut Header, last: u64, ends_burst: bool, now: Instant) {
+        let Some(link) = &mut self.link else { return };
+        header.ack = link.take_ack(now);
+        if header.sequence <= link.resent_through {
+            header.flags |= flag::RETRANSMITTED;
+        }
+        let hastens = self.ask_after.take_if(|awaited| *awaited <= last).is_some();
+        if link.uses_ack_pings() {
+            header.flags &= !flag::ACK_REQUIRED;
+        } else if hastens || ends_burst && !link.has_heartbeats() {
+            // A kernel acknowledges only when asked.
+            header.flags |= flag::ACK_REQUIRED;
+        }
+        link.sent = Some((link.sent.map_or(header.sequence, |sent| sent.0), last));
+        self.numbering.started = self.numbering.started.max(last);
+    }
+
+    /// While the log is not empty: the source port of a ping to log next, if an ack ping is due.
+    pub fn poll_ack_ping(&mut self, now: Instant, is_bound: impl Fn(u16) -> bool) -> Option<u16> {
+        let link = self.link.as_mut().filter(|link| link.uses_ack_pings())?;
+        if link.ack_ping_due.is_some_and(|due| now < due) {
+            return None;
+        }
+        // The pong to a socket's own ping must not be taken for an ack, so bound ports are skipped.
+        // If all are bound, the probe's port is used, which no socket can have.
+        let ports =
+            ACK_PING_PORTS.cycle().skip(self.numbering.ack_pings as usize % ACK_PING_PORTS.len());
+        let mut candidates = ports.take(ACK_PING_PORTS.len()).enumerate();
+        let (skipped, port) =
+            candidates.find(|&(_, port)| !is_bound(port)).unwrap_or((0, PROBE_PORT));
+        self.numbering.ack_pings += skipped as u64 + 1;
+        // A pong can be suppressed, so try again, ever more slowly.
+        link.ack_ping_due = Some(now + FIRST_ACK_PING_TIMEOUT * (1 << link.ack_pings.len().min(6)));
+        if link.ack_pings.len() == MAX_ACK_PINGS {
+            link.ack_pings.pop_front();
+        }
+        link.ack_pings.push_back((port, self.numbering.next_sequence));
+        Some(port)
+    }
+
+    /// The ping that [`Machine::poll_ack_ping`] just asked for could not be logged.
+    pub fn withdraw_ack_ping(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.ack_pings.pop_back();
+        }
+    }
+
+    /// The log is empty, so no ack ping needs repeating.
+    pub fn log_emptied(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.ack_ping_due = None;
+        }
+    }
+
+    /// An ack frame or heartbeat, if one is due. `floor` gives the lowest number still logged.
+    #[inline]
+    pub fn poll_ack(
+        &mut self,
+        now: Instant,
+        floor: impl FnOnce() -> Option<u64>,
+    ) -> Option<Header> {
+        let interval = self.timeouts.peer / 3;
+        let link = self.link.as_mut()?;
+        let is_sent = |awaited: &mut u64| link.sent.is_some_and(|(_, last)| *awaited <= last);
+        let hastens = self.ask_after.take_if(is_sent).is_some();
+        let is_silent = now >= link.heard.max(link.asked) + interval;
+        let asks = link.has_heartbeats() && (hastens || is_silent);
+        // A peer in the middle of a long message cannot ask for a heartbeat, so it gets one unasked.
+        let reassures = link.has_heartbeats() && now >= link.spoke + interval;
+        if !(asks || reassures || link.ack_due.is_some_and(|due| now >= due)) {
+            return None;
+        }
+        let mut header = Header { ack: link.take_ack(now), ..Header::default() };
+        if asks {
+            header.flags = flag::ACK_REQUIRED;
+            link.asked = now;
+        }
+        if link.has_heartbeats() {
+            let floor = floor().unwrap_or(self.numbering.next_sequence);
+            header.extensions = Extensions::of([Extension::Floor(floor)]);
+        }
+        Some(header)
+    }
+
+    fn give_up_at(&self) -> Option<(Instant, Silence)> {
+        let link = self.link.as_ref()?;
+        match link.peer {
+            None => Some((link.heard + self.timeouts.connect, Silence::NoGreeting)),
+            Some(Peer::Kernel) => None,
+            Some(Peer::Rdsd { .. }) => {
+                Some((link.heard + self.timeouts.peer * 9 / 10, Silence::NoHeartbeat))
+            }
+        }
+    }
+
+    /// Whether the link has been silent for too long. Call it after reading what has arrived.
+    pub fn check_silence(&self, now: Instant) -> Result<(), Silence> {
+        self.give_up_at().filter(|(at, _)| now >= *at).map_or(Ok(()), |(_, silence)| Err(silence))
+    }
+
+    /// When to poll again. A link that cannot send just now waits only for the peer's silence.
+    pub fn next_deadline(&self, can_send: bool) -> Option<Instant> {
+        let link = self.link.as_ref()?;
+        let quiet_since = link.heard.max(link.asked).min(link.spoke);
+        let heartbeat = link.has_heartbeats().then(|| quiet_since + self.timeouts.peer / 3);
+        let sends = [heartbeat, link.ack_due, link.ack_ping_due].into_iter().filter(|_| can_send);
+        sends.chain([self.give_up_at().map(|(at, _)| at)]).flatten().min()
+    }
+}
+
+fn transfer_content(header: &Header) -> Result<Option<Content>, Violation> {
+    Ok(match header.extensions.iter().next() {
+        Some(Extension::TransferRequest(request)) => {
+            let payload_bytes = if request.writes { request.length } else { 0 };
+            if header.length != payload_bytes || request.length as usize > MAX_TRANSFER_BYTES {
+                return Err(Violation::Transfer);
+            }
+            Some(Content::TransferRequest(request))
+        }
+        Some(Extension::TransferAnswer { allowed }) => Some(Content::TransferAnswer(allowed)),
+        _ => None,
+    })
+}
+
+fn greet(
+    numbering: &mut Numbering,
+    link: &mut Link,
+    header: &Header,
+) -> Result<Greeting, Violation> {
+    let (peer, incarnation) = match header.extensions.iter().next() {
+        Some(Extension::Hello(hello)) if hello.incarnation < MIN_INCARNATION => {
+            return Err(Violation::Incarnation);
+        }
+        Some(Extension::Hello(Hello { features, incarnation })) => {
+            (Peer::Rdsd { features }, incarnation)
+        }
+        _ => (Peer::Kernel, KERNEL_INCARNATION),
+    };
+    let before = std::mem::replace(&mut numbering.peer_incarnation, incarnation);
+    let restarted = before != NO_INCARNATION && before != incarnation;
+    if restarted {
+        numbering.expected = 0;
+    }
+    link.peer = Some(peer);
+    let abandon_through = restarted.then_some(numbering.started);
+    Ok(Greeting { peer, abandon_through, owes_probe_reply: link.uses_ack_pings() })
+}

@@ -1,0 +1,306 @@
+//! Turns a session's log into frames: first the map, then messages, then an ack if none of the
+//! messages carried it.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use rds_proto::counters::Counter;
+use rds_proto::wire::{
+    Extension, Extensions, HEADER_BYTES, Header, PACKED_PREFIX_BYTES, PING_PORT, Packed, flag,
+};
+use rdsd_base::{Load, Outbox, Topic};
+use rdsd_store::Journal;
+
+use crate::core::{Answer, Core};
+use crate::send_log::{Message, SendLog};
+use crate::transfers::{Method, Turn};
+use crate::{LocalHost, Session, Sockets};
+
+/// How much a link is given at a time. Acks and maps overtake all that it has not been given yet.
+const BATCH_BYTES: usize = 256 << 10;
+/// A payload up to this size is cheaper to copy than to point at, and is packed where it can be.
+const SMALL_BYTES: usize = 2000;
+
+/// See [`Session::fill`].
+pub fn fill(
+    session: &Session,
+    host: &impl LocalHost,
+    journal: &mut Journal,
+    outbox: &mut Outbox,
+    now: Instant,
+) -> bool {
+    let core = &mut *session.core.lock();
+    let Some(link) = &core.link else { return false };
+    let mut batch = Batch {
+        checksums: link.capabilities.checksums_headers,
+        pack_bytes: link.capabilities.pack_bytes,
+        tally: Tally { started: core.machine.numbering().started, ..Tally::default() },
+        session,
+        core,
+        outbox,
+        now,
+        frames: 0,
+        transferred: false,
+    };
+    let map_due = session.map_due.load(SeqCst) && session.map_due.swap(false, SeqCst);
+    if map_due || batch.core.machine.owes_hello() {
+        let header = batch.core.machine.map_header();
+        batch.header(&header);
+        batch.core.told_stall = batch.outbox.stage(|out| host.write_local(out));
+        session.counters.add(Counter::MapsSent, 1);
+    }
+    if batch.core.machine.peer().is_some() {
+        batch.log_ack_ping(host);
+        batch.answer();
+        batch.messages();
+        batch.ack();
+    }
+    let Batch { core, frames, tally: Tally { resent, sent, .. }, transferred, .. } = batch;
+    if transferred {
+        core.log.remove_dead();
+        core.commit(journal);
+        core.settle(host);
+    }
+    if frames > 0 {
+        core.commit(journal);
+        session.counters.add(Counter::FramesSent, frames);
+        session.counters.add(Counter::MessagesResent, resent);
+        session.counters.add(Counter::MessagesSent, sent.messages);
+        session.counters.add(Counter::BytesSent, sent.bytes);
+    }
+    resent + sent.messages > 0 || transferred
+}
+
+/// One filling of an outbox.
+struct Batch<'a> {
+    session: &'a Session,
+    core: &'a mut Core,
+    outbox: &'a mut Outbox,
+    now: Instant,
+    checksums: bool,
+    pack_bytes: usize,
+    frames: u64,
+    tally: Tally,
+    /// Whether a transfer was started, ended or answered.
+    transferred: bool,
+}
+
+/// Counts the messages of a batch.
+#[derive(Default)]
+struct Tally {
+    /// Messages up to this number have been sent before.
+    started: u64,
+    resent: u64,
+    sent: Load,
+}
+
+impl Tally {
+    /// Notes `message` as sent, and returns the one after it.
+    #[inline(always)]
+    fn advance(&mut self, log: &mut SendLog, message: &Message) -> Option<Message> {
+        if message.sequence <= self.started {
+            self.resent += 1;
+        } else {
+            self.sent += Load::of(message.record.length);
+        }
+        log.mark_sent(message);
+        log.next_unsent()
+    }
+}
+
+fn is_small(message: &Message) -> bool {
+    message.record.length <= SMALL_BYTES
+}
+
+fn is_packable(message: &Message) -> bool {
+    is_small(message) && message.envelope.extensions.is_empty()
+}
+
+fn encode(header: &Header, with_checksum: bool) -> [u8; HEADER_BYTES] {
+    if with_checksum { header.encode_with_checksum() } else { header.encode() }
+}
+
+impl Batch<'_> {
+    fn header(&mut self, header: &Header) {
+        let bytes = encode(header, self.checksums);
+        self.outbox.stage(|out| out.extend_from_slice(&bytes));
+        self.frames += 1;
+    }
+
+    /// Where the peer sends no acks: follows the logged messages with a ping, whose pong frees them.
+    #[inline]
+    fn log_ack_ping(&mut self, sockets: &impl Sockets) {
+        let is_bound = |port| sockets.bound_to(port).is_some();
+        if !self.core.log.is_empty()
+            && let Some(port) = self.core.machine.poll_ack_ping(self.now, is_bound)
+            && self.core.append_control((port, PING_PORT), Extensions::default()).is_err()
+        {
+            self.core.machine.withdraw_ack_ping();
+        }
+    }
+
+    /// Sends the answer that the peer's request for a transfer is waiting for.
+    #[inline]
+    fn answer(&mut self) {
+        if let Some(Answer { allowed, read }) =
+            self.core.link.as_mut().and_then(|l| l.answer.take())
+        {
+            self.transfer_header(Extension::TransferAnswer { allowed }, read.len() as u32);
+            self.outbox.stage(|out| out.extend_from_slice(&read));
+        }
+    }
+
+    fn transfer_header(&mut self, extension: Extension, payload_bytes: u32) {
+        let header = self.core.machine.transfer_header(extension, payload_bytes, self.now);
+        self.header(&header);
+        self.transferred = true;
+    }
+
+    #[inline]
+    fn ack(&mut self) {
+        let Core { machine, log, .. } = &mut *self.core;
+        let oldest = || log.messages().next().map(|message| message.sequence);
+        if let Some(header) = machine.poll_ack(self.now, oldest) {
+            self.header(&header);
+            self.session.counters.add(Counter::AcksSent, 1);
+        }
+    }
+
+    fn messages(&mut self) {
+        let may_pack = self.core.machine.may_pack();
+        let mut next = self.core.log.next_unsent();
+        while let Some(message) = next.filter(|_| self.outbox.len() < BATCH_BYTES) {
+            if message.follows_transfer() {
+                match self.start_transfer(&message) {
+                    Gate::Open => {}
+                    Gate::Closed => break,
+                    Gate::LookAgain => {
+                        next = self.core.log.next_unsent();
+                        continue;
+                    }
+                }
+            }
+            // Only messages that are in the log already are packed. None waits for others to come.
+            next = if may_pack && self.core.log.has_more_after(&message) && is_packable(&message) {
+                self.pack(message)
+            } else {
+                self.single(message)
+            };
+        }
+    }
+
+    #[cold]
+    fn start_transfer(&mut self, message: &Message) -> Gate {
+        let Core { link, machine, transfers, .. } = &mut *self.core;
+        let method = match link.as_ref().and_then(|link| link.capabilities.registrar.as_ref()) {
+            Some(registrar) => Method::Posted(registrar),
+            None if machine.copies_transfers() == Some(true) => Method::Requested,
+            None => Method::Unsupported,
+        };
+        let turn = transfers.start(message, method);
+        let is_left_out = transfers.newest().is_some_and(|started| started.transfer.silent)
+            && message.record.length == 0
+            && !message.has_offer();
+        let (gate, is_dropped) = match turn {
+            Turn::Send => (Gate::Open, false),
+            Turn::Wait => (Gate::Closed, false),
+            Turn::Drop => (Gate::LookAgain, true),
+            Turn::Post(request) => {
+                self.outbox.push_transfer(request);
+                (Gate::Open, is_left_out)
+            }
+            Turn::Ask(request) => {
+                let payload_bytes = if request.writes { request.length } else { 0 };
+                self.transfer_header(Extension::TransferRequest(request), payload_bytes);
+                if let Some(write) = self.core.transfers.newest().filter(|_| request.writes) {
+                    self.outbox.stage(|out| write.bytes().view().append_to(out));
+                }
+                (Gate::Closed, is_left_out)
+            }
+            Turn::Fail(why) => {
+                let text = format_args!("transfer not made: {why}");
+                self.core.events.warn(Topic::Link, self.session.key, text);
+                (Gate::LookAgain, true)
+            }
+        };
+        if !is_dropped {
+            return gate;
+        }
+        self.core.log.kill(message);
+        self.transferred = true;
+        Gate::LookAgain
+    }
+
+    fn single(&mut self, message: Message) -> Option<Message> {
+        let next = self.tally.advance(&mut self.core.log, &message);
+        let Message { record, sequence, envelope } = message;
+        let mut header = Header {
+            sequence,
+            length: record.length as u32,
+            source_port: envelope.source_port,
+            destination_port: envelope.destination_port,
+            flags: if envelope.wants_ack { flag::ACK_REQUIRED } else { 0 },
+            extensions: envelope.extensions,
+            ..Header::default()
+        };
+        // A message that follows may never be sent: behind a full batch it can still be cancelled,
+        // and behind a transfer it can be dropped. So this one may turn out to be the last.
+        let ends_burst = next.is_none_or(|next| next.follows_transfer())
+            || self.outbox.len() + HEADER_BYTES + record.length >= BATCH_BYTES;
+        self.core.machine.stamp(&mut header, sequence, ends_burst, self.now);
+        self.header(&header);
+        let log = &self.core.log;
+        if is_small(&message) {
+            self.outbox.stage(|out| log.copy_payload(&message, out));
+        } else {
+            log.pieces(&message).for_each(|(block, range)| self.outbox.refer(block, range));
+        }
+        next
+    }
+
+    fn pack(&mut self, first: Message) -> Option<Message> {
+        let Self { core, outbox, tally, .. } = self;
+        self.frames += 1;
+        outbox.stage(|out| {
+            let header_start = out.len();
+            let payload_start = header_start + HEADER_BYTES;
+            out.resize(payload_start, 0);
+            let mut header =
+                Header { sequence: first.sequence, flags: flag::PACKED, ..Header::default() };
+            let mut message = first;
+            let next = loop {
+                let Message { record, envelope, .. } = message;
+                let (source, destination) = (envelope.source_port, envelope.destination_port);
+                out.extend_from_slice(&Packed::prefix(record.length as u16, source, destination));
+                core.log.copy_payload(&message, out);
+                if envelope.wants_ack {
+                    header.flags |= flag::ACK_REQUIRED;
+                }
+                let used_bytes = out.len() - payload_start + PACKED_PREFIX_BYTES;
+                match tally.advance(&mut core.log, &message) {
+                    Some(next)
+                        if next.sequence == message.sequence + 1
+                            && is_packable(&next)
+                            && used_bytes + next.record.length <= self.pack_bytes =>
+                    {
+                        message = next;
+                    }
+                    next => break next,
+                }
+            };
+            header.length = (out.len() - payload_start) as u32;
+            core.machine.stamp(&mut header, message.sequence, next.is_none(), self.now);
+            out[header_start..payload_start].copy_from_slice(&encode(&header, self.checksums));
+            next
+        })
+    }
+}
+
+/// Whether a message that follows a transfer may be sent.
+enum Gate {
+    Open,
+    /// Not yet, and nor may any behind it.
+    Closed,
+    /// It has been dropped, so another is next.
+    LookAgain,
+}

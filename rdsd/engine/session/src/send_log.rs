@@ -1,0 +1,245 @@
+//! A session's unacknowledged messages, in the order of their sequence numbers.
+//!
+//! The log holds messages and not frames, because acks, flags and packing differ each time that a
+//! message is sent.
+
+use std::ops::Range;
+
+use rds_proto::memory::View;
+use rds_proto::wire::Extension;
+use rdsd_base::Load;
+use rdsd_store::layout::{Account, BLOCK_BYTES, Envelope, LogRoot, Unacknowledged};
+use rdsd_store::{Block, Damage, Exhausted, Log, Record, SocketId, Storage};
+
+/// A log is rewritten when cancelled messages take more than this, and more than the live ones.
+const TOLERATED_DEAD_BYTES: u64 = 4 * BLOCK_BYTES as u64;
+
+/// A logged message.
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    pub record: Record,
+    pub sequence: u64,
+    pub envelope: Envelope,
+}
+
+impl Message {
+    pub fn has_offer(&self) -> bool {
+        self.envelope.extensions.iter().any(|it| matches!(it, Extension::RdmaDestination { .. }))
+    }
+
+    /// Whether a READ or WRITE goes ahead of it.
+    #[inline]
+    pub fn follows_transfer(&self) -> bool {
+        let extensions = &self.envelope.extensions;
+        !extensions.is_empty() && matches!(extensions.iter().next(), Some(Extension::Rdma { .. }))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct SendLog {
+    log: Log<Unacknowledged>,
+    /// The position of the first message that the link has not been given.
+    cursor: u64,
+    live: Load,
+    /// The live messages before the cursor.
+    in_flight: Load,
+    /// Messages that have left the log, by socket. They are credited once that is committed.
+    credits: Vec<(SocketId, Load)>,
+}
+
+impl SendLog {
+    pub fn recover(storage: &Storage, root: LogRoot) -> Result<Self, Damage> {
+        let mut log = Self { log: Log::recover(storage, root)?, ..Self::default() };
+        log.live = log.messages().map(|message| Load::of(message.record.length)).sum();
+        Ok(log)
+    }
+
+    #[inline]
+    pub fn root(&self) -> LogRoot {
+        self.log.root()
+    }
+
+    /// Frees the blocks that the committed root no longer reaches.
+    #[inline]
+    pub fn release(&mut self) {
+        self.log.release();
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.log.is_empty()
+    }
+
+    /// Whether any record follows `message`.
+    #[inline]
+    pub fn has_more_after(&self, message: &Message) -> bool {
+        message.record.next != self.log.tail()
+    }
+
+    /// What has not been sent, and what has been sent and awaits an ack.
+    pub fn loads(&self) -> (Load, Load) {
+        let mut queued = self.live;
+        queued -= self.in_flight;
+        (queued, self.in_flight)
+    }
+
+    /// Takes what is owed to sockets for messages that have left the log.
+    #[inline]
+    pub fn take_credits(&mut self) -> impl Iterator<Item = (SocketId, Load)> {
+        self.credits.drain(..)
+    }
+
+    #[inline(always)]
+    pub fn append(
+        &mut self,
+        storage: &Storage,
+        account: Account,
+        message: &Unacknowledged,
+        payload: View<'_>,
+    ) -> Result<(), Exhausted> {
+        self.log.append(storage, account, message, payload)?;
+        self.live += Load::of(payload.len());
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn message(&self, record: Record) -> Message {
+        let Unacknowledged { sequence, envelope } = self.log.metadata(&record);
+        Message { record, sequence, envelope }
+    }
+
+    /// Appends a message's payload to `out`.
+    #[inline(always)]
+    pub fn copy_payload(&self, message: &Message, out: &mut Vec<u8>) {
+        self.log.payload(&message.record).for_each(|(_, piece)| piece.view().append_to(out));
+    }
+
+    /// Where a message's payload lies.
+    #[inline]
+    pub fn pieces(&self, message: &Message) -> impl Iterator<Item = (&Block, Range<usize>)> {
+        self.log.pieces(&message.record)
+    }
+
+    fn messages_in(&self, positions: Range<u64>) -> impl Iterator<Item = Message> {
+        let records = self.log.records_from(positions.start);
+        let live = records.take_while(move |r| r.position < positions.end).filter(|r| !r.dead);
+        live.map(|record| self.message(record))
+    }
+
+    /// The live messages.
+    pub fn messages(&self) -> impl Iterator<Item = Message> {
+        self.messages_in(self.log.head()..self.log.tail())
+    }
+
+    /// The live messages that the link has been given, or those that it has not.
+    pub fn messages_where(&self, sent: bool) -> impl Iterator<Item = Message> {
+        let cursor = self.cursor.max(self.log.head());
+        self.messages_in(if sent { self.log.head()..cursor } else { cursor..self.log.tail() })
+    }
+
+    /// The next live message that the link has not been given.
+    #[inline(always)]
+    pub fn next_unsent(&mut self) -> Option<Message> {
+        self.cursor = self.cursor.max(self.log.head());
+        loop {
+            let record = self.log.get(self.cursor)?;
+            if !record.dead {
+                return Some(self.message(record));
+            }
+            self.cursor = record.next;
+        }
+    }
+
+    /// The link has been given the message that [`SendLog::next_unsent`] returned.
+    #[inline]
+    pub fn mark_sent(&mut self, message: &Message) {
+        self.cursor = message.record.next;
+        self.in_flight += Load::of(message.record.length);
+    }
+
+    /// Makes every message unsent again.
+    pub fn rewind(&mut self) {
+        (self.cursor, self.in_flight) = (0, Load::default());
+    }
+
+    #[inline(always)]
+    fn retire(&mut self, message: &Message) {
+        let load = Load::of(message.record.length);
+        self.live -= load;
+        if message.record.position < self.cursor {
+            self.in_flight -= load;
+        }
+        match (message.envelope.owner, self.credits.last_mut()) {
+            (Some(owner), Some((last, sum))) if *last == owner => *sum += load,
+            (Some(owner), _) => self.credits.push((owner, load)),
+            (None, _) => {}
+        }
+    }
+
+    /// Removes the messages up to number `last`, and any dead ones that follow. Returns how many of
+    /// them were live.
+    pub fn remove_through(&mut self, last: u64) -> u64 {
+        let before = self.live.messages;
+        while let Some(record) = self.log.get(self.log.head()) {
+            if !record.dead {
+                let message = self.message(record);
+                if message.sequence > last {
+                    break;
+                }
+                self.retire(&message);
+            }
+            self.log.advance_head(record.next);
+        }
+        before - self.live.messages
+    }
+
+    /// Removes the dead messages that come before every live one.
+    pub fn remove_dead(&mut self) {
+        self.remove_through(0);
+    }
+
+    /// Kills the message that [`SendLog::next_unsent`] returned, unless it is dead already.
+    pub fn kill(&mut self, message: &Message) {
+        if self.log.get(message.record.position).is_some_and(|record| !record.dead) {
+            self.log.kill(&message.record);
+            self.retire(message);
+        }
+    }
+
+    /// Kills the `doomed` messages and counts them. What the link has been given still goes out.
+    pub fn cancel(&mut self, doomed: impl Fn(&Envelope) -> bool) -> u64 {
+        let before = self.live.messages;
+        let mut position = self.log.head();
+        while let Some(record) = self.log.get(position) {
+            let message = self.message(record);
+            if !record.dead && doomed(&message.envelope) {
+                self.log.kill(&record);
+                self.retire(&message);
+            }
+            position = record.next;
+        }
+        self.remove_dead();
+        before - self.live.messages
+    }
+
+    /// If cancelled messages waste most of the log, moves the live ones to new blocks. It then
+    /// returns the old log, which must be kept until the new root is committed.
+    ///
+    /// Unlinking the dead blocks would not do, since one small live message would keep a whole one.
+    pub fn compact(&mut self, storage: &Storage) -> Option<Log<Unacknowledged>> {
+        let live_bytes = self.live.real_bytes();
+        let dead_bytes = (self.log.tail() - self.log.head()).saturating_sub(live_bytes);
+        if dead_bytes <= live_bytes.max(TOLERATED_DEAD_BYTES) {
+            return None;
+        }
+        let (mut compacted, mut cursor) = (Log::default(), 0);
+        for record in self.log.records().filter(|record| !record.dead) {
+            compacted.append_copy(storage, &self.log, &record).ok()?;
+            if record.position < self.cursor {
+                cursor = compacted.tail();
+            }
+        }
+        self.cursor = cursor;
+        Some(std::mem::replace(&mut self.log, compacted))
+    }
+}

@@ -1,0 +1,221 @@
+//! One end of a session, with a host that only remembers what it is told.
+
+use std::cell::{Cell, RefCell};
+use std::ops::ControlFlow;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rds_proto::Transport;
+use rds_proto::client::{Incoming, Status};
+use rds_proto::wire::{Extensions, Header, MAP_BYTES, StreamBuffer, TransferRequest, Violation};
+use rdsd_base::{
+    Capabilities, FrameSink, LinkError, Load, OfferId, Operation, Outbox, StallSerial, Task,
+    Timeouts, Waker,
+};
+use rdsd_fakes::{FakeHca, Recorder, host};
+use rdsd_store::layout::{Envelope, Purpose};
+use rdsd_store::{
+    Budget, Exhausted, Journal, SessionKey, SessionSlot, Slot, SocketId, SocketSlot, Storage, Uid,
+    WorkerId,
+};
+
+use crate::{Delivery, Maps, Offers, Session, Sockets};
+
+/// The port of the one socket at each end.
+pub const PORT: u16 = 4000;
+
+pub type Frame = (Header, Vec<u8>);
+
+fn socket() -> SocketId {
+    SocketId::new(1, SocketSlot::new(0).unwrap())
+}
+
+/// Each message is one byte, which names it.
+#[derive(Default)]
+pub struct Socket {
+    pub delivered: RefCell<Vec<u8>>,
+    pub is_full: Cell<bool>,
+    pub credited: Cell<u64>,
+    /// If set, a delivery finds the port congested.
+    pub stall: Cell<Option<StallSerial>>,
+}
+
+pub struct Run(Rc<Socket>, Vec<u8>);
+
+impl Delivery for Run {
+    fn socket(&self) -> SocketId {
+        socket()
+    }
+
+    fn push(&mut self, _: u16, _: Incoming, payload: &[u8]) -> Result<(), Exhausted> {
+        if self.0.is_full.get() {
+            return Err(Exhausted::Account);
+        }
+        self.1.extend(payload);
+        Ok(())
+    }
+
+    fn commit(self, journal: &mut Journal) -> Option<StallSerial> {
+        journal.commit();
+        self.0.delivered.borrow_mut().extend(self.1);
+        self.0.stall.get()
+    }
+}
+
+impl Sockets for Rc<Socket> {
+    type Delivery = Run;
+
+    fn bound_to(&self, port: u16) -> Option<SocketId> {
+        (port == PORT).then(socket)
+    }
+
+    fn open_delivery(&self, port: u16) -> Option<Run> {
+        (port == PORT).then(|| Run(self.clone(), Vec::new()))
+    }
+
+    fn has_room(&self, _: SocketId) -> bool {
+        !self.is_full.get()
+    }
+
+    fn credit(&self, _: SocketId, load: Load) {
+        self.credited.set(self.credited.get() + load.messages);
+    }
+
+    fn end_transfer(&self, _: Operation, _: Status) {
+        unreachable!("no test here starts a transfer");
+    }
+}
+
+impl Maps for Rc<Socket> {
+    fn write_local(&self, out: &mut Vec<u8>) -> StallSerial {
+        out.extend([0; MAP_BYTES]);
+        self.stall.get().unwrap_or_default()
+    }
+
+    fn replace_remote(&self, _: &[u8; MAP_BYTES]) {}
+
+    fn is_remote_congested(&self, _: u16) -> bool {
+        false
+    }
+}
+
+impl Offers for Rc<Socket> {
+    fn serve(&self, _: TransferRequest, _: &[u8]) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn find_use_once(&self, _: u32) -> Option<OfferId> {
+        None
+    }
+
+    fn revoke(&self, _: OfferId) {}
+}
+
+pub struct End {
+    pub session: Session,
+    pub socket: Rc<Socket>,
+    storage: Storage,
+    journal: Journal,
+}
+
+impl End {
+    pub fn new(incarnation: u64, first_sequence: u64) -> Self {
+        let storage = rdsd_fakes::storage(incarnation);
+        let key = SessionKey { local: host(1), remote: host(2), tos: 0 };
+        let slot = SessionSlot::new(0).unwrap();
+        storage.state.create_session(slot, (key, Transport::Tcp), None, first_sequence);
+        Self::load(storage, Rc::default())
+    }
+
+    fn load(storage: Storage, socket: Rc<Socket>) -> Self {
+        let (slot, recorder) = (SessionSlot::new(0).unwrap(), Arc::new(Recorder::default()));
+        let waker = Waker::new(recorder.clone(), WorkerId(0), Task::Link(slot));
+        let session = Session::load(&storage, slot, Timeouts::default(), waker, recorder).unwrap();
+        storage.pool.finish_recovery();
+        for purpose in [Purpose::Send, Purpose::Control] {
+            storage
+                .pool
+                .set_budget(purpose, Budget { total_bytes: 1 << 24, account_bytes: 1 << 24 });
+        }
+        Self { session, socket, journal: storage.state.conductor_journal(), storage }
+    }
+
+    /// Keeps only what is stored.
+    pub fn crash(&mut self) {
+        *self = Self::load(Storage::new(self.storage.state.clone(), 0), self.socket.clone());
+    }
+
+    /// Gives up any link for a new one.
+    pub fn link_up(&self, transport: Transport, now: Instant) {
+        self.session.link_down(false, &self.socket);
+        let capabilities = match transport {
+            Transport::Rdma => Capabilities::of_queue_pair(FakeHca::new(1)),
+            _ => Capabilities::of_stream(),
+        };
+        self.session.link_up(capabilities, now);
+    }
+
+    pub fn send(&mut self, name: u8) {
+        self.send_to(PORT, name);
+    }
+
+    pub fn send_to(&mut self, destination_port: u16, name: u8) {
+        let (owner, extensions) = (Some(socket()), Extensions::default());
+        let envelope =
+            Envelope { owner, source_port: PORT, destination_port, wants_ack: false, extensions };
+        let mut appender = self.session.appender().unwrap();
+        appender.append(Uid(1), envelope, [name].as_slice().into()).unwrap();
+        appender.commit(&mut self.journal, || ());
+    }
+
+    pub fn cancel(&mut self, port: u16) -> u64 {
+        self.session.cancel(&self.socket, &mut self.journal, |it| it.destination_port == port)
+    }
+
+    /// The frames that are due.
+    pub fn frames(&mut self, now: Instant) -> Vec<Frame> {
+        let (mut outbox, mut bytes) = (Outbox::default(), Vec::new());
+        self.session.fill(&self.socket, &mut self.journal, &mut outbox, now);
+        outbox.parts().for_each(|part| part.view().append_to(&mut bytes));
+        let (mut stream, mut frames) = (StreamBuffer::default(), Vec::new());
+        for byte in bytes {
+            stream.spare()[0] = byte;
+            stream.filled(1);
+            let keep = |header: &Header, payload: &[u8]| {
+                frames.push((*header, payload.to_vec()));
+                Ok(ControlFlow::Continue(()))
+            };
+            stream.deliver(keep).unwrap();
+        }
+        frames
+    }
+
+    pub fn headers(&mut self, now: Instant) -> Vec<Header> {
+        self.frames(now).into_iter().map(|(header, _)| header).collect()
+    }
+
+    pub fn offer(&mut self, frame: &Frame, now: Instant) -> Result<ControlFlow<()>, Violation> {
+        let mut inbound = self.session.inbound(&self.socket, &mut self.journal, now);
+        let taken = inbound.frame(&frame.0, &frame.1);
+        inbound.finish(true);
+        taken
+    }
+
+    pub fn receive(&mut self, frame: &Frame, now: Instant) {
+        assert_eq!(self.offer(frame, now), Ok(ControlFlow::Continue(())));
+    }
+
+    pub fn check_link(&self, now: Instant) -> Result<Option<Instant>, LinkError> {
+        self.session.check_link(&self.socket, false, now)
+    }
+
+    /// How many of the socket's messages are in the log.
+    pub fn unacknowledged(&self) -> u64 {
+        self.session.loads_by_socket().values().map(|load| load.messages).sum()
+    }
+
+    pub fn delivered(&self) -> Vec<u8> {
+        self.socket.delivered.borrow().clone()
+    }
+}

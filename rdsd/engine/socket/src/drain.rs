@@ -1,0 +1,220 @@
+//! One pass over a send ring.
+//!
+//! Consecutive messages for one destination form a run, which takes one lock and one commit. A
+//! message with an offer or a transfer is a run by itself.
+
+use rds_proto::Host;
+use rds_proto::client::{
+    Binding, Board, Entry, Kind, Outgoing, Record, Refusal, Ring, RingError, Status, Tail,
+};
+use rds_proto::counters::Counter;
+use rdsd_base::Load;
+use rdsd_store::Journal;
+use rdsd_store::layout::SendCursor;
+
+use crate::overshoot::Overshoot;
+use crate::{Endpoint, Fault, SendBuffer, Transfers};
+
+const MAX_PENDING_CANCELS: usize = 256;
+
+/// Why a drain stops before the ring is empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// The client has broken the protocol.
+    Fault(Fault),
+    /// The socket has all the unacknowledged messages that it may, or is ignoring congestion.
+    Full,
+    /// A limit of the daemon's has no room for the next message.
+    Limit(Refusal),
+}
+
+impl From<RingError> for Stop {
+    fn from(error: RingError) -> Self {
+        Self::Fault(error.into())
+    }
+}
+
+/// A cancel that came while earlier messages were still held up in the ring.
+struct PendingCancel {
+    destination: (Host, u16),
+    before_position: u64,
+}
+
+/// What is kept from one drain of a ring to the next.
+pub(crate) struct Consumer {
+    pub cursor: SendCursor,
+    cancels: Vec<PendingCancel>,
+    overshoot: Overshoot,
+}
+
+impl Consumer {
+    pub fn new(cursor: SendCursor) -> Self {
+        Self { cursor, cancels: Vec::new(), overshoot: Overshoot::default() }
+    }
+
+    /// Has the messages for `destination` that lie before `position` dropped when their turn comes.
+    pub fn cancel_before(
+        &mut self,
+        position: u64,
+        destination: (Host, u16),
+    ) -> Result<(), Refusal> {
+        if position != self.cursor.read {
+            self.cancels.retain(|cancel| cancel.destination != destination);
+            if self.cancels.len() == MAX_PENDING_CANCELS {
+                return Err(Refusal::Resources);
+            }
+            self.cancels.push(PendingCancel { destination, before_position: position });
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn is_cancelled(&self, entry: &Entry<'_>) -> bool {
+        self.cancels.iter().any(|cancel| {
+            cancel.destination == (entry.record.host, entry.record.port)
+                && entry.next <= cancel.before_position
+        })
+    }
+}
+
+/// A send ring that is being drained.
+///
+/// Whoever is given the first message of a run calls [`Drain::advance`] for each message that it
+/// takes, then [`Drain::end_run`], commits the journal, and calls [`Drain::publish`].
+pub struct Drain<'a> {
+    endpoint: &'a Endpoint,
+    buffer: &'a SendBuffer,
+    transfers: &'a Transfers,
+    consumer: &'a mut Consumer,
+    ring: Ring<'a>,
+    tail: Tail,
+    /// How much more of the ring this pass may take.
+    share_bytes: u64,
+    /// The run so far.
+    taken: Load,
+}
+
+impl<'a> Drain<'a> {
+    pub(crate) fn new(
+        (endpoint, buffer, transfers): (&'a Endpoint, &'a SendBuffer, &'a Transfers),
+        consumer: &'a mut Consumer,
+        tail: Tail,
+        share_bytes: u64,
+    ) -> Self {
+        let (ring, taken) = (endpoint.mapping().send_ring, Load::default());
+        Self { endpoint, buffer, transfers, consumer, ring, tail, share_bytes, taken }
+    }
+
+    /// Gives `forward` the first message of each run, with what is attached to it.
+    #[inline]
+    pub(crate) fn run(
+        &mut self,
+        board: &Board,
+        journal: &mut Journal,
+        mut forward: impl FnMut(&mut Self, &mut Journal, Entry<'a>, Outgoing) -> Result<(), Stop>,
+    ) -> Result<(), Stop> {
+        self.tail.check(self.consumer.cursor.read)?;
+        self.endpoint.binding().ok_or(Stop::Fault(Fault::Unbound))?;
+        while let Some(first) = self.peek()? {
+            let attached = Outgoing::load(first.attachment)?;
+            if self.consumer.is_cancelled(&first) {
+                self.discard(journal, &first, &attached, Status::Cancelled);
+                self.endpoint.counters.add(Counter::Cancelled, 1);
+            } else if self.consumer.overshoot.is_excessive(
+                board,
+                first.record.host,
+                first.record.port,
+            ) {
+                return Err(Stop::Full);
+            } else {
+                forward(self, journal, first, attached)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets the cancels that have been carried out.
+    pub(crate) fn finish(self) {
+        let Consumer { cursor, cancels, .. } = self.consumer;
+        cancels.retain(|cancel| cancel.before_position > cursor.read);
+    }
+
+    /// The socket's address.
+    #[inline]
+    pub fn binding(&self) -> Binding {
+        self.endpoint.binding().expect("only a bound socket's messages are forwarded")
+    }
+
+    /// The next message, for as long as this pass's share lasts.
+    #[inline(always)]
+    fn peek(&self) -> Result<Option<Entry<'a>>, RingError> {
+        if self.share_bytes == 0 {
+            return Ok(None);
+        }
+        let entry = self.ring.peek(self.consumer.cursor.read, self.tail)?;
+        match entry.map(|entry| entry.record) {
+            Some(Record { kind: Kind::Message, .. }) | None => Ok(entry),
+            Some(Record { kind, .. }) => Err(RingError::Kind(kind as u8)),
+        }
+    }
+
+    /// Takes `entry`, and returns the next message if it `belongs` to the run. A damaged record ends
+    /// the run, and is found again once the run is committed.
+    #[inline(always)]
+    pub fn advance(
+        &mut self,
+        entry: &Entry<'_>,
+        belongs: impl Fn(&Record) -> bool,
+    ) -> Option<Entry<'a>> {
+        self.consumer.cursor.read = entry.next;
+        self.taken += Load::of(entry.payload.len());
+        self.spend_share(entry.record.ring_bytes() as u64);
+        let are_plain =
+            |next: &Entry<'_>| entry.attachment.is_empty() && next.attachment.is_empty();
+        let next = self.peek().ok()?;
+        next.filter(|it| belongs(&it.record) && are_plain(it) && !self.consumer.is_cancelled(it))
+    }
+
+    /// Counts `bytes` of work against this pass's share.
+    #[inline(always)]
+    pub fn spend_share(&mut self, bytes: u64) {
+        self.share_bytes = self.share_bytes.saturating_sub(bytes);
+    }
+
+    /// Lists the new read position in the journal, and returns what the run has taken.
+    #[inline]
+    pub fn end_run(&mut self, journal: &mut Journal) -> Load {
+        let (taken, consumer) = (std::mem::take(&mut self.taken), &mut *self.consumer);
+        consumer.overshoot.charge(taken.real_bytes());
+        consumer.cursor.taken_bytes = consumer.cursor.taken_bytes.wrapping_add(taken.bytes);
+        journal.set(&self.endpoint.stored().send_cursor, consumer.cursor);
+        self.endpoint.counters.add(Counter::SocketMessagesSent, taken.messages);
+        self.endpoint.counters.add(Counter::SocketBytesSent, taken.bytes);
+        taken
+    }
+
+    /// After the commit: gives the client the run's room in the ring, and credits all of it but what
+    /// was `logged`. That log must still be locked, so that no ack can come first.
+    #[inline]
+    pub fn publish(&self, logged: Load) {
+        self.buffer.publish_taken(self.consumer.cursor, logged);
+    }
+
+    /// Drops a message as a run of its own, and ends its transfer with `status` unless that has
+    /// ended already.
+    pub fn discard(
+        &mut self,
+        journal: &mut Journal,
+        entry: &Entry<'_>,
+        attached: &Outgoing,
+        status: Status,
+    ) {
+        if let Some((_, ticket)) = attached.transfer {
+            self.transfers.refuse(ticket, status);
+        }
+        self.advance(entry, |_| false);
+        self.end_run(journal);
+        journal.commit();
+        self.publish(Load::default());
+    }
+}

@@ -1,0 +1,324 @@
+//! The logic of the conductor, which sees to the beginnings and ends of sockets and sessions.
+
+mod peers;
+mod recovery;
+mod status;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+pub use peers::{Dial, Peers};
+use rds_proto::client::Refusal;
+use rds_proto::counters::{Counter, Counters};
+use rds_proto::{Host, admin};
+use rdsd_base::{Client, EventLog, Policy, Registrar, Task, Topic, Waker};
+use rdsd_congestion::Congestion;
+use rdsd_socket::{Services, Socket};
+use rdsd_store::layout::{Owner, Purpose};
+use rdsd_store::{
+    Budget, Journal, Memory, Pool, Slot, SocketSlot, State, Storage, Uid, Unusable, WorkerId, crash,
+};
+
+use crate::router::{Resident, Router, SessionHost};
+use crate::runtime::{CommandKind, ReportKind};
+use crate::{Addresses, Command, Report, Runtime, Worker};
+
+/// What the pings and pongs of all sessions may take, and those of one.
+const CONTROL_BUDGET: Budget = Budget { total_bytes: 256 << 20, account_bytes: 1 << 20 };
+
+/// How an engine is set up.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// How many workers there will be.
+    pub workers: usize,
+    /// How much of the pool of blocks is set aside for HCAs to register.
+    pub registered_log_bytes: usize,
+    /// The policy to start with.
+    pub policy: Policy,
+}
+
+/// A socket that has a slot, and whose client has yet to be answered.
+#[must_use = "it must be adopted or abandoned"]
+pub struct NewSocket(Arc<Socket>);
+
+/// Makes and retires sockets, keeps sessions linked, and does whatever is due once a second.
+pub struct Conductor {
+    /// What the transports talk to.
+    pub peers: Peers,
+    router: Arc<Router>,
+    storage: Storage,
+    journal: Journal,
+    workers: usize,
+    /// The daemon's own counters, and those of the sockets that are gone.
+    counters: Counters,
+}
+
+impl Conductor {
+    /// Starts on an empty `state`, and on a `board` that is all zeros.
+    pub fn create(
+        runtime: Arc<dyn Runtime>,
+        options: Options,
+        state: State,
+        board: Memory,
+    ) -> Self {
+        Self::new(runtime, options, state, Congestion::create(board))
+    }
+
+    /// Starts on a stored `state` and `board`. A restart, an upgrade and a crash are all this.
+    ///
+    /// `client_in` gives what was kept of the socket in a slot. If that is nothing, the last daemon
+    /// died before it answered the client, and the slot is freed.
+    pub fn recover(
+        runtime: Arc<dyn Runtime>,
+        options: Options,
+        (state, board): (State, Memory),
+        client_in: impl FnMut(SocketSlot) -> Result<Option<Client>, Unusable>,
+        now: Instant,
+    ) -> Result<Self, Unusable> {
+        let conductor = Self::new(runtime, options, state, Congestion::recover(board)?);
+        let load = |slot, client| Socket::recover(conductor.services(slot), slot, client);
+        let residents = recovery::run(&conductor.router, &conductor.storage, client_in, load, now)?;
+        let (sockets, sessions) = (residents.len(), conductor.router.sessions.all().len());
+        for resident in residents {
+            resident.socket.republish();
+            crash::step();
+            conductor.hand_to_worker(resident);
+        }
+        let text = format_args!("recovered {sockets} sockets and {sessions} sessions");
+        conductor.events().note(Topic::Daemon, "rdsd", text);
+        Ok(conductor)
+    }
+
+    fn new(
+        runtime: Arc<dyn Runtime>,
+        options: Options,
+        state: State,
+        congestion: Congestion,
+    ) -> Self {
+        let Options { workers, registered_log_bytes, policy } = options;
+        let storage = Storage::new(state, registered_log_bytes);
+        let router = Arc::new(Router::new(runtime.clone(), &storage, congestion, workers));
+        let Router { sessions, network, backpressure, .. } = &*router;
+        let peers = Peers::new(sessions.clone(), network.clone(), backpressure.clone(), runtime);
+        let (journal, counters) = (storage.state.conductor_journal(), Counters::default());
+        let conductor = Self { peers, router, storage, journal, workers, counters };
+        conductor.apply(policy);
+        conductor
+    }
+
+    /// The daemon has shown that it can run on the recovered state.
+    pub fn note_recovery_succeeded(&self) {
+        let failures = &self.storage.state.root().failed_recoveries;
+        if failures.load() != 0 {
+            failures.store(0);
+        }
+    }
+
+    /// Makes one of the workers. Each must be made once, and run from then on.
+    pub fn worker(&self, id: WorkerId, now: Instant) -> Worker {
+        Worker::new(id, Arc::clone(&self.router), self.storage.state.worker_journal(id), now)
+    }
+
+    /// The pool that payload is sent from.
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.storage.pool
+    }
+
+    fn events(&self) -> &dyn EventLog {
+        &*self.router.runtime
+    }
+
+    /// Acts on what a worker has said. If that ends a socket, returns the slot that has become free.
+    pub fn handle(&mut self, Report(report): Report, now: Instant) -> Option<SocketSlot> {
+        match report {
+            ReportKind::SessionOpened(session) => self.peers.session_opened(session, now),
+            ReportKind::Greeted { key, id, peer } => self.peers.greeted(key, id, peer, now),
+            ReportKind::LinkEnded { key, id, link, reason } => {
+                drop(link);
+                self.peers.link_ended(key, id, reason, now);
+            }
+            ReportKind::SocketFinished(socket) => return Some(self.retire(&socket)),
+        }
+        None
+    }
+
+    /// Does what is due about once a second.
+    pub fn tick(&mut self, now: Instant) {
+        self.peers.reap_idle(now);
+        let (router, timeouts) = (&*self.router, self.router.network.policy().timeouts);
+        let lasting_stalls = router.backpressure.congestion.lasting_stalls();
+        for session in router.sessions.all() {
+            let sockets = SessionHost::new(router, &session);
+            session.expire(&sockets, &mut self.journal, now, timeouts.connect);
+            // The peers that send to a congested port were told at once. This tells the rest.
+            if let Some(&stall) = lasting_stalls.get(&session.key.local) {
+                session.send_map_with(stall);
+            }
+        }
+        router.local_pairs.expire(now, timeouts.idle_session);
+        router.sockets.all().iter().for_each(|socket| socket.trim());
+        self.storage.pool.trim();
+    }
+
+    // Settings and addresses.
+
+    /// Takes the policy of a reload.
+    pub fn set_policy(&mut self, policy: Policy, now: Instant) {
+        let timeouts = policy.timeouts;
+        self.apply(policy);
+        self.router.sessions.all().iter().for_each(|session| session.set_timeouts(timeouts));
+        self.peers.review_links(now);
+    }
+
+    fn apply(&self, policy: Policy) {
+        let (pool, limits) = (&self.storage.pool, &policy.limits);
+        let budget = |total_bytes, account_bytes| Budget { total_bytes, account_bytes };
+        pool.set_budget(Purpose::Send, budget(limits.send_bytes, limits.send_bytes_per_user));
+        let overflow = budget(limits.overflow_bytes, limits.overflow_bytes_per_user);
+        pool.set_budget(Purpose::Overflow, overflow);
+        pool.set_budget(Purpose::Control, CONTROL_BUDGET);
+        self.router.network.set_policy(policy);
+    }
+
+    /// The addresses that are served.
+    pub fn addresses(&self) -> Addresses {
+        self.router.network.addresses().clone()
+    }
+
+    /// Takes the host's addresses as they are now. It is cheap if nothing has changed.
+    pub fn set_addresses(&mut self, addresses: Addresses, now: Instant) {
+        let before = self.addresses();
+        if before == addresses {
+            return;
+        }
+        for host in before.networked.keys().filter(|host| !addresses.networked.contains_key(host)) {
+            self.events().note(Topic::Device, host, "no longer served");
+        }
+        for (host, served @ (transport, device)) in &addresses.networked {
+            if before.networked.get(host) != Some(served) {
+                let on = device.as_ref().map(|device| format!(" on {device}")).unwrap_or_default();
+                self.events().note(Topic::Device, host, format_args!("served by {transport}{on}"));
+            }
+        }
+        self.router.network.set_addresses(addresses);
+        self.peers.review_links(now);
+    }
+
+    /// Takes the HCA of each address that one serves.
+    pub fn set_registrars(&self, registrars: BTreeMap<Host, Arc<dyn Registrar>>) {
+        self.router.network.set_registrars(registrars);
+    }
+
+    // Sockets.
+
+    /// The slot for a new socket of `user`, if the limits admit one and fewer than `room` exist.
+    pub fn socket_vacancy(&self, user: Uid, room: usize) -> Result<SocketSlot, Refusal> {
+        let limits = &self.router.network.policy().limits;
+        self.router.sockets.vacancy(user, limits.sockets.min(room), limits.sockets_per_user)
+    }
+
+    /// Whether `user` has a socket whose slot will be free as soon as its worker has seen to it.
+    pub fn has_closing_socket(&self, user: Uid) -> bool {
+        self.router.sockets.all().iter().any(|socket| {
+            socket.endpoint.owner.uid == user && socket.has_hung_up() && socket.send.is_drained()
+        })
+    }
+
+    /// Records that a limit has refused a process a socket.
+    pub fn note_refused_socket(&self, pid: u32, refusal: Refusal) {
+        self.counters.add(Counter::QuotaHits, 1);
+        self.events().warn(Topic::Socket, format_args!("pid {pid}"), refusal);
+    }
+
+    /// Makes a socket in a vacant slot. The client's mapping must be all zeros.
+    pub fn create_socket(&self, slot: SocketSlot, owner: Owner, client: Client) -> NewSocket {
+        let socket = Arc::new(Socket::create(self.services(slot), slot, owner, client));
+        self.router.sockets.insert(&socket);
+        NewSocket(socket)
+    }
+
+    /// Gives a new socket to its worker. If its client could not be `answered`, it is closed there.
+    pub fn adopt(&self, NewSocket(socket): NewSocket, answered: bool) {
+        if answered {
+            crash::step();
+            socket.note_answered();
+        } else {
+            socket.endpoint.notifier.hang_up();
+        }
+        self.counters.add(Counter::SocketsOpened, 1);
+        self.hand_to_worker(Resident::new(socket));
+    }
+
+    /// Frees the slot of a new socket that could not be kept for the next daemon.
+    pub fn abandon(&self, NewSocket(socket): NewSocket) {
+        self.retire(&socket);
+    }
+
+    /// The open socket whose client's end has this inode and cookie.
+    pub fn find_socket(&self, inode: u64, cookie: u64) -> Option<SocketSlot> {
+        let mut open = self.router.sockets.all().into_iter().filter(|it| !it.receive.is_closed());
+        let is_it = |owner: &Owner| (owner.inode, owner.cookie) == (inode, cookie);
+        open.find(|socket| is_it(&socket.endpoint.owner)).map(|socket| socket.id().slot())
+    }
+
+    fn services(&self, slot: SocketSlot) -> Services<'_> {
+        let runtime = &self.router.runtime;
+        Services {
+            storage: &self.storage,
+            board: self.router.backpressure.board(),
+            worker: Waker::new(runtime.clone(), slot.worker(self.workers), Task::Socket(slot)),
+            events: runtime.clone(),
+        }
+    }
+
+    fn hand_to_worker(&self, resident: Resident) {
+        let worker = resident.socket.id().slot().worker(self.workers);
+        self.router.runtime.command(worker, Command(CommandKind::Adopt(Box::new(resident))));
+    }
+
+    fn retire(&self, socket: &Socket) -> SocketSlot {
+        socket.erase();
+        self.router.sockets.remove(socket.id());
+        self.counters.absorb(&socket.all_counters());
+        socket.id().slot()
+    }
+
+    // Status.
+
+    /// Adds the engine's pools, sessions, sockets and counters to `status`. The totals include
+    /// what the runtime has counted.
+    pub fn report(&self, runtime_counters: &Counters, status: &mut admin::Status) {
+        let totals = Counters::default();
+        [runtime_counters, &self.counters].into_iter().for_each(|counters| totals.absorb(counters));
+        status::report(&self.router, &self.peers, &self.storage.pool, totals, status);
+    }
+
+    /// The oldest messages in one kind of queue.
+    pub fn messages(&self, queue: admin::Queue) -> Vec<admin::Message> {
+        status::messages(&self.router, queue)
+    }
+
+    // Stopping.
+
+    /// Leaves messages in their rings from now on, for the next daemon to take.
+    pub fn close_intake(&self) {
+        self.router.intake_closed.store(true, Relaxed);
+    }
+
+    /// Whether stopping now would leave nothing waiting that could have been sent. Once the intake
+    /// is closed, what is in a ring or has no link is the next daemon's to send.
+    pub fn is_flushed(&self) -> bool {
+        let Router { sockets, sessions, intake_closed, .. } = &*self.router;
+        let has_successor = intake_closed.load(Relaxed);
+        (has_successor || sockets.all().iter().all(|socket| socket.send.is_drained()))
+            && sessions
+                .all()
+                .iter()
+                .all(|it| !it.has_messages() || has_successor && it.peer().is_none())
+    }
+}
+
+#[cfg(test)]
+mod tests;

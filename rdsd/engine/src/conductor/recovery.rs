@@ -1,0 +1,72 @@
+//! Rebuilds the engine from the stored state, and works out again what was not stored.
+//!
+//! Recovery may itself be cut short anywhere. Each of its steps gives the same result when repeated.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use rdsd_base::Client;
+use rdsd_socket::{Socket, Stalls};
+use rdsd_store::{Damage, SocketId, SocketSlot, Storage, Unusable};
+
+use crate::router::{Resident, Router};
+
+/// Fills the router's tables, and returns the sockets for their workers. No client has been told
+/// anything yet.
+pub(super) fn run(
+    router: &Router,
+    storage: &Storage,
+    mut client_in: impl FnMut(SocketSlot) -> Result<Option<Client>, Unusable>,
+    load: impl Fn(SocketSlot, Client) -> Result<Socket, Damage>,
+    now: Instant,
+) -> Result<Vec<Resident>, Unusable> {
+    let mut residents = BTreeMap::new();
+    for slot in storage.state.sockets() {
+        match client_in(slot)? {
+            Some(client) => {
+                let socket = Arc::new(load(slot, client)?);
+                list(router, &socket)?;
+                residents.insert(socket.id(), Resident::new(socket));
+            }
+            None => storage.state.socket(slot).id.store(None),
+        }
+    }
+    router.sessions.recover()?;
+    storage.pool.finish_recovery();
+    charge_sockets(router, &mut residents, now);
+    relieve_orphans(router);
+    Ok(residents.into_values().collect())
+}
+
+fn list(router: &Router, socket: &Arc<Socket>) -> Result<(), Damage> {
+    router.sockets.insert(socket);
+    let Some(binding) = socket.endpoint.binding().filter(|_| !socket.receive.is_closed()) else {
+        return Ok(());
+    };
+    let bound = router.sockets.bind(socket, (binding.host, binding.port), || 0, drop);
+    bound.map_err(|_| Damage::SharedPort)
+}
+
+/// Counts the logged messages against their sockets. Those of a socket that is gone linger anew.
+fn charge_sockets(router: &Router, residents: &mut BTreeMap<SocketId, Resident>, now: Instant) {
+    let linger_until = now + router.network.policy().timeouts.linger;
+    for session in router.sessions.all() {
+        for (socket, load) in session.loads_by_socket() {
+            match residents.get_mut(&socket) {
+                Some(resident) => resident.charge(&session, load),
+                None => session.linger(socket, linger_until),
+            }
+        }
+    }
+}
+
+/// Clears the congested ports that neither a socket nor a peer is left to clear.
+fn relieve_orphans(router: &Router) {
+    let peers: BTreeSet<_> = router.sessions.all().iter().map(|it| it.key.remote).collect();
+    for (host, port) in router.backpressure.congestion.all_congested() {
+        if !peers.contains(&host) && router.sockets.bound_to(host, port).is_none() {
+            router.backpressure.relieve(host, port);
+        }
+    }
+}

@@ -1,0 +1,310 @@
+//! The way of outgoing messages: from a send ring to a session's log, or to a socket of this host.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use rds_proto::MAX_MESSAGE_BYTES;
+use rds_proto::client::{
+    Binding, Direction, Entry, Incoming, MAX_BUFFER_BYTES, Outgoing, Record, Refusal, Status,
+    Transfer, Verdict,
+};
+use rds_proto::counters::{Counter, Counters};
+use rds_proto::wire::{Extension, Extensions, PING_PORT};
+use rdsd_base::{Load, Operation};
+use rdsd_remote::Regions;
+use rdsd_session::Session;
+use rdsd_socket::{Delivery, Drain, Socket, Stop};
+use rdsd_store::layout::Envelope;
+use rdsd_store::{Exhausted, Journal, SessionSlot};
+
+use super::Router;
+use super::regions::SocketRegions;
+use super::routes::{Route, Routes, scoped};
+
+/// How much a socket may have in logs beyond its send buffer, which empty messages do not fill.
+const LOGGED_SLACK_BYTES: u64 = MAX_BUFFER_BYTES as u64 + MAX_MESSAGE_BYTES as u64;
+
+/// Decides which of a socket's messages ask for an ack: one for each quarter of its send buffer, so
+/// that the buffer never runs out.
+#[derive(Default)]
+pub(super) struct AckPacer {
+    /// The payload that has been logged since a message last asked.
+    unasked_bytes: u64,
+    session: Option<SessionSlot>,
+}
+
+impl AckPacer {
+    /// A socket that spreads its sends over several peers asks each one once it is short of room.
+    #[inline]
+    fn begin_run(&mut self, session: SessionSlot, logged_bytes: u64, buffer_bytes: u64) {
+        if self.session.replace(session) != Some(session) {
+            self.unasked_bytes = if logged_bytes >= buffer_bytes / 2 { buffer_bytes } else { 0 };
+        }
+    }
+
+    #[inline(always)]
+    fn asks(&self, payload_bytes: usize, buffer_bytes: u64) -> bool {
+        self.unasked_bytes + payload_bytes as u64 >= buffer_bytes / 4
+    }
+
+    #[inline(always)]
+    fn note_logged(&mut self, payload_bytes: usize, asked: bool) {
+        self.unasked_bytes = if asked { 0 } else { self.unasked_bytes + payload_bytes as u64 };
+    }
+}
+
+/// Forwards the runs of one socket's send ring.
+pub(super) struct Forwarder<'a> {
+    pub router: &'a Router,
+    pub socket: &'a Socket,
+    pub routes: &'a mut Routes,
+    pub regions: &'a mut Regions,
+    pub pacer: &'a mut AckPacer,
+    pub now: Instant,
+}
+
+impl Forwarder<'_> {
+    /// Takes the run that begins with `first`, or drops that message.
+    #[inline]
+    pub fn forward<'r>(
+        &mut self,
+        drain: &mut Drain<'r>,
+        journal: &mut Journal,
+        first: Entry<'r>,
+        attached: Outgoing,
+    ) -> Result<(), Stop> {
+        let operation = match attached.transfer {
+            None => None,
+            Some(_) => match self.prepare_transfer(&attached)? {
+                None => {
+                    drain.discard(journal, &first, &attached, Status::OtherError);
+                    return Ok(());
+                }
+                prepared => prepared,
+            },
+        };
+        let (endpoint, Record { host, tos, .. }) = (&self.socket.endpoint, first.record);
+        let incoming = Incoming { offer: attached.offer, used_serial: 0 };
+        match (
+            self.routes.find(self.router, (drain.binding(), endpoint.owner.uid), host, tos),
+            operation,
+        ) {
+            (Ok(Route::Remote(session)), operation) => {
+                self.log_run((drain, journal), first, (&attached, operation), &session)
+            }
+            (Ok(Route::Local(pair)), None) => {
+                self.deliver_run((drain, journal), first, incoming, &pair)
+            }
+            (Ok(Route::Local(pair)), Some(operation)) => {
+                self.copy((drain, journal), first, (incoming, operation), &pair)
+            }
+            (Err(limit @ (Refusal::UserSessions | Refusal::DaemonSessions)), _) => {
+                Err(Stop::Limit(limit))
+            }
+            // The library asks for a route before its first send to a host, so this one has
+            // stopped being reachable since then.
+            (Err(_), operation) => {
+                drop(operation);
+                drain.discard(journal, &first, &attached, Status::Dropped);
+                endpoint.counters.add(Counter::Unroutable, 1);
+                Ok(())
+            }
+        }
+    }
+
+    /// Finds the region of a transfer in the ring, unless it will never be made.
+    #[cold]
+    fn prepare_transfer(&mut self, attached: &Outgoing) -> Result<Option<Operation>, Stop> {
+        let Self { router, socket, .. } = *self;
+        let Some((transfer, ticket)) = attached.transfer else { return Ok(None) };
+        if !socket.send.transfers.is_pending(ticket).map_err(Stop::Fault)? {
+            return Ok(None);
+        }
+        match (SocketRegions { router, socket, regions: self.regions }).open(transfer.region) {
+            Ok(region) => Ok(Some(Operation { socket: socket.id(), ticket, transfer, region })),
+            Err(refusal) => {
+                socket.endpoint.warn(format_args!("transfer not made: {refusal}"));
+                Ok(None)
+            }
+        }
+    }
+
+    fn log_run<'r>(
+        &mut self,
+        (drain, journal): (&mut Drain<'r>, &mut Journal),
+        first: Entry<'r>,
+        (attached, mut operation): (&Outgoing, Option<Operation>),
+        session: &Session,
+    ) -> Result<(), Stop> {
+        let Some(mut appender) = session.appender() else {
+            self.routes.forget_latest();
+            return Ok(());
+        };
+        let Socket { endpoint, send, .. } = self.socket;
+        let (logged, buffer_bytes) = (send.buffer.logged(), send.buffer.capacity_bytes());
+        if logged.real_bytes() > buffer_bytes + LOGGED_SLACK_BYTES {
+            return Err(Stop::Full);
+        }
+        self.pacer.begin_run(session.slot, logged.bytes, buffer_bytes);
+        let Record { host, port, tos, .. } = first.record;
+        // What is sent to a congested port is counted by the run. So while any port is congested,
+        // a run has only one port.
+        let any_port = self.router.backpressure.board().congested_ports.load(Relaxed) == 0;
+        let belongs = |r: &Record| (r.host, r.tos) == (host, tos) && (any_port || r.port == port);
+        let extensions =
+            if first.attachment.is_empty() { Extensions::default() } else { extensions(attached) };
+        let (owner, user, source_port) =
+            (Some(endpoint.id), endpoint.owner.uid, drain.binding().port);
+        let (mut next, mut result) = (Some(first), Ok(()));
+        while let Some(entry) = next {
+            let wants_ack = self.pacer.asks(entry.payload.len(), buffer_bytes);
+            let destination_port = entry.record.port;
+            let envelope = Envelope { owner, source_port, destination_port, wants_ack, extensions };
+            result = appender.append(user, envelope, entry.payload.view());
+            if result.is_err() {
+                break;
+            }
+            if let Some(operation) = operation.take() {
+                send.transfers.begin(operation.ticket);
+                appender.attach_transfer(operation, envelope, self.now);
+            }
+            self.pacer.note_logged(entry.payload.len(), wants_ack);
+            next = drain.advance(&entry, belongs);
+        }
+        let run = drain.end_run(journal);
+        appender.commit(journal, || drain.publish(run));
+        result.map_err(|exhausted| match exhausted {
+            Exhausted::Account => Stop::Limit(Refusal::UserSendBytes),
+            Exhausted::Total => Stop::Limit(Refusal::DaemonSendBytes),
+        })
+    }
+
+    /// Finds the socket that a message within this host goes to. For a ping, that is the sender.
+    fn open_delivery(&self, record: &Record, binding: Binding) -> Option<Delivery> {
+        if record.port != PING_PORT {
+            return self.router.open_delivery(scoped(record.host, binding), record.port);
+        }
+        let pinger = self.router.backpressure.board().check(binding.host, binding.port);
+        let receive = (pinger == Verdict::Clear).then_some(&self.socket.receive)?;
+        receive.open_delivery(|| self.router.runtime.unix_micros())
+    }
+
+    fn deliver_run<'r>(
+        &self,
+        (drain, journal): (&mut Drain<'r>, &mut Journal),
+        first: Entry<'r>,
+        incoming: Incoming,
+        pair: &Counters,
+    ) -> Result<(), Stop> {
+        let (Record { host, port, .. }, binding) = (first.record, drain.binding());
+        let mut delivery = self.open_delivery(&first.record, binding);
+        let (mut next, mut result) = (Some(first), Ok(()));
+        while let Some(entry) = next {
+            result = push(&mut delivery, &entry, incoming, binding);
+            if result.is_err() {
+                break;
+            }
+            next = drain.advance(&entry, |record| (record.host, record.port) == (host, port));
+        }
+        self.commit_delivery((drain, journal), delivery, pair, || ());
+        result
+    }
+
+    /// Makes a transfer within this host, and delivers its message if it succeeds.
+    fn copy<'r>(
+        &self,
+        (drain, journal): (&mut Drain<'r>, &mut Journal),
+        entry: Entry<'r>,
+        (mut incoming, operation): (Incoming, Operation),
+        pair: &Counters,
+    ) -> Result<(), Stop> {
+        let Operation { ticket, transfer, .. } = operation;
+        let Transfer { direction, part, key, address, silent, .. } = transfer;
+        let is_left_out = silent && entry.payload.is_empty() && incoming.offer.is_none();
+        let binding = drain.binding();
+        let mut delivery = self.open_delivery(&entry.record, binding);
+        let name = (scoped(entry.record.host, binding), key);
+        let Some(offer) = self.router.open_offer(name, direction, (address, part.length)) else {
+            drop((delivery, operation));
+            let attached = Outgoing { offer: None, transfer: Some((transfer, ticket)) };
+            drain.discard(journal, &entry, &attached, Status::RemoteError);
+            return Ok(());
+        };
+        let used = (offer.is_for_one_use() && !is_left_out).then(|| offer.id());
+        if !is_left_out {
+            let receiver = delivery.as_ref().map(Delivery::socket);
+            let own = used.filter(|offer| Some(offer.socket) == receiver);
+            incoming.used_serial = own.map_or(0, |offer| offer.serial);
+            // This comes before the copy, because a message that finds no room is tried again.
+            push(&mut delivery, &entry, incoming, binding)?;
+        }
+        let transfers = &self.socket.send.transfers;
+        transfers.begin(ticket);
+        match direction {
+            Direction::Read => operation.bytes().copy_from(offer.bytes()),
+            Direction::Write => offer.bytes().copy_from(operation.bytes()),
+        }
+        drop((offer, operation));
+        used.into_iter().for_each(|offer| self.router.offers.revoke(offer));
+        drain.spend_share(part.length.into());
+        drain.advance(&entry, |_| false);
+        // The sender hears before the receiver does, or the receiver's reply could come first.
+        let committed = || transfers.end(ticket, Status::Success, part.length);
+        self.commit_delivery((drain, journal), delivery, pair, committed);
+        Ok(())
+    }
+
+    #[inline]
+    fn commit_delivery(
+        &self,
+        (drain, journal): (&mut Drain<'_>, &mut Journal),
+        delivery: Option<Delivery>,
+        pair: &Counters,
+        committed: impl FnOnce(),
+    ) {
+        let run = drain.end_run(journal);
+        match delivery {
+            // This marks any congestion, which the sender must see before it gets its credit.
+            Some(delivery) => {
+                _ = delivery.commit_with(&*self.router.backpressure, journal, committed)
+            }
+            None => {
+                journal.commit();
+                committed();
+                pair.add(Counter::Unbound, run.messages);
+            }
+        }
+        drain.publish(Load::default());
+        pair.add(Counter::MessagesSent, run.messages);
+        pair.add(Counter::BytesSent, run.bytes);
+        pair.add(Counter::MessagesReceived, run.messages);
+        pair.add(Counter::BytesReceived, run.bytes);
+    }
+}
+
+#[inline(always)]
+fn push(
+    delivery: &mut Option<Delivery>,
+    entry: &Entry<'_>,
+    incoming: Incoming,
+    from: Binding,
+) -> Result<(), Stop> {
+    let pushed = match delivery {
+        Some(delivery) if entry.record.port == PING_PORT => {
+            let pong = [].as_slice().into();
+            delivery.push((entry.record.host, PING_PORT), Incoming::default(), pong)
+        }
+        Some(delivery) => delivery.push((from.host, from.port), incoming, entry.payload.view()),
+        None => Ok(()),
+    };
+    pushed.map_err(|_| Stop::Limit(Refusal::OverflowBytes))
+}
+
+/// A transfer's extension goes first, because that is where the session looks for it.
+#[cold]
+fn extensions(Outgoing { offer, transfer }: &Outgoing) -> Extensions {
+    let used = transfer.map(|(transfer, _)| Extension::Rdma { key: transfer.key });
+    let offered = offer
+        .map(|cookie| Extension::RdmaDestination { key: cookie.key(), offset: cookie.address() });
+    Extensions::of(used.into_iter().chain(offered))
+}

@@ -1,0 +1,107 @@
+//! Joins sockets to sessions and to each other.
+//!
+//! `forward` takes messages from a send ring along the way that `routes` finds. `session_host` is
+//! how a session reaches sockets, maps and offers. `resident` is a worker's visit to a socket, and
+//! `requests` carries out what the client has asked for in its mailbox.
+
+mod forward;
+mod regions;
+mod requests;
+mod resident;
+mod routes;
+mod session_host;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use rds_proto::Host;
+use rds_proto::client::Direction;
+use rdsd_congestion::Congestion;
+use rdsd_remote::{OfferGuard, Offers, Quota};
+use rdsd_socket::{Delivery, Socket, SocketTable};
+use rdsd_store::{Journal, Storage};
+pub(crate) use resident::{Resident, Visit};
+pub(crate) use session_host::SessionHost;
+
+use crate::Runtime;
+use crate::backpressure::Backpressure;
+use crate::local_pairs::LocalPairs;
+use crate::network::Network;
+use crate::sessions::SessionTable;
+
+/// The parts of the engine that the conductor and all workers share.
+pub(crate) struct Router {
+    pub sockets: Arc<SocketTable>,
+    pub sessions: Arc<SessionTable>,
+    pub backpressure: Arc<Backpressure>,
+    pub network: Arc<Network>,
+    pub runtime: Arc<dyn Runtime>,
+    pub local_pairs: LocalPairs,
+    pub quota: Arc<Quota>,
+    /// Set while stopping for a restart, so that messages wait in their rings for the next daemon.
+    pub intake_closed: AtomicBool,
+    offers: Offers,
+}
+
+impl Router {
+    pub fn new(
+        runtime: Arc<dyn Runtime>,
+        storage: &Storage,
+        congestion: Congestion,
+        workers: usize,
+    ) -> Self {
+        let (sockets, network) = (Arc::<SocketTable>::default(), Arc::<Network>::default());
+        let sessions =
+            SessionTable::new(storage.clone(), network.clone(), runtime.clone(), workers);
+        let sessions = Arc::new(sessions);
+        Self {
+            backpressure: Arc::new(Backpressure::new(
+                congestion,
+                sockets.clone(),
+                sessions.clone(),
+            )),
+            sockets,
+            sessions,
+            network,
+            runtime,
+            local_pairs: LocalPairs::default(),
+            quota: Arc::default(),
+            intake_closed: AtomicBool::new(false),
+            offers: Offers::default(),
+        }
+    }
+
+    /// Starts a delivery to the socket that has this address, unless none is open there.
+    #[inline]
+    fn open_delivery(&self, host: Host, port: u16) -> Option<Delivery> {
+        self.sockets.bound_to(host, port)?.receive.open_delivery(|| self.runtime.unix_micros())
+    }
+
+    /// Checks a transfer that is to be made by copying.
+    fn open_offer(
+        &self,
+        (host, key): (Host, u32),
+        direction: Direction,
+        (address, length): (u64, u32),
+    ) -> Option<OfferGuard<'_>> {
+        // An offer ends the moment that `close` returns, before any worker has seen the hang-up.
+        let is_open = |offer: &OfferGuard<'_>| {
+            self.sockets.get(offer.id().socket).is_some_and(|socket| !socket.has_hung_up())
+        };
+        self.offers.open((host, key), direction, address, length).filter(is_open)
+    }
+
+    /// Frees a socket's port, ends its offers and drops what its client has not read. What it has
+    /// sent is still drained, by its worker. Any thread may call this, and again.
+    pub fn close(&self, socket: &Socket, journal: &mut Journal) {
+        socket.receive.close(&*self.backpressure, journal);
+        self.offers.revoke_all(socket.id());
+        self.sockets.unbind(socket);
+        if socket.endpoint.binding().is_some_and(|binding| !self.sockets.has_host(binding.host)) {
+            // If the address has left this host, it is now free to be a peer's.
+            self.network.invalidate_routes();
+        }
+        socket.endpoint.notifier.hang_up();
+        socket.endpoint.notifier.wake_worker();
+    }
+}

@@ -1,0 +1,113 @@
+//! Carries out the requests in a socket's mailbox.
+//!
+//! A request that a crash left unanswered is simply carried out again. Only a bind would then turn
+//! out differently, so its number is committed with it.
+
+use std::sync::Arc;
+
+use rds_proto::client::{Binding, Refusal, Reply, Request};
+use rds_proto::counters::Counter;
+use rds_proto::wire::PROBE_PORT;
+use rds_proto::{Host, Transport};
+use rdsd_base::OfferId;
+use rdsd_remote::Regions;
+use rdsd_socket::Socket;
+use rdsd_store::Journal;
+use rdsd_store::layout::Envelope;
+
+use super::regions::SocketRegions;
+use super::routes::{Route, Routes};
+use super::{Router, SessionHost};
+
+/// Carries out one socket's requests.
+pub(super) struct Requests<'a> {
+    pub router: &'a Router,
+    pub socket: &'a Arc<Socket>,
+    pub routes: &'a mut Routes,
+    pub regions: &'a mut Regions,
+    pub journal: &'a mut Journal,
+}
+
+impl Requests<'_> {
+    pub fn carry_out(&mut self, request: Request, number: u64) -> Result<Reply, Refusal> {
+        let Self { router, socket, .. } = *self;
+        let binding = socket.endpoint.binding().ok_or(Refusal::NotBound);
+        let mut regions = SocketRegions { router, socket, regions: self.regions };
+        let offer = |serial| OfferId { socket: socket.id(), serial };
+        match request {
+            Request::Bind { host, port, transport } => {
+                self.bind((host, port), transport, number)?
+            }
+            Request::Route { host, tos } => _ = self.route(binding?, host, tos)?,
+            Request::Cancel { host, port } => binding.and_then(|_| self.cancel(host, port))?,
+            Request::Sync => {}
+            Request::Allocate { region } => regions.allocate(binding?, region)?,
+            Request::Release { region } => regions.release(region)?,
+            // The request's number is the offer's serial number, so no restart can repeat one.
+            Request::Offer(terms) => {
+                return Ok([regions.offer(offer(number), binding?, terms)?.to_bits(), number]);
+            }
+            Request::Revoke { serial } => router.offers.revoke(offer(serial)),
+            Request::Reach { host, tos } => return reach(self.route(binding?, host, tos)?),
+            _ => return Err(Refusal::Version),
+        }
+        Ok(Reply::default())
+    }
+
+    fn route(&mut self, binding: Binding, host: Host, tos: u8) -> Result<Route, Refusal> {
+        self.routes.find(self.router, (binding, self.socket.endpoint.owner.uid), host, tos)
+    }
+
+    fn bind(
+        &mut self,
+        (host, port): (Host, u16),
+        wanted: Option<Transport>,
+        number: u64,
+    ) -> Result<(), Refusal> {
+        let (router, endpoint) = (self.router, &self.socket.endpoint);
+        if endpoint.binding().is_some() {
+            return if endpoint.was_bound_by(number) { Ok(()) } else { Err(Refusal::AlreadyBound) };
+        }
+        if !host.is_unicast() || port == PROBE_PORT {
+            return Err(Refusal::InvalidAddress);
+        }
+        let transport = router.network.addresses().bindable(host, wanted)?;
+        // A port is free the moment that `close` returns, before any worker has seen the hang-up.
+        if let Some(holder) = router.sockets.bound_to(host, port).filter(|it| it.has_hung_up()) {
+            router.close(&holder, self.journal);
+        }
+        let commit = |port| endpoint.bind(Binding { host, port, transport }, number, self.journal);
+        router.sockets.bind(self.socket, (host, port), || router.runtime.random(), commit)
+    }
+
+    /// Drops what the socket has queued for a destination. Its ring has been drained as far as it
+    /// would go.
+    fn cancel(&mut self, host: Host, port: u16) -> Result<(), Refusal> {
+        let Socket { endpoint, send, .. } = &**self.socket;
+        send.cancel_untaken(host, port)?;
+        if send.buffer.logged().messages > 0 {
+            let doomed =
+                |it: &Envelope| it.owner == Some(endpoint.id) && it.destination_port == port;
+            for session in self.routes.sessions().filter(|it| it.key.remote.ip() == host.ip()) {
+                let sockets = SessionHost::new(self.router, &session);
+                let count = session.cancel(&sockets, self.journal, doomed);
+                endpoint.counters.add(Counter::Cancelled, count);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The reply that says whether a route takes offers and transfers. It is 0 while that is not known.
+fn reach(route: Route) -> Result<Reply, Refusal> {
+    let takes_transfers = match route {
+        Route::Remote(session) if session.transport() == Transport::Tcp => {
+            session.peer_copies_transfers()
+        }
+        _ => Some(true),
+    };
+    match takes_transfers {
+        Some(false) => Err(Refusal::NoRemoteMemory),
+        known => Ok([known.is_some().into(), 0]),
+    }
+}

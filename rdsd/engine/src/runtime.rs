@@ -1,0 +1,54 @@
+//! What the engine asks of whoever runs it.
+
+use std::sync::Arc;
+
+use rdsd_base::{EventLog, Link, LinkError, LinkId, Peer, Scheduler};
+use rdsd_session::Session;
+use rdsd_socket::Socket;
+use rdsd_store::{SessionKey, SessionSlot, WorkerId};
+
+use crate::router::Resident;
+
+/// Carries messages between the conductor and the workers, and supplies the two things that no
+/// event brings with it. Each method may be called from any thread and under any lock.
+///
+/// Commands and scheduled tasks must reach a worker in the order in which they were given.
+pub trait Runtime: EventLog + Scheduler {
+    /// Has `command` given to [`Worker::handle`](crate::Worker::handle).
+    fn command(&self, worker: WorkerId, command: Command);
+
+    /// Has `report` given to [`Conductor::handle`](crate::Conductor::handle).
+    fn report(&self, report: Report);
+
+    /// The time of day, for the timestamps of messages and for a new session's sequence numbers.
+    fn unix_micros(&self) -> u64;
+
+    /// A number that no peer can guess, for keys, ephemeral ports and the pauses between dials.
+    fn random(&self) -> u64;
+}
+
+/// Something that the conductor tells a worker.
+pub struct Command(pub(crate) CommandKind);
+
+pub(crate) enum CommandKind {
+    /// Look after this socket.
+    Adopt(Box<Resident>),
+    /// Drive this link, in place of any that the session has.
+    Attach { session: Arc<Session>, id: LinkId, link: Box<dyn Link> },
+    /// Give up this link of the session in this slot.
+    Detach { slot: SessionSlot, id: LinkId, reason: LinkError },
+}
+
+/// Something that a worker tells the conductor.
+pub struct Report(pub(crate) ReportKind);
+
+pub(crate) enum ReportKind {
+    /// A new session needs a link.
+    SessionOpened(Arc<Session>),
+    /// A link's first frame has come.
+    Greeted { key: SessionKey, id: LinkId, peer: Peer },
+    /// A link is out of use, and is to be dropped.
+    LinkEnded { key: SessionKey, id: LinkId, link: Box<dyn Link>, reason: LinkError },
+    /// A socket is closed and drained.
+    SocketFinished(Arc<Socket>),
+}

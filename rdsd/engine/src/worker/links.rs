@@ -1,0 +1,243 @@
+//! The links that a worker drives.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rdsd_base::{Decision, Link, LinkError, LinkId, Outbox, Silence};
+use rdsd_session::Session;
+use rdsd_store::SessionSlot;
+
+use super::Context;
+use super::roster::{Next, Roster};
+use crate::Report;
+use crate::router::SessionHost;
+use crate::runtime::ReportKind;
+
+/// How long a link is quiet before it gives back its buffers.
+const SHRINK_AFTER: Duration = Duration::from_secs(1);
+/// How often a link that never rests looks at its deadlines.
+const CHECK_INTERVAL: Duration = Duration::from_millis(10);
+/// How long a kernel gets to close its side of a link that we have half closed.
+const CLOSING_TIME: Duration = Duration::from_millis(500);
+/// Bounds the reading of what a dead link still holds.
+const LAST_READS: usize = 1024;
+
+/// A link, with the session that it carries.
+struct Entry {
+    session: Arc<Session>,
+    id: LinkId,
+    link: Box<dyn Link>,
+    outbox: Outbox,
+    /// When it last carried or acknowledged a message, unless it has shrunk since.
+    busy_at: Option<Instant>,
+    /// Whether other threads have been told that it is being polled.
+    polled: bool,
+    check_at: Instant,
+    /// Once it is half closed: when to stop reading, and why the link is ending.
+    closing: Option<(Instant, LinkError)>,
+}
+
+impl Entry {
+    fn transmit(&mut self, context: &mut Context) -> Result<bool, LinkError> {
+        if self.closing.is_some() {
+            return Ok(false);
+        }
+        let Context { router, journal, now, .. } = context;
+        let host = SessionHost::new(router, &self.session);
+        if self.outbox.is_empty() && self.session.fill(&host, journal, &mut self.outbox, *now) {
+            self.busy_at = Some(*now);
+        }
+        let moved = self.link.transmit(&mut self.outbox, &self.session.counters);
+        self.collect_transfers(context);
+        moved
+    }
+
+    #[inline]
+    fn collect_transfers(&mut self, context: &mut Context) {
+        let count = self.link.take_transferred();
+        if count > 0 {
+            let host = SessionHost::new(&context.router, &self.session);
+            self.session.transfers_succeeded(count, &host, &mut context.journal);
+            self.busy_at = Some(context.now);
+        }
+    }
+
+    fn receive(&mut self, context: &mut Context) -> Result<bool, LinkError> {
+        let Context { router, journal, now, .. } = context;
+        let host = SessionHost::new(router, &self.session);
+        let mut inbound = self.session.inbound(&host, journal, *now);
+        let arrived = self.link.receive(&mut inbound, &self.session.counters);
+        let outcome = inbound.finish(matches!(arrived, Ok(true)));
+        if outcome.traffic {
+            self.busy_at = Some(*now);
+        }
+        if let Some(peer) = outcome.greeted_by {
+            let greeted = ReportKind::Greeted { key: self.session.key, id: self.id, peer };
+            router.runtime.report(Report(greeted));
+        }
+        arrived
+    }
+
+    /// Sends and receives once, and sets `moved` if anything did.
+    fn serve(&mut self, context: &mut Context, moved: &mut bool) -> Result<Next, LinkError> {
+        if !std::mem::replace(&mut self.polled, true) {
+            self.session.waker.set_polled(true);
+        }
+        let did_work = self.transmit(context)? | self.receive(context)?;
+        *moved |= did_work;
+        if did_work || self.busy_at.is_some_and(|at| context.now - at < context.poll_for) {
+            if context.now >= self.check_at {
+                self.check_at = context.now + CHECK_INTERVAL;
+                self.check(context)?;
+            }
+            return Ok(Next::Poll);
+        }
+        if self.busy_at.take_if(|busy_at| context.now - *busy_at >= SHRINK_AFTER).is_some() {
+            self.outbox.shrink();
+            self.link.shrink();
+        }
+        self.polled = false;
+        self.session.waker.set_polled(false);
+        let backlogged = !self.outbox.is_empty();
+        self.link.arm(backlogged)?;
+        // Whatever came just before the link was armed will wake nobody, so look once more.
+        if self.transmit(context)? | self.receive(context)? || backlogged == self.outbox.is_empty()
+        {
+            *moved = true;
+            return Ok(Next::Poll);
+        }
+        let shrink_at = self.busy_at.map(|busy_at| busy_at + SHRINK_AFTER);
+        Ok(Next::Rest([self.check(context)?, shrink_at].into_iter().flatten().min()))
+    }
+
+    /// Fails if the link's time is up, and otherwise says when to look again.
+    fn check(&self, context: &Context) -> Result<Option<Instant>, LinkError> {
+        match self.closing {
+            Some((deadline, _)) if context.now < deadline => Ok(Some(deadline)),
+            Some(_) => Err(Silence::NoClose.into()),
+            None => {
+                let host = SessionHost::new(&context.router, &self.session);
+                self.session.check_link(&host, !self.outbox.is_empty(), context.now)
+            }
+        }
+    }
+
+    /// Takes the link from its session, and passes it to the conductor.
+    fn end(mut self, reason: LinkError, context: &mut Context) {
+        if !matches!(reason, LinkError::Violation(_)) && self.session.peer_never_resends() {
+            let _ = (0..LAST_READS).all(|_| matches!(self.receive(context), Ok(true)));
+        }
+        let refused = self.link.stop_transfers();
+        self.collect_transfers(context);
+        let Self { session, id, mut link, closing, .. } = self;
+        link.unwatch(context.id);
+        session.waker.set_polled(true);
+        session.link_down(refused, &SessionHost::new(&context.router, &session));
+        let reason = closing.map_or(reason, |(_, chosen)| chosen);
+        let ended = ReportKind::LinkEnded { key: session.key, id, link, reason };
+        context.router.runtime.report(Report(ended));
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Links {
+    roster: Roster<SessionSlot, Entry>,
+    failed: Vec<(SessionSlot, LinkError)>,
+}
+
+impl Links {
+    pub fn is_empty(&self) -> bool {
+        self.roster.slots().next().is_none()
+    }
+
+    #[inline]
+    pub fn any_active(&self) -> bool {
+        self.roster.any_active()
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.roster.next_deadline()
+    }
+
+    pub fn activate(&mut self, slot: SessionSlot) {
+        self.roster.activate(slot);
+    }
+
+    pub fn attach(
+        &mut self,
+        session: Arc<Session>,
+        id: LinkId,
+        mut link: Box<dyn Link>,
+        context: &mut Context,
+    ) {
+        let slot = session.slot;
+        self.end(slot, Decision::Replaced.into(), context);
+        session.link_up(link.capabilities(), context.now);
+        let watched = link.watch(context.id, slot);
+        let entry = Entry {
+            session,
+            id,
+            link,
+            outbox: Outbox::default(),
+            busy_at: None,
+            polled: false,
+            check_at: context.now,
+            closing: None,
+        };
+        match watched {
+            Ok(()) => self.roster.insert(slot, entry),
+            Err(reason) => entry.end(reason, context),
+        }
+    }
+
+    pub fn detach(
+        &mut self,
+        slot: SessionSlot,
+        id: LinkId,
+        reason: LinkError,
+        context: &mut Context,
+    ) {
+        if self.roster.get_mut(slot).is_some_and(|entry| entry.id == id) {
+            self.close(slot, reason, context);
+        }
+    }
+
+    pub fn detach_all(&mut self, context: &mut Context) {
+        for slot in self.roster.slots().collect::<Vec<_>>() {
+            self.close(slot, Decision::Stopping.into(), context);
+        }
+    }
+
+    /// Ends a link by our own choice. If the peer never resends, the link is first read to its end,
+    /// because the peer has already forgotten whatever that still holds.
+    fn close(&mut self, slot: SessionSlot, reason: LinkError, context: &mut Context) {
+        let Some(entry) = self.roster.get_mut(slot) else { return };
+        if entry.session.peer_never_resends() && entry.link.half_close() {
+            entry.closing.get_or_insert((context.now + CLOSING_TIME, reason));
+            self.roster.activate(slot);
+        } else {
+            self.end(slot, reason, context);
+        }
+    }
+
+    fn end(&mut self, slot: SessionSlot, reason: LinkError, context: &mut Context) {
+        if let Some(entry) = self.roster.remove(slot) {
+            entry.end(reason, context);
+        }
+    }
+
+    /// Serves the active links, and says whether anything moved.
+    pub fn serve(&mut self, context: &mut Context) -> bool {
+        let mut moved = false;
+        self.roster.serve(context.now, |slot, entry| {
+            entry.serve(context, &mut moved).unwrap_or_else(|reason| {
+                self.failed.push((slot, reason));
+                Next::Poll
+            })
+        });
+        while let Some((slot, reason)) = self.failed.pop() {
+            self.end(slot, reason, context);
+        }
+        moved
+    }
+}

@@ -1,0 +1,130 @@
+//! The logic of a worker, which carries the traffic of its share of the sockets and links.
+
+mod links;
+mod roster;
+mod sockets;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rdsd_base::Task;
+use rdsd_store::{Journal, SocketSlot, WorkerId};
+
+use self::links::Links;
+use self::sockets::Sockets;
+use crate::Command;
+use crate::router::Router;
+use crate::runtime::CommandKind;
+
+/// What both the sockets and the links of a worker need.
+struct Context {
+    id: WorkerId,
+    router: Arc<Router>,
+    journal: Journal,
+    /// The time at the start of this round.
+    now: Instant,
+    /// How long to go on polling what has fallen quiet.
+    poll_for: Duration,
+}
+
+/// Polls the sockets and links that have been busy lately. One that falls quiet is armed, looked at
+/// once more, and left alone until an event or a deadline calls for it.
+///
+/// A round is [`Worker::begin_round`], [`Worker::serve_sockets`], [`Worker::serve_links`] and
+/// [`Worker::read_connections`]. Commands and events may be given between any two of these. Rounds
+/// must follow each other while [`Worker::is_polling`], and otherwise at the next command, event or
+/// deadline.
+pub struct Worker {
+    context: Context,
+    sockets: Sockets,
+    links: Links,
+}
+
+impl Worker {
+    pub(crate) fn new(id: WorkerId, router: Arc<Router>, journal: Journal, now: Instant) -> Self {
+        let context = Context { id, router, journal, now, poll_for: Duration::ZERO };
+        Self { context, sockets: Sockets::default(), links: Links::default() }
+    }
+
+    /// Takes the time, and how long to go on polling what has fallen quiet.
+    #[inline]
+    pub fn begin_round(&mut self, now: Instant, poll_for: Duration) {
+        (self.context.now, self.context.poll_for) = (now, poll_for);
+    }
+
+    /// Visits the sockets that are active, and says whether any of them has messages left to take.
+    pub fn serve_sockets(&mut self) -> bool {
+        self.sockets.serve(&mut self.context)
+    }
+
+    /// Sends and receives on the links that are active, and says whether anything moved.
+    pub fn serve_links(&mut self) -> bool {
+        self.links.serve(&mut self.context)
+    }
+
+    /// Reads the bells that woke the worker. They have done their job by the end of a round, so
+    /// reading them then delays no message.
+    #[inline]
+    pub fn read_connections(&mut self) {
+        self.sockets.read_connections();
+    }
+
+    /// Does what the conductor asks.
+    pub fn handle(&mut self, Command(command): Command) {
+        let context = &mut self.context;
+        match command {
+            CommandKind::Adopt(resident) => self.sockets.adopt(*resident, context),
+            CommandKind::Attach { session, id, link } => {
+                self.links.attach(session, id, link, context);
+            }
+            CommandKind::Detach { slot, id, reason } => {
+                self.links.detach(slot, id, reason, context)
+            }
+        }
+    }
+
+    /// Has a task served in the next round, because it was scheduled or its armed link has work.
+    #[inline]
+    pub fn wake(&mut self, task: Task) {
+        match task {
+            Task::Socket(slot) => self.sockets.activate(slot),
+            Task::Link(slot) => self.links.activate(slot),
+        }
+    }
+
+    /// A packet has come on a socket's connection.
+    pub fn connection_readable(&mut self, slot: SocketSlot) {
+        self.sockets.note_readable(slot);
+    }
+
+    /// A socket's connection has ended.
+    pub fn connection_closed(&mut self, slot: SocketSlot) {
+        self.sockets.close(slot, &mut self.context);
+    }
+
+    /// Gives up every link. Some take a few more rounds, while [`Worker::has_links`].
+    pub fn stop(&mut self) {
+        self.links.detach_all(&mut self.context);
+    }
+
+    /// Whether it drives any link.
+    pub fn has_links(&self) -> bool {
+        !self.links.is_empty()
+    }
+
+    /// Whether any socket or link is active, so that the next round must follow without waiting.
+    #[inline]
+    pub fn is_polling(&self) -> bool {
+        self.sockets.any_active() || self.links.any_active()
+    }
+
+    /// When the next round is due if nothing else calls for one.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        [self.sockets.next_deadline(), self.links.next_deadline()].into_iter().flatten().min()
+    }
+
+    /// If just one socket is active, the CPU on which its client last waited.
+    pub fn sole_client_cpu(&self) -> Option<usize> {
+        self.sockets.sole_client_cpu()
+    }
+}

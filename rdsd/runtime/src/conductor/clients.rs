@@ -1,0 +1,136 @@
+//! Gives clients their sockets, and keeps the descriptors of each for as long as it lives.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{Resource, getrlimit};
+use rds_proto::client::Refusal;
+use rdsd_engine::Conductor;
+use rdsd_store::layout::Owner;
+use rdsd_store::{SocketSlot, Uid, crash};
+use socket2::SockRef;
+
+use super::descriptors;
+use super::openings::{Caller, answer};
+use crate::ServiceManager;
+use crate::connection::UnixConnection;
+use crate::post::Post;
+
+/// How long an attach that is over a limit waits for a closed socket to be retired.
+const RETIRING_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// The descriptors of all sockets.
+pub(super) struct Clients {
+    connections: BTreeMap<SocketSlot, Arc<UnixConnection>>,
+    /// The board, opened for reading only.
+    board: File,
+    manager: Arc<dyn ServiceManager>,
+    post: Arc<Post>,
+}
+
+impl Clients {
+    pub fn new(
+        connections: BTreeMap<SocketSlot, Arc<UnixConnection>>,
+        board: File,
+        manager: Arc<dyn ServiceManager>,
+        post: Arc<Post>,
+    ) -> Self {
+        Self { connections, board, manager, post }
+    }
+
+    /// Gives the engine what its workers have reported, and closes the sockets that this ends.
+    pub fn read_reports(&mut self, engine: &mut Conductor, now: Instant) {
+        let mut reports = Vec::new();
+        self.post.conductor.collect(&mut reports);
+        for report in reports {
+            if let Some(slot) = engine.handle(report, now) {
+                descriptors::remove_socket(&*self.manager, slot);
+                self.connections.remove(&slot);
+            }
+        }
+    }
+
+    /// Makes a socket of the caller's connection.
+    pub fn attach(&mut self, caller: &Caller, engine: &mut Conductor) -> Result<(), Refusal> {
+        let (inode, cookie) = identify(caller.shown.as_ref())?;
+        let (uid, pid) = (Uid(caller.credentials.uid()), caller.credentials.pid() as u32);
+        let slot = self.find_slot(uid, engine);
+        let slot = slot.inspect_err(|&refusal| engine.note_refused_socket(pid, refusal))?;
+        let registries = self.post.worker_registries.clone();
+        let made =
+            caller.connection.try_clone().and_then(|fd| UnixConnection::create(fd, registries));
+        let connection = made.map_err(|error| short_of_resources(&self.post, error))?;
+        let owner = Owner { uid, pid, inode, cookie, command: command_of(pid) };
+        let socket = engine.create_socket(slot, owner, connection.client());
+        // It is lodged before it is answered, because a socket that a client has must outlive us.
+        if let Err(error) = descriptors::lodge_socket(&*self.manager, slot, &connection) {
+            engine.abandon(socket);
+            descriptors::remove_socket(&*self.manager, slot);
+            return Err(short_of_resources(&self.post, error));
+        }
+        crash::step();
+        engine.adopt(socket, self.send_files(caller.connection.as_fd(), &connection));
+        self.connections.insert(slot, connection);
+        Ok(())
+    }
+
+    /// Gives the caller the mapping of the socket whose descriptor it has shown.
+    pub fn reattach(&self, caller: &Caller, engine: &Conductor) -> Result<(), Refusal> {
+        let (inode, cookie) = identify(caller.shown.as_ref())?;
+        let known = engine.find_socket(inode, cookie).and_then(|slot| self.connections.get(&slot));
+        self.send_files(caller.connection.as_fd(), known.ok_or(Refusal::UnknownSocket)?);
+        Ok(())
+    }
+
+    fn send_files(&self, to: BorrowedFd<'_>, socket: &UnixConnection) -> bool {
+        answer(to, Ok(&[socket.mapping_fd(), self.board.as_fd()]))
+    }
+
+    /// How many sockets there are descriptors for. Each takes two here and two in the descriptor
+    /// store. Some of ours must be left for links, and a full store would refuse without a word.
+    fn room(&self) -> usize {
+        let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
+        let room_here = usize::try_from(limit / 8 * 7).unwrap_or(usize::MAX);
+        let room_stored = self.manager.store_capacity().unwrap_or(usize::MAX);
+        room_here.min(room_stored.saturating_sub(descriptors::OWN_DESCRIPTORS)) / 2
+    }
+
+    fn find_slot(&mut self, user: Uid, engine: &mut Conductor) -> Result<SocketSlot, Refusal> {
+        let (room, deadline) = (self.room(), Instant::now() + RETIRING_TIMEOUT);
+        loop {
+            let vacancy = engine.socket_vacancy(user, room);
+            // A socket that its client has just closed must not count against a limit, though its
+            // worker may not have finished with it yet.
+            if vacancy.is_ok() || Instant::now() > deadline || !engine.has_closing_socket(user) {
+                return vacancy;
+            }
+            std::thread::yield_now();
+            self.read_reports(engine, Instant::now());
+        }
+    }
+}
+
+/// Tells the operator why a client could not be served, and gives what the client is told.
+pub(super) fn short_of_resources(post: &Post, error: io::Error) -> Refusal {
+    post.warn(format_args!("cannot serve a client: {error}"));
+    Refusal::Resources
+}
+
+/// The inode and cookie of a descriptor that a client has shown, if it is a socket.
+fn identify(shown: Option<&OwnedFd>) -> Result<(u64, u64), Refusal> {
+    let shown = shown.ok_or(Refusal::Malformed)?;
+    // Asking for the cookie first proves that it is a socket. On a file of a file system that the
+    // client controls, `fstat` could hang.
+    let cookie = SockRef::from(shown).cookie().map_err(|_| Refusal::UnknownSocket)?;
+    Ok((nix::sys::stat::fstat(shown).map_err(|_| Refusal::UnknownSocket)?.st_ino, cookie))
+}
+
+fn command_of(pid: u32) -> [u8; 16] {
+    let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+    let name = name.strip_suffix(b"\n").unwrap_or(&name);
+    std::array::from_fn(|index| name.get(index).copied().unwrap_or(0))
+}

@@ -1,0 +1,113 @@
+//! Starts the engine on the state that the descriptor store has kept, or on a new one.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use nix::sys::stat::{Mode, fchmod};
+use rds_proto::client::Board;
+use rdsd_engine::{Conductor, MIN_INCARNATION, Options};
+use rdsd_store::layout::STATE_BYTES;
+use rdsd_store::{Damage, Memory, SocketSlot, State, Unusable};
+use rdsd_sys::SharedFile;
+
+use super::descriptors::{self, Inherited, StoredSocket};
+use crate::ServiceManager;
+use crate::connection::UnixConnection;
+use crate::post::{self, Post};
+
+/// An engine that is ready to run, and the files that it runs on.
+pub(super) struct Started {
+    pub engine: Conductor,
+    pub state: Arc<SharedFile>,
+    pub board: Arc<SharedFile>,
+    pub connections: BTreeMap<SocketSlot, Arc<UnixConnection>>,
+    /// Whether the state is the stored one.
+    pub recovered: bool,
+}
+
+pub(super) fn start(
+    post: &Arc<Post>,
+    options: Options,
+    manager: &dyn ServiceManager,
+    inherited: Inherited,
+) -> io::Result<Started> {
+    let Inherited { state, board, sockets, names, .. } = inherited;
+    let stored =
+        state.map(|state| recover(post, options.clone(), manager, (state, board), sockets));
+    match stored {
+        Some(Ok(started)) => return Ok(started),
+        // The state may be sound and the host short of memory, so the next start tries again.
+        Some(Err(Unusable::Io(error))) if is_shortage(&error) => return Err(error),
+        Some(Err(why)) => {
+            post.warn(format!("discarding the stored state and hanging up on its clients: {why}"));
+            rdsd_sys::stop_counting_fatal_signals();
+            post.clear();
+        }
+        None => {}
+    }
+    // Our own copies are closed by now, so this is what hangs up on the clients.
+    names.iter().for_each(|name| manager.remove(name));
+    create(post, options)
+}
+
+fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE))
+}
+
+fn create(post: &Arc<Post>, options: Options) -> io::Result<Started> {
+    let state = Arc::new(SharedFile::create("rdsd-state", STATE_BYTES)?);
+    let board = Arc::new(SharedFile::create("rdsd-board", size_of::<Board>())?);
+    // This keeps a client from opening its copy again for writing. A write seal would do that too,
+    // but it would also keep a restarted daemon from mapping the board.
+    fchmod(&*board, Mode::S_IRUSR)?;
+    let empty = State::create(Memory::new(state.clone()), post::random()?.max(MIN_INCARNATION));
+    let engine = Conductor::create(post.clone(), options, empty, Memory::new(board.clone()));
+    Ok(Started { engine, state, board, connections: BTreeMap::new(), recovered: false })
+}
+
+fn recover(
+    post: &Arc<Post>,
+    options: Options,
+    manager: &dyn ServiceManager,
+    (state, board): (OwnedFd, Option<OwnedFd>),
+    mut sockets: BTreeMap<SocketSlot, StoredSocket>,
+) -> Result<Started, Unusable> {
+    let state = map_state(state)?;
+    rdsd_sys::count_fatal_signals(&state, State::FAILED_RECOVERIES_OFFSET)
+        .map_err(io::Error::from)?;
+    let opened = State::open(Memory::new(state.clone()))?;
+    let board = Arc::new(SharedFile::open(board.ok_or(Damage::NoBoard)?, size_of::<Board>())?);
+    let (mut connections, slots) = (BTreeMap::new(), Vec::from_iter(sockets.keys().copied()));
+    let client_in = |slot| {
+        let Some(StoredSocket { mapping: Some(mapping), connection }) = sockets.remove(&slot)
+        else {
+            return Ok(None);
+        };
+        let connection =
+            UnixConnection::recover(connection, mapping, post.worker_registries.clone())?;
+        Ok(Some(connections.entry(slot).or_insert(connection).client()))
+    };
+    let stored = (opened, Memory::new(board.clone()));
+    let engine = Conductor::recover(post.clone(), options, stored, client_in, Instant::now())?;
+    for slot in slots.into_iter().filter(|slot| !connections.contains_key(slot)) {
+        descriptors::remove_socket(manager, slot);
+    }
+    Ok(Started { engine, state, board, connections, recovered: true })
+}
+
+/// The version is read before the file is mapped, because an unknown layout may have another size.
+fn map_state(fd: OwnedFd) -> Result<Arc<SharedFile>, Unusable> {
+    let mut first_words = [[0; 8]; 2];
+    nix::sys::uio::pread(&fd, first_words.as_flattened_mut(), 0).map_err(io::Error::from)?;
+    State::check_version(first_words.map(u64::from_ne_bytes))?;
+    Ok(Arc::new(SharedFile::open(fd, STATE_BYTES)?))
+}
+
+/// Opens the board again, for clients to read only.
+pub(super) fn read_only(board: &SharedFile) -> io::Result<File> {
+    File::open(format!("/proc/self/fd/{}", board.as_fd().as_raw_fd()))
+}

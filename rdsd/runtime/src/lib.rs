@@ -1,0 +1,20 @@
+//! Runs the engine on a real host.
+//!
+//! The main thread is the conductor's: it attaches clients, drives the transports' connectors and
+//! makes every slow call. Each worker has a thread of its own. All of them wait in epoll, and there
+//! is no async runtime.
+#![forbid(unsafe_code)]
+
+mod conductor;
+mod connection;
+mod events;
+mod inbox;
+mod interfaces;
+mod manager;
+mod placement;
+mod post;
+pub mod settings;
+mod worker;
+
+pub use conductor::Daemon;
+pub use manager::ServiceManager;

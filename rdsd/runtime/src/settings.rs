@@ -1,0 +1,95 @@
+//! Everything that an operator can set, with its default.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use rds_proto::client::DEFAULT_SOCKET_PATH;
+use rdsd_base::Policy;
+pub use rdsd_base::{Limits, MAX_BUDGET_BYTES, Timeouts};
+pub use rdsd_store::{MAX_SESSIONS, MAX_SOCKETS, MAX_WORKERS};
+pub use rdsd_transport::Rdma;
+
+/// Some of this host's addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Selector {
+    /// This one.
+    Address(IpAddr),
+    /// Those in this network.
+    Network(IpNet),
+    /// Those of this interface.
+    Interface(String),
+}
+
+/// All settings. A reload applies `tcp`, `allow_peers`, `limits` and `timeouts`; the rest need a
+/// restart.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// Where clients attach.
+    pub socket: PathBuf,
+    /// The addresses served by TCP.
+    pub tcp: Vec<Selector>,
+    /// Whether TCP links use another congestion control where the system's is BBR.
+    pub tcp_avoids_bbr: bool,
+    /// The networks that peers may be in. Empty allows all.
+    pub allow_peers: Vec<IpNet>,
+    /// The threads that carry traffic.
+    pub workers: Workers,
+    /// HCAs, pools and queue pairs.
+    pub rdma: Rdma,
+    /// What bounds the daemon.
+    pub limits: Limits,
+    /// How long the daemon waits.
+    pub timeouts: Timeouts,
+}
+
+/// The threads that carry traffic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Workers {
+    /// How many.
+    pub count: usize,
+    /// How long a worker goes on polling a socket or link that has fallen quiet.
+    pub poll_for: Duration,
+    /// Whether workers never sleep. That gives the lowest latency, and takes a core for each.
+    pub always_poll: bool,
+    /// Worker `i` is pinned to `cpus[i % cpus.len()]`. Empty pins none.
+    pub cpus: Vec<usize>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            socket: DEFAULT_SOCKET_PATH.into(),
+            tcp: Vec::new(),
+            tcp_avoids_bbr: true,
+            allow_peers: Vec::new(),
+            workers: Workers {
+                count: 1,
+                poll_for: Duration::from_micros(100),
+                always_poll: false,
+                cpus: Vec::new(),
+            },
+            rdma: Rdma::default(),
+            limits: Limits::default(),
+            timeouts: Timeouts::default(),
+        }
+    }
+}
+
+impl Settings {
+    /// The engine's part.
+    pub(crate) fn policy(&self) -> Policy {
+        let (allow_peers, limits) = (self.allow_peers.clone(), self.limits.clone());
+        Policy { allow_peers, limits, timeouts: self.timeouts }
+    }
+
+    /// The transports' part.
+    pub(crate) fn for_transports(&self) -> rdsd_transport::Settings {
+        rdsd_transport::Settings {
+            connect_timeout: self.timeouts.connect,
+            tcp_avoids_bbr: self.tcp_avoids_bbr,
+            rdma: self.rdma.clone(),
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! A worker's thread: it runs rounds of the engine's [`Worker`], and sleeps when that is idle.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use mio::{Events, Poll};
+use rds_proto::counters::Counter;
+use rds_proto::yielding::Yielding;
+use rdsd_base::Task;
+use rdsd_engine::Worker;
+use rdsd_store::WorkerId;
+use rdsd_transport::{Notifier, NotifierId, Source};
+use slab::Slab;
+
+use crate::inbox::INBOX_TOKEN;
+use crate::placement::{Placement, pin_to};
+use crate::post::{Mail, Post};
+use crate::settings::Workers;
+
+/// While it polls, this is how often the worker also asks the kernel about what is armed.
+const EVENT_INTERVAL: Duration = Duration::from_micros(20);
+/// A worker that always has work still yields the CPU this often. A client that polls on the same
+/// CPU would otherwise wait until the worker's time slice ends for a message that has arrived.
+const LONGEST_TURN: Duration = Duration::from_micros(100);
+/// Even with `always_poll`, a socket or link that stays quiet for this long is armed and left alone.
+/// Thousands of idle ones would otherwise slow every round.
+const ALWAYS_POLL_FOR: Duration = Duration::from_secs(1);
+
+struct Thread {
+    id: WorkerId,
+    engine: Worker,
+    poll: Poll,
+    post: Arc<Post>,
+    mail: Vec<Mail>,
+    notifiers: Slab<(NotifierId, Box<dyn Notifier>)>,
+    poll_for: Duration,
+    always_poll: bool,
+    stopping: bool,
+}
+
+/// Starts the thread of a worker whose inbox wakes `poll`.
+pub fn spawn(
+    id: WorkerId,
+    engine: Worker,
+    poll: Poll,
+    post: Arc<Post>,
+    settings: &Workers,
+) -> anyhow::Result<JoinHandle<()>> {
+    let thread = Thread {
+        id,
+        engine,
+        poll,
+        post,
+        mail: Vec::new(),
+        notifiers: Slab::new(),
+        poll_for: if settings.always_poll { ALWAYS_POLL_FOR } else { settings.poll_for },
+        always_poll: settings.always_poll,
+        stopping: false,
+    };
+    let ((pinned, outcome), WorkerId(index)) = (std::sync::mpsc::channel(), id);
+    let cpu = settings.cpus.iter().cycle().nth(index).copied();
+    let handle =
+        std::thread::Builder::new().name(format!("rdsd-worker-{index}")).spawn(move || {
+            let _ = pinned.send(cpu.map_or(Ok(()), pin_to));
+            thread.run();
+        })?;
+    outcome
+        .recv()?
+        .with_context(|| format!("cannot pin worker {index} to CPU {}", cpu.unwrap_or(0)))?;
+    Ok(handle)
+}
+
+impl Thread {
+    fn run(mut self) {
+        let mut events = Events::with_capacity(256);
+        let (started, yielding) = (Instant::now(), Yielding::new());
+        let (mut events_due, mut yielded) = (started, started);
+        let (mut busy_rounds, mut placement) = (0u64, Placement::new(started));
+        loop {
+            let now = Instant::now();
+            let yields = self.always_poll || yielding.pays(now - started);
+            self.engine.begin_round(now, if yields { self.poll_for } else { Duration::ZERO });
+            busy_rounds = if self.round() { busy_rounds + 1 } else { 0 };
+            if self.stopping && !self.engine.has_links() {
+                return;
+            }
+            let timeout = if self.always_poll || self.engine.is_polling() {
+                if yields {
+                    placement.review(now, || self.engine.sole_client_cpu());
+                }
+                // The thread that will bring more work, or take the message that was just
+                // delivered, may be waiting for this very CPU.
+                if yields && (busy_rounds <= 1 || yielded.elapsed() >= LONGEST_TURN) {
+                    let before = started.elapsed();
+                    std::thread::yield_now();
+                    yielded = Instant::now();
+                    yielding.note(before, yielded - started);
+                }
+                if now < events_due {
+                    continue;
+                }
+                Some(Duration::ZERO)
+            } else {
+                self.post.counters.add(Counter::WorkerSleeps, 1);
+                self.engine.next_deadline().map(|at| at.saturating_duration_since(now))
+            };
+            events_due = now + EVENT_INTERVAL;
+            self.post.workers[self.id.0].wait(&mut self.poll, &mut events, timeout);
+            self.dispatch(&events);
+        }
+    }
+
+    /// Serves everything that is active once, and says whether more work is likely at once.
+    ///
+    /// A ring that was emptied does not count as that. Looking at it again straight away would only
+    /// take its cache lines from the client that is filling it.
+    fn round(&mut self) -> bool {
+        self.read_mail();
+        let behind = self.engine.serve_sockets();
+        // This wakes the links of what was just logged, so that it leaves in the same round.
+        self.read_mail();
+        let carried = self.engine.serve_links();
+        self.engine.read_connections();
+        behind || carried
+    }
+
+    fn dispatch(&mut self, events: &Events) {
+        for event in events.iter().filter(|event| event.token() != INBOX_TOKEN) {
+            match Source::of(event.token()) {
+                Some(Source::Socket(slot)) if event.is_read_closed() || event.is_error() => {
+                    self.engine.connection_closed(slot);
+                }
+                Some(Source::Socket(slot)) => self.engine.connection_readable(slot),
+                Some(Source::Link(slot)) => self.engine.wake(Task::Link(slot)),
+                Some(Source::Notifier(index)) => {
+                    if let Some((_, notifier)) = self.notifiers.get_mut(index) {
+                        notifier.drain(&mut |slot| self.engine.wake(Task::Link(slot)));
+                    }
+                }
+                None => {}
+            }
+        }
+    }
+
+    fn read_mail(&mut self) {
+        self.post.workers[self.id.0].collect(&mut self.mail);
+        let registry = self.poll.registry();
+        for mail in self.mail.drain(..) {
+            match mail {
+                Mail::Command(command) => self.engine.handle(command),
+                Mail::Wake(task) => self.engine.wake(task),
+                Mail::AddNotifier(id, mut notifier) => {
+                    let entry = self.notifiers.vacant_entry();
+                    match notifier.register(registry, Source::Notifier(entry.key()).token()) {
+                        Ok(()) => _ = entry.insert((id, notifier)),
+                        Err(error) => tracing::error!("cannot watch a completion channel: {error}"),
+                    }
+                }
+                Mail::RemoveNotifier(id) => self.notifiers.retain(|_, (known, notifier)| {
+                    if *known == id {
+                        notifier.deregister(registry);
+                    }
+                    *known != id
+                }),
+                Mail::ShowLife(alive) => alive.store(true, Relaxed),
+                Mail::Stop => {
+                    self.stopping = true;
+                    self.engine.stop();
+                }
+            }
+        }
+    }
+}

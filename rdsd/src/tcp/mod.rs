@@ -1,7 +1,0 @@
-//! RDS over TCP.
-
-mod connector;
-mod link;
-mod sockets;
-
-pub use connector::TcpConnector;

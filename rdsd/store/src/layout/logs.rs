@@ -1,0 +1,251 @@
+//! How logs are stored: their roots, the chains of their blocks, and their records.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rds_proto::client::{Incoming, Record as RingRecord};
+use rds_proto::wire::{Extensions, FRAGMENT_BYTES};
+
+use super::{BLOCK_BYTES, Encoding};
+use crate::{BlockIndex, SessionSlot, Slot, SocketId, Uid};
+
+/// The most words of [`Metadata`] that a record may have.
+pub const MAX_METADATA_WORDS: usize = 16;
+
+/// What the owner of a log stores of it. Positions count bytes from the log's beginning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LogRoot {
+    /// The position of the oldest record.
+    pub head: u64,
+    /// The position after the newest.
+    pub tail: u64,
+    /// The block that `head` lies in.
+    pub first_block: BlockIndex,
+}
+
+impl Encoding<3> for LogRoot {
+    #[inline]
+    fn to_words(self) -> [u64; 3] {
+        [self.head, self.tail, self.first_block.0.into()]
+    }
+
+    fn from_words([head, tail, first_block]: [u64; 3]) -> Self {
+        Self { head, tail, first_block: BlockIndex(first_block as u32) }
+    }
+}
+
+/// What blocks are used for. Each purpose has a budget.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Unacknowledged messages.
+    Send = 0,
+    /// Messages that a receive ring had no room for.
+    Overflow = 1,
+    /// The daemon's own pings and pongs.
+    Control = 2,
+}
+
+/// Who pays for a block, and for which [`Purpose`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs, reason = "see the purposes")]
+pub enum Account {
+    Send(Uid),
+    Overflow(Uid),
+    Control(SessionSlot),
+}
+
+impl Account {
+    /// The budget that the account has a share of.
+    pub fn purpose(self) -> Purpose {
+        match self {
+            Self::Send(_) => Purpose::Send,
+            Self::Overflow(_) => Purpose::Overflow,
+            Self::Control(_) => Purpose::Control,
+        }
+    }
+}
+
+/// What is stored about a block, apart from its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockLink {
+    /// The next block of its log. It means nothing in the log's last block.
+    pub next: BlockIndex,
+    /// Who pays for the block. Only damage makes it none.
+    pub payer: Option<Account>,
+}
+
+impl Encoding<1> for BlockLink {
+    fn to_words(self) -> [u64; 1] {
+        let (purpose, holder) = match self.payer {
+            Some(payer @ (Account::Send(uid) | Account::Overflow(uid))) => {
+                (payer.purpose() as u64, uid.0.into())
+            }
+            Some(Account::Control(slot)) => (Purpose::Control as u64, slot.index() as u64),
+            None => (0xff, 0),
+        };
+        [u64::from(self.next.0) | purpose << 24 | holder << 32]
+    }
+
+    fn from_words([word]: [u64; 1]) -> Self {
+        let holder = (word >> 32) as u32;
+        let payer = match (word >> 24) as u8 {
+            0 => Some(Account::Send(Uid(holder))),
+            1 => Some(Account::Overflow(Uid(holder))),
+            2 => SessionSlot::new(holder as usize).map(Account::Control),
+            _ => None,
+        };
+        Self { next: BlockIndex(word as u32 & 0x00ff_ffff), payer }
+    }
+}
+
+/// The first word of a log's record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RecordPrefix {
+    /// The length of the payload.
+    pub payload_bytes: usize,
+    /// How many words of [`Metadata`] lie between this word and the payload.
+    pub metadata_words: usize,
+    /// Whether the message has been cancelled.
+    pub dead: bool,
+}
+
+impl Encoding<1> for RecordPrefix {
+    #[inline(always)]
+    fn to_words(self) -> [u64; 1] {
+        let (bytes, words) = (self.payload_bytes as u64, self.metadata_words as u64);
+        [bytes | words << 32 | u64::from(self.dead) << 63]
+    }
+
+    #[inline(always)]
+    fn from_words([word]: [u64; 1]) -> Self {
+        let (payload_bytes, metadata_words) = (word as u32 as usize, (word >> 32) as u8 as usize);
+        Self { payload_bytes, metadata_words, dead: word >> 63 != 0 }
+    }
+}
+
+impl RecordPrefix {
+    /// Whether a record may start at `position`: only where the longest metadata would fit.
+    #[inline(always)]
+    pub(crate) fn may_start_at(position: u64) -> bool {
+        let room_bytes = BLOCK_BYTES - position as usize % BLOCK_BYTES;
+        position.is_multiple_of(8) && room_bytes >= 8 * (1 + MAX_METADATA_WORDS)
+    }
+
+    /// For a record at `position`: how much of its payload lies in its first block, and where the
+    /// next record starts.
+    ///
+    /// A payload that does not fit is cut at a multiple of the RDMA fragment size and goes on at the
+    /// start of the next block, so that no fragment lies in two blocks.
+    #[inline(always)]
+    pub(crate) fn extent(self, position: u64) -> (usize, u64) {
+        let offset = position as usize % BLOCK_BYTES;
+        let payload_offset = offset + 8 * (1 + self.metadata_words);
+        let room_bytes = BLOCK_BYTES - payload_offset;
+        let (first_piece_bytes, end_offset) = if self.payload_bytes <= room_bytes {
+            (self.payload_bytes, payload_offset + self.payload_bytes)
+        } else {
+            let first = room_bytes - room_bytes % FRAGMENT_BYTES;
+            (first, BLOCK_BYTES + self.payload_bytes - first)
+        };
+        let end = position - offset as u64 + end_offset.next_multiple_of(8) as u64;
+        let next_block = end.next_multiple_of(BLOCK_BYTES as u64);
+        (first_piece_bytes, if Self::may_start_at(end) { end } else { next_block })
+    }
+}
+
+/// What a log keeps with each payload.
+pub trait Metadata: Sized {
+    /// Room for the longest stored form.
+    type Words: AsRef<[u64]>;
+
+    /// The stored form, and how many of its words are used.
+    fn to_words(&self) -> (Self::Words, usize);
+
+    /// The inverse, unless `words` cannot belong to a payload of that length.
+    fn from_words(words: &[AtomicU64], payload_bytes: usize) -> Option<Self>;
+}
+
+/// How a logged message is to be sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// The sending socket. The daemon's own pings and pongs have none.
+    pub owner: Option<SocketId>,
+    /// The sending port.
+    pub source_port: u16,
+    /// The receiving port.
+    pub destination_port: u16,
+    /// Whether to ask the peer to acknowledge it at once.
+    pub wants_ack: bool,
+    /// The extensions of its header.
+    pub extensions: Extensions,
+}
+
+/// The metadata of a message in a send log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unacknowledged {
+    /// Its sequence number.
+    pub sequence: u64,
+    /// How it is to be sent.
+    pub envelope: Envelope,
+}
+
+impl Metadata for Unacknowledged {
+    type Words = [u64; 5];
+
+    #[inline(always)]
+    fn to_words(&self) -> (Self::Words, usize) {
+        let Envelope { owner, source_port, destination_port, wants_ack, extensions } =
+            self.envelope;
+        let fields =
+            u64::from(source_port) | u64::from(destination_port) << 16 | u64::from(wants_ack) << 32;
+        let ([owner], area) = (owner.to_words(), u128::from_le_bytes(extensions.0));
+        let words = [self.sequence, owner, fields, area as u64, (area >> 64) as u64];
+        (words, if extensions.is_empty() { 3 } else { 5 })
+    }
+
+    #[inline(always)]
+    fn from_words(words: &[AtomicU64], _: usize) -> Option<Self> {
+        let (first, rest) = words.split_first_chunk()?;
+        let [sequence, owner, fields] = first.each_ref().map(|word| word.load(Relaxed));
+        let area = match rest {
+            [] => 0,
+            [low, high] => u128::from(low.load(Relaxed)) | u128::from(high.load(Relaxed)) << 64,
+            _ => return None,
+        };
+        let envelope = Envelope {
+            owner: Encoding::from_words([owner]),
+            source_port: fields as u16,
+            destination_port: (fields >> 16) as u16,
+            wants_ack: fields >> 32 & 1 != 0,
+            extensions: Extensions(area.to_le_bytes()),
+        };
+        Some(Self { sequence, envelope })
+    }
+}
+
+/// The metadata of a message in an overflow log: what will precede it in the receive ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Overflowed {
+    /// The header of its record there.
+    pub record: RingRecord,
+    /// What came with it. It is stored only if the header says that there is an attachment.
+    pub incoming: Incoming,
+}
+
+impl Metadata for Overflowed {
+    type Words = [u64; 6];
+
+    fn to_words(&self) -> (Self::Words, usize) {
+        let ([a, b, c, d], [e, f]) = (self.record.encode(), self.incoming.encode());
+        ([a, b, c, d, e, f], RingRecord::WORDS + usize::from(self.record.attachment_words))
+    }
+
+    fn from_words(words: &[AtomicU64], payload_bytes: usize) -> Option<Self> {
+        let (header, attachment) = words.split_first_chunk()?;
+        let record = RingRecord::decode(header.each_ref().map(|word| word.load(Relaxed))).ok()?;
+        let is_sound = record.length as usize == payload_bytes
+            && usize::from(record.attachment_words) == attachment.len()
+            && matches!(attachment.len(), 0 | 2);
+        is_sound.then(|| Self { record, incoming: Incoming::load(attachment) })
+    }
+}

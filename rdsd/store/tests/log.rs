@@ -1,0 +1,127 @@
+//! Logs against a model, through recovery and rewriting.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use fastrand::Rng;
+use rds_proto::MAX_MESSAGE_BYTES;
+use rds_proto::wire::FRAGMENT_BYTES;
+use rdsd_store::layout::{Account, BLOCK_BYTES, LogRoot, MAX_METADATA_WORDS, Metadata, Purpose};
+use rdsd_store::{BlockIndex, Budget, Damage, Exhausted, Log, Record, Storage, Uid};
+
+const ACCOUNT: Account = Account::Send(Uid(1000));
+const BLOCK: u64 = BLOCK_BYTES as u64;
+
+#[derive(Clone, Debug, PartialEq)]
+struct Words(Vec<u64>);
+
+impl Metadata for Words {
+    type Words = Vec<u64>;
+
+    fn to_words(&self) -> (Vec<u64>, usize) {
+        (self.0.clone(), self.0.len())
+    }
+
+    fn from_words(words: &[AtomicU64], _: usize) -> Option<Self> {
+        Some(Self(words.iter().map(|word| word.load(Relaxed)).collect()))
+    }
+}
+
+type Model = VecDeque<(Words, Vec<u8>)>;
+
+fn restarted(storage: &Storage) -> Storage {
+    Storage::new(storage.state.clone(), 0)
+}
+
+fn contents(log: &Log<Words>) -> Model {
+    let read = |record: Record| {
+        let mut payload = Vec::new();
+        for (offset, piece) in log.payload(&record) {
+            assert_eq!(offset % FRAGMENT_BYTES, 0, "a fragment straddles two blocks");
+            piece.view().append_to(&mut payload);
+        }
+        (log.metadata(&record), payload)
+    };
+    log.records().map(read).collect()
+}
+
+#[test]
+fn a_log_keeps_its_records_through_recovery_and_rewriting() {
+    for seed in 0..8 {
+        let mut rng = Rng::with_seed(seed);
+        let mut storage = rdsd_fakes::storage(2);
+        let (mut log, mut model) = (Log::default(), Model::new());
+        for _ in 0..300 {
+            match rng.u8(..20) {
+                0 => {
+                    let root = log.root();
+                    storage = restarted(&storage);
+                    log = Log::recover(&storage, root).unwrap();
+                    storage.pool.finish_recovery();
+                    assert!(contents(&log) == model, "seed {seed}");
+                }
+                1 => {
+                    let mut copy = Log::default();
+                    log.records()
+                        .for_each(|record| copy.append_copy(&storage, &log, &record).unwrap());
+                    log = copy;
+                }
+                2..10 => {
+                    if let Some(oldest) = log.get(log.head()) {
+                        log.advance_head(oldest.next);
+                        log.release();
+                        model.pop_front();
+                    }
+                }
+                _ => {
+                    let near = rng.choice([0, 200, 4096, 65_300, 65_536, 200_000]).unwrap();
+                    let longest =
+                        if rng.u8(..50) == 0 { MAX_MESSAGE_BYTES } else { near + rng.usize(..200) };
+                    let mut payload = vec![0; longest];
+                    rng.fill(&mut payload);
+                    let words = (0..rng.usize(..=MAX_METADATA_WORDS)).map(|_| rng.u64(..));
+                    let words = Words(words.collect());
+                    log.append(&storage, ACCOUNT, &words, payload.as_slice().into()).unwrap();
+                    model.push_back((words, payload));
+                }
+            }
+        }
+        assert!(contents(&log) == model, "seed {seed}");
+        log.advance_head(log.tail());
+        log.release();
+        assert_eq!(storage.pool.used_bytes(Purpose::Send), 0, "an empty log holds a block");
+    }
+}
+
+#[test]
+fn a_refused_record_changes_nothing_and_other_users_go_on() {
+    let storage = rdsd_fakes::storage(2);
+    let budget = Budget { total_bytes: 3 * BLOCK, account_bytes: 2 * BLOCK };
+    storage.pool.set_budget(Purpose::Send, budget);
+    let (mut log, payload) = (Log::default(), vec![7; 60_000]);
+    let mut append = |uid| {
+        log.append(&storage, Account::Send(Uid(uid)), &Words(vec![]), payload.as_slice().into())
+    };
+    assert_eq!([append(1), append(1), append(1)], [Ok(()), Ok(()), Err(Exhausted::Account)]);
+    assert_eq!([append(2), append(3)], [Ok(()), Err(Exhausted::Total)]);
+    assert_eq!(contents(&log).len(), 3);
+}
+
+#[test]
+fn a_root_that_names_no_log_is_refused() {
+    let storage = rdsd_fakes::storage(2);
+    let mut log = Log::default();
+    log.append(&storage, ACCOUNT, &Words(vec![1]), [0; 100].as_slice().into()).unwrap();
+    let sound @ LogRoot { head, tail, .. } = log.root();
+    for root in [
+        LogRoot { head: tail, tail: head, ..sound },
+        LogRoot { tail: tail - 8, ..sound },
+        LogRoot { head: head + 1, ..sound },
+        LogRoot { first_block: BlockIndex(1 << 20), ..sound },
+        LogRoot { tail: 9 * BLOCK, ..sound },
+    ] {
+        let recovered = Log::<Words>::recover(&restarted(&storage), root);
+        assert_eq!(recovered.err(), Some(Damage::Log), "{root:?}");
+    }
+}

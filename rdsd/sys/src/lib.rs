@@ -1,0 +1,14 @@
+//! The daemon's few unsafe system interfaces, each behind a safe type.
+
+mod fatal_signals;
+mod mapped;
+mod registration;
+#[forbid(unsafe_code)]
+mod shared_file;
+mod socket;
+
+pub use fatal_signals::{count_fatal_signals, stop_counting_fatal_signals};
+pub use mapped::Mapped;
+pub use registration::register_memory;
+pub use shared_file::SharedFile;
+pub use socket::{has_unread_output, send_gathered};

@@ -1,0 +1,15 @@
+//! The two transports. Each has a [`Connector`], which makes links on the conductor's thread, and
+//! implements the engine's [`Link`](rdsd_base::Link), which workers drive.
+#![forbid(unsafe_code)]
+
+mod connector;
+mod rdma;
+mod settings;
+mod source;
+mod tcp;
+
+pub use connector::{Conductor, Connector, Context, Notifier, NotifierId, Served};
+pub use rdma::RdmaConnector;
+pub use settings::{Rdma, Settings};
+pub use source::Source;
+pub use tcp::TcpConnector;

@@ -1,0 +1,203 @@
+//! Cuts the outbox's stream into SENDs: one fragment each, or more where the peer has room.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rds_proto::wire::{FRAGMENT_BYTES, FRAME_BYTES, HEADER_BYTES, Header};
+use rds_verbs::{Gather, MemoryRegion, Segment};
+use rdsd_base::{LinkError, Outbox, Part};
+use rdsd_store::Block;
+
+use super::fault::RdmaFault;
+
+/// The frame whose fragments are being posted.
+#[derive(Clone, Copy)]
+struct Current {
+    header: [u8; HEADER_BYTES],
+    remaining_bytes: usize,
+}
+
+/// The size of a SEND.
+#[derive(Clone, Copy, Default)]
+pub struct Lengths {
+    /// What was written to its frame.
+    pub framed_bytes: usize,
+    /// Those bytes and the ones that the HCA gathers from the log.
+    pub total_bytes: usize,
+}
+
+/// The SEND that is being made.
+struct PartialSend<'a> {
+    frame: &'a mut [u8],
+    lengths: Lengths,
+    room_bytes: usize,
+    spare_segments: usize,
+    /// The number of its work request.
+    number: u64,
+}
+
+impl PartialSend<'_> {
+    fn extend(&mut self, bytes: usize) -> &mut [u8] {
+        let start = self.lengths.framed_bytes;
+        self.lengths.framed_bytes += bytes;
+        self.lengths.total_bytes += bytes;
+        &mut self.frame[start..start + bytes]
+    }
+
+    fn spare_bytes(&self) -> usize {
+        self.room_bytes - self.lengths.total_bytes
+    }
+}
+
+/// Builds the SENDs of one link. It copies headers into a frame, and payload too unless that lies
+/// in the registered part of the log pool, from where the HCA can gather it.
+pub struct Fragmenter {
+    /// The registered part of the log pool.
+    log: Option<Arc<MemoryRegion>>,
+    /// The most scatter/gather entries in one SEND.
+    segments: usize,
+    current: Option<Current>,
+    gathers: Vec<Gather>,
+    /// Blocks that the HCA may be reading, each with the number of its last request.
+    pub blocks: VecDeque<(Block, u64)>,
+}
+
+impl Fragmenter {
+    pub fn new(log: Option<Arc<MemoryRegion>>, segments: usize) -> Self {
+        Self { log, segments, current: None, gathers: Vec::new(), blocks: VecDeque::new() }
+    }
+
+    /// What the last SEND gathers.
+    pub fn gathers(&self) -> &[Gather] {
+        &self.gathers
+    }
+
+    /// Whether the last SEND left a frame unfinished.
+    pub fn is_within_frame(&self) -> bool {
+        self.current.is_some()
+    }
+
+    /// Makes a SEND of an ack frame, which may fall between fragments.
+    pub fn ack_send(&mut self, header: &Header, frame: &mut [u8]) -> Lengths {
+        self.gathers.clear();
+        frame[..HEADER_BYTES].copy_from_slice(&header.encode_with_checksum());
+        Lengths { framed_bytes: HEADER_BYTES, total_bytes: HEADER_BYTES }
+    }
+
+    /// Makes a SEND of at most `room_bytes` from the start of the stream, for request `number`.
+    pub fn next_send(
+        &mut self,
+        outbox: &mut Outbox,
+        frame: &mut [u8],
+        room_bytes: usize,
+        number: u64,
+    ) -> Result<Lengths, LinkError> {
+        self.gathers.clear();
+        let (lengths, spare_segments) = (Lengths::default(), self.segments);
+        let mut send = PartialSend { frame, lengths, room_bytes, spare_segments, number };
+        let mut next = Some(self.current.map_or_else(|| next_frame(outbox), Ok)?);
+        while let Some(current) = next {
+            self.add_fragment(&mut send, outbox, current);
+            next = self.next_in_same_send(&send, outbox)?;
+        }
+        Ok(send.lengths)
+    }
+
+    /// The next frame, if all of it can join a wide SEND without being copied.
+    fn next_in_same_send(
+        &self,
+        send: &PartialSend,
+        outbox: &Outbox,
+    ) -> Result<Option<Current>, LinkError> {
+        if send.room_bytes <= FRAME_BYTES
+            || self.is_within_frame()
+            || outbox.has_transfer_due()
+            || send.lengths.framed_bytes + HEADER_BYTES > send.frame.len()
+        {
+            return Ok(None);
+        }
+        let mut parts = outbox.parts();
+        let (Some(header), Some(payload)) = (parts.next(), parts.next()) else { return Ok(None) };
+        if header.view().len() != HEADER_BYTES
+            || self.segment(&payload, payload.view().len()).is_none()
+        {
+            return Ok(None);
+        }
+        let next = next_frame(outbox)?;
+        let segments = if payload.view().len() < next.remaining_bytes { 3 } else { 2 };
+        let fits = HEADER_BYTES + next.remaining_bytes <= send.spare_bytes();
+        Ok((fits && segments <= send.spare_segments).then_some(next))
+    }
+
+    fn add_fragment(&mut self, send: &mut PartialSend, outbox: &mut Outbox, mut current: Current) {
+        if !self.is_within_frame() {
+            outbox.consume(HEADER_BYTES);
+        }
+        send.extend(HEADER_BYTES).copy_from_slice(&current.header);
+        send.spare_segments -= 1;
+        let wanted_bytes = match send.spare_bytes() {
+            spare_bytes if current.remaining_bytes <= spare_bytes => current.remaining_bytes,
+            spare_bytes => spare_bytes - spare_bytes % FRAGMENT_BYTES,
+        };
+        let mut bytes = self.gather(send, outbox, wanted_bytes);
+        if bytes == 0 {
+            bytes = wanted_bytes.min(FRAGMENT_BYTES);
+            if let Some(part) = outbox.parts().next() {
+                part.view().slice(0, bytes).copy_to(send.extend(bytes));
+            }
+            outbox.consume(bytes);
+        }
+        current.remaining_bytes -= bytes;
+        self.current = Some(current).filter(|current| current.remaining_bytes > 0);
+    }
+
+    /// Adds up to `wanted_bytes` of payload to the SEND as gather entries, and returns how many it
+    /// added. Their blocks are held until the SEND is retired.
+    fn gather(
+        &mut self,
+        send: &mut PartialSend,
+        outbox: &mut Outbox,
+        wanted_bytes: usize,
+    ) -> usize {
+        let mut left_bytes = wanted_bytes;
+        while left_bytes > 0 && send.spare_segments > 0 {
+            let Some(part @ Part::Logged(block, _)) = &outbox.parts().next() else { break };
+            let bytes = left_bytes.min(part.view().len());
+            let Some(segment) = self.segment(part, bytes) else { break };
+            match self.blocks.back_mut() {
+                Some((held, last)) if held.index() == block.index() => *last = send.number,
+                _ => self.blocks.push_back(((*block).clone(), send.number)),
+            }
+            self.gathers.push(Gather { after_bytes: send.lengths.framed_bytes as u32, segment });
+            send.spare_segments -= 1;
+            send.lengths.total_bytes += bytes;
+            left_bytes -= bytes;
+            outbox.consume(bytes);
+        }
+        wanted_bytes - left_bytes
+    }
+
+    /// The first `bytes` of a part, if they are registered.
+    fn segment(&self, part: &Part, bytes: usize) -> Option<Segment> {
+        let Part::Logged(block, range) = part else { return None };
+        let start = block.registrable_offset()? + range.start;
+        self.log.as_ref()?.segment(start..start + bytes)
+    }
+
+    /// Lets go of the blocks that no request after number `retired` reads from.
+    pub fn release_through(&mut self, retired: u64) {
+        while self.blocks.front().is_some_and(|&(_, last)| last <= retired) {
+            self.blocks.pop_front();
+        }
+    }
+}
+
+/// Reads the header that the outbox starts with. It has its checksum already.
+fn next_frame(outbox: &Outbox) -> Result<Current, LinkError> {
+    let mut bytes = [0; HEADER_BYTES];
+    if let Some(part) = outbox.parts().next() {
+        part.view().slice(0, HEADER_BYTES).copy_to(&mut bytes);
+    }
+    let header = Header::decode(&bytes).map_err(RdmaFault::OwnHeader)?;
+    Ok(Current { header: bytes, remaining_bytes: header.length as usize })
+}

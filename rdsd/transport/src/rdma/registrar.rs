@@ -1,0 +1,93 @@
+//! Registers clients' memory with one HCA.
+//!
+//! It owns every such registration, so that an HCA can be closed even while clients have offers on
+//! it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rds_proto::client::{Access, Cookie, Direction};
+use rds_verbs::{MemoryRegion, ProtectionDomain, RemoteAccess};
+use rdsd_base::{LocalKey, Registrar, Registration, RegistrationError};
+use rdsd_store::Memory;
+use slab::Slab;
+
+use super::memlock;
+
+struct Open {
+    registered: Slab<Arc<MemoryRegion>>,
+    domain: Arc<ProtectionDomain>,
+}
+
+/// The registrations of clients' memory with one HCA. It holds None once the HCA has been closed.
+pub struct HcaRegistrar(Mutex<Option<Open>>);
+
+/// Memory that is registered until this is dropped or the HCA is closed.
+struct HcaRegistration {
+    registrar: Arc<HcaRegistrar>,
+    index: usize,
+    cookie: Cookie,
+}
+
+impl HcaRegistrar {
+    pub(super) fn new(domain: &Arc<ProtectionDomain>) -> Arc<Self> {
+        let open = Open { registered: Slab::new(), domain: Arc::clone(domain) };
+        Arc::new(Self(Mutex::new(Some(open))))
+    }
+
+    /// Undoes every registration, and refuses new ones.
+    pub(super) fn close(&self) {
+        *self.0.lock() = None;
+    }
+
+    pub(super) fn registered_bytes(&self) -> u64 {
+        let open = self.0.lock();
+        let regions = open.iter().flat_map(|open| open.registered.iter());
+        regions.map(|(_, region)| region.size_bytes() as u64).sum()
+    }
+}
+
+impl Registrar for HcaRegistrar {
+    fn register(
+        self: Arc<Self>,
+        memory: &Memory,
+        range: Range<usize>,
+        remote: Option<Access>,
+    ) -> Result<Box<dyn Registration>, RegistrationError> {
+        let allows = |direction| remote.is_some_and(|access| access.allows(direction));
+        let access =
+            RemoteAccess { read: allows(Direction::Read), write: allows(Direction::Write) };
+        let mut open = self.0.lock();
+        let Open { registered, domain } = open.as_mut().ok_or(RegistrationError::DeviceGone)?;
+        let bytes = range.len() as u64;
+        memlock::check_spare(bytes).map_err(|error| RegistrationError::Refused(error.into()))?;
+        let region = rdsd_sys::register_memory(domain, memory, range, access)
+            .map_err(|error| RegistrationError::Refused(memlock::explain(error, bytes).into()))?;
+        let cookie = Cookie::new(region.remote_key(), region.remote_address() as u32);
+        let index = registered.insert(Arc::new(region));
+        drop(open);
+        Ok(Box::new(HcaRegistration { registrar: self, index, cookie }))
+    }
+}
+
+impl Registration for HcaRegistration {
+    fn cookie(&self) -> Cookie {
+        self.cookie
+    }
+
+    /// The key is the [`MemoryRegion`] itself.
+    fn local_key(&self) -> Result<LocalKey, RegistrationError> {
+        let open = self.registrar.0.lock();
+        let region = open.as_ref().and_then(|open| open.registered.get(self.index));
+        Ok(region.ok_or(RegistrationError::DeviceGone)?.clone())
+    }
+}
+
+impl Drop for HcaRegistration {
+    fn drop(&mut self) {
+        if let Some(open) = &mut *self.registrar.0.lock() {
+            open.registered.remove(self.index);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! A TCP stream as a link: header, payload, header.
+
+use std::io::{self, ErrorKind, Read};
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use mio::net::TcpStream;
+use mio::{Interest, Registry};
+use rds_proto::counters::Counters;
+use rds_proto::wire::StreamBuffer;
+use rdsd_base::{Capabilities, FrameSink, Link, LinkError, Outbox};
+use rdsd_store::{SessionSlot, WorkerId};
+
+use super::fault::TcpFault;
+use crate::Source;
+
+/// A connected stream, and what has been read from it.
+pub(super) struct TcpLink {
+    stream: TcpStream,
+    received: StreamBuffer,
+    worker_registries: Arc<[Registry]>,
+}
+
+impl TcpLink {
+    pub(super) fn new(stream: TcpStream, worker_registries: Arc<[Registry]>) -> Self {
+        Self { stream, received: StreamBuffer::default(), worker_registries }
+    }
+
+    /// Hands over the whole frames that have been read, and says whether the sink took any.
+    fn deliver(&mut self, sink: &mut dyn FrameSink) -> Result<bool, LinkError> {
+        Ok(self.received.deliver(|header, payload| sink.frame(header, payload))?)
+    }
+}
+
+fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+}
+
+impl Link for TcpLink {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::of_stream()
+    }
+
+    fn watch(&mut self, worker: WorkerId, session: SessionSlot) -> Result<(), LinkError> {
+        let (token, interest) =
+            (Source::Link(session).token(), Interest::READABLE | Interest::WRITABLE);
+        let registered =
+            self.worker_registries[worker.0].register(&mut self.stream, token, interest);
+        Ok(registered.map_err(TcpFault::Watch)?)
+    }
+
+    fn unwatch(&mut self, worker: WorkerId) {
+        // This fails only if `watch` did.
+        let _ = self.worker_registries[worker.0].deregister(&mut self.stream);
+    }
+
+    fn receive(&mut self, sink: &mut dyn FrameSink, _: &Counters) -> Result<bool, LinkError> {
+        if self.received.is_blocked() {
+            return self.deliver(sink);
+        }
+        match self.stream.read(self.received.spare()) {
+            Ok(0) => Err(TcpFault::Closed.into()),
+            Ok(bytes) => {
+                self.received.filled(bytes);
+                self.deliver(sink).map(|_| true)
+            }
+            Err(error) if is_transient(&error) => Ok(false),
+            Err(error) => Err(TcpFault::Socket(error).into()),
+        }
+    }
+
+    fn transmit(&mut self, outbox: &mut Outbox, _: &Counters) -> Result<bool, LinkError> {
+        if outbox.is_empty() {
+            return Ok(false);
+        }
+        match rdsd_sys::send_gathered(self.stream.as_fd(), outbox.parts().map(|part| part.view())) {
+            Ok(bytes) => {
+                outbox.consume(bytes);
+                Ok(true)
+            }
+            Err(error) if is_transient(&error) => Ok(false),
+            Err(error) => Err(TcpFault::Socket(error).into()),
+        }
+    }
+
+    fn arm(&mut self, _backlogged: bool) -> Result<(), LinkError> {
+        // The registration is edge-triggered, and so always armed.
+        Ok(())
+    }
+
+    fn shrink(&mut self) {
+        self.received.shrink();
+    }
+
+    fn half_close(&mut self) -> bool {
+        self.stream.shutdown(Shutdown::Write).is_ok()
+    }
+}

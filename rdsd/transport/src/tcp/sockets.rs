@@ -1,0 +1,66 @@
+//! Opens the TCP sockets of links, and sets their options.
+
+use std::io;
+use std::time::Duration;
+
+use mio::net::{TcpListener, TcpStream};
+use rds_proto::Host;
+use rds_proto::wire::TCP_PORT;
+use rdsd_store::SessionKey;
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+
+use crate::Settings;
+
+const BACKLOG: i32 = 1024;
+
+/// Opens a listener on the RDS port of `local`.
+pub fn listen(local: Host, settings: &Settings) -> io::Result<TcpListener> {
+    let socket = open(local, TCP_PORT, settings)?;
+    socket.listen(BACKLOG)?;
+    Ok(TcpListener::from_std(socket.into()))
+}
+
+/// Starts to connect to the peer. The stream becomes writable when that has ended, either way.
+pub fn connect(key: SessionKey, settings: &Settings) -> io::Result<TcpStream> {
+    let socket = open(key.local, 0, settings)?;
+    match socket.connect(&key.remote.with_port(TCP_PORT).into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(TcpStream::from_std(socket.into())),
+    }
+}
+
+fn open(local: Host, port: u16, settings: &Settings) -> io::Result<Socket> {
+    let address = local.with_port(port);
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    // A new IPv6 address is tentative for a while, and could not be bound otherwise.
+    if address.is_ipv6() {
+        socket.set_freebind_v6(true)?;
+    }
+    if settings.tcp_avoids_bbr {
+        avoid_bbr(&socket);
+    }
+    socket.set_reuse_address(port != 0)?;
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+/// BBR sets a timer for each burst, which costs more than it saves on a path of microseconds. Any
+/// other congestion control, such as DCTCP, is left alone. Accepted connections inherit the choice
+/// from their listener.
+fn avoid_bbr(socket: &Socket) {
+    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+        // Without privileges only Reno is sure to be allowed. A link works with BBR too.
+        let _ = socket.set_tcp_congestion(b"cubic").or_else(|_| socket.set_tcp_congestion(b"reno"));
+    }
+}
+
+/// Sets the options of a connected stream. A kernel peer sends no heartbeats, so TCP keepalives
+/// must notice its death. Their times are those that the kernel's RDS uses.
+pub fn tune(stream: &TcpStream) -> io::Result<()> {
+    let (socket, pause) = (SockRef::from(stream), Duration::from_secs(5));
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(pause).with_interval(pause).with_retries(5),
+    )?;
+    socket.set_tcp_user_timeout(Some(6 * pause))
+}
