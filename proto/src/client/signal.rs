@@ -106,12 +106,18 @@ impl ReceiveTail {
         }
         let signalling = word & (PARKED | SIGNALLING) != 0;
         if signalling || edge_triggered && word != tail.position {
-            let serial = self.token_serial.fetch_add(1, Release).wrapping_add(1);
-            send(Token { position: tail.position, serial });
+            send(self.next_token(tail.position));
         }
         if signalling {
             self.position_and_state.fetch_and(!SIGNALLING, Release);
         }
+    }
+
+    /// Daemon: numbers a token that is about to be sent. No two may share a number, because the
+    /// reader stops discarding tokens at the latest number.
+    #[inline]
+    pub fn next_token(&self, position: u64) -> Token {
+        Token { position, serial: self.token_serial.fetch_add(1, Release).wrapping_add(1) }
     }
 }
 

@@ -197,6 +197,11 @@ impl Machine {
         self.link.as_ref().is_some_and(Link::uses_ack_pings)
     }
 
+    /// The same, but also true while such a kernel's first frame may be waiting in the link.
+    pub fn peer_may_never_resend(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| !link.kernel_acknowledges && !link.has_heartbeats())
+    }
+
     /// Whether the peer is known to have seen every ack, so that forgetting the session can let no
     /// duplicate through.
     pub fn is_forgettable(&self) -> bool {

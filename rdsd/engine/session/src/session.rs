@@ -64,6 +64,13 @@ impl Session {
         })
     }
 
+    /// Recovery: frees the cancelled messages that a crash has left at the start of the log.
+    pub fn finish_cancel(&self, journal: &mut Journal) {
+        let mut core = self.core.lock();
+        core.log.remove_dead();
+        core.commit(journal);
+    }
+
     /// Changes the time-outs.
     pub fn set_timeouts(&self, timeouts: Timeouts) {
         self.core.lock().machine.set_timeouts(timeouts);
@@ -252,9 +259,9 @@ impl Session {
         self.core.lock().machine.peer()
     }
 
-    /// Whether the peer forgets what the link has carried, so that the link must be read to its end.
-    pub fn peer_never_resends(&self) -> bool {
-        self.core.lock().machine.peer_never_resends()
+    /// Whether the peer may forget what the link has carried, so that it must be read to its end.
+    pub fn peer_may_never_resend(&self) -> bool {
+        self.core.lock().machine.peer_may_never_resend()
     }
 
     /// Whether the peer would make transfers for a link that cannot, if that is known.

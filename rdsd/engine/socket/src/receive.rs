@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
 use rds_proto::client::{
     Binding, Board, Incoming, Kind, MAX_BUFFER_BYTES, Placed, RECEIVE_RING_OFFSET, RING_BYTES,
-    Record, Token, Verdict, option,
+    Record, Verdict, option,
 };
 use rds_proto::counters::Counter;
 use rds_proto::memory::View;
@@ -174,8 +174,7 @@ impl ReceiveHalf {
         queue.publish_tail();
         // The crash may have fallen between publishing a batch and sending its token.
         if header.options.has(option::EDGE_TRIGGERED) && queue.claimed_read() != position {
-            let serial = header.delivered.tail.latest_serial();
-            queue.endpoint.notifier.send_token(Token { position, serial });
+            queue.endpoint.notifier.send_token(header.delivered.tail.next_token(position));
         }
         self.flags.awaits_reader.store(true, SeqCst);
     }

@@ -63,6 +63,8 @@ struct State {
     throttled: bool,
     /// Where the ring ended when the socket was closed.
     final_tail: Option<Tail>,
+    /// Whether a drain has been blocked since then.
+    is_left_blocked: bool,
     /// The read position at the last trim, and whether the ring's pages were given back there.
     trim_mark: (u64, bool),
 }
@@ -86,6 +88,7 @@ impl SendHalf {
             limited_since: None,
             throttled: false,
             final_tail: None,
+            is_left_blocked: false,
             trim_mark: (0, cursor.read == 0),
         };
         Self {
@@ -136,6 +139,7 @@ impl SendHalf {
                 _ => Activity::Behind,
             }
         };
+        state.is_left_blocked |= activity == Activity::Blocked && state.final_tail.is_some();
         let read = state.consumer.cursor.read;
         let flushing = self.endpoint.header().sending.flushing.load(Acquire);
         let waits = matches!(result, Err(Stop::Full | Stop::Limit(_)))
@@ -182,6 +186,11 @@ impl SendHalf {
     pub fn is_drained(&self) -> bool {
         let state = self.state.lock();
         state.consumer.cursor.read == self.tail(&state).position
+    }
+
+    /// Of a closed socket: whether its ring holds messages, and nothing has held them up so far.
+    pub(crate) fn is_being_drained(&self) -> bool {
+        !self.is_drained() && !self.state.lock().is_left_blocked
     }
 
     /// Has the messages for a destination that are still in the ring dropped when their turn comes.

@@ -143,10 +143,15 @@ impl Socket {
         (!mailbox.is_idle()).then(|| mailbox.asked())
     }
 
-    /// Answers the pending request, which has this `number`, with what `carry_out` makes of it.
-    pub fn answer(&self, number: u64, carry_out: impl FnOnce(Request) -> Result<Reply, Refusal>) {
+    /// Answers the pending request, which has this `number`, with what `carry_out` makes of it. If
+    /// that gives no reply yet, the request stays pending.
+    pub fn answer(
+        &self,
+        number: u64,
+        carry_out: impl FnOnce(Request) -> Result<Option<Reply>, Refusal>,
+    ) {
         let mailbox = &self.endpoint.header().mailbox;
-        let result = mailbox.request().and_then(carry_out);
+        let Some(result) = mailbox.request().and_then(carry_out).transpose() else { return };
         // The client may poll as soon as it has its answer, so its plug must be gone by then.
         self.read_connection();
         crash::step();

@@ -1,10 +1,10 @@
 //! All sockets, by slot and by address.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use rds_proto::Host;
 use rds_proto::client::Refusal;
 use rdsd_base::Slots;
@@ -20,6 +20,8 @@ const EPHEMERAL_PORTS: [RangeInclusive<u16>; 2] = [32768..=65535, 1024..=32767];
 pub struct SocketTable {
     slots: RwLock<Slots<SocketSlot, Socket>>,
     ports: RwLock<BTreeMap<Host, BTreeMap<u16, Arc<Socket>>>>,
+    /// The sockets that freed their ports with messages left in their send rings.
+    departing: Mutex<BTreeSet<SocketId>>,
 }
 
 impl SocketTable {
@@ -46,6 +48,7 @@ impl SocketTable {
     /// Removes a socket that is closed and drained.
     pub fn remove(&self, id: SocketId) {
         self.slots.write().remove(id.slot());
+        self.departing.lock().remove(&id);
     }
 
     /// The socket in a slot.
@@ -105,9 +108,25 @@ impl SocketTable {
         Ok(())
     }
 
+    /// Whether the messages of an earlier socket with this address are about to leave its ring.
+    pub fn is_departing(&self, host: Host, port: u16) -> bool {
+        let departing = self.departing.lock().clone();
+        departing.into_iter().filter_map(|id| self.get(id)).any(|socket| {
+            socket.endpoint.binding().is_some_and(|it| (it.host, it.port) == (host, port))
+                && socket.send.is_being_drained()
+        })
+    }
+
     /// Frees `socket`'s port, unless another socket has it by now.
     pub fn unbind(&self, socket: &Socket) {
         let Some(binding) = socket.endpoint.binding() else { return };
+        if socket.send.is_being_drained() {
+            let slots = self.slots.read();
+            // Under the lock, so that this cannot come after `remove`.
+            if slots.get(socket.id().slot()).is_some_and(|it| it.id() == socket.id()) {
+                self.departing.lock().insert(socket.id());
+            }
+        }
         let mut hosts = self.ports.write();
         let Some(ports) = hosts.get_mut(&binding.host) else { return };
         if ports.get(&binding.port).is_some_and(|holder| holder.id() == socket.id()) {

@@ -3,7 +3,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rds_proto::client::{Binding, Board, Incoming, Obstacle, Outgoing, Record, Refusal, Tail};
+use rds_proto::client::{
+    Binding, Board, Incoming, Obstacle, Outgoing, Record, Refusal, Tail, option,
+};
 use rds_proto::{Host, MAX_MESSAGE_BYTES, Transport};
 use rdsd_base::{Load, StallSerial, Task, Waker};
 use rdsd_fakes::{FakeConnection, Recorder, host, zeroed};
@@ -214,6 +216,17 @@ fn what_overflows_the_ring_keeps_its_order_across_a_crash() {
     rig.crash();
     assert!(std::iter::from_fn(|| rig.read()).eq(0..24));
     assert_eq!(rig.storage.pool.used_bytes(Purpose::Overflow), 0);
+}
+
+#[test]
+fn the_token_that_a_recovery_repeats_does_not_leave_an_empty_socket_readable() {
+    let mut rig = Rig::new();
+    let header = rig.client.mapping().header;
+    header.options.flags.store(option::EDGE_TRIGGERED | option::WATCHED, Relaxed);
+    rig.deliver(0, 1).unwrap();
+    rig.crash();
+    assert_eq!(rig.client.wire().tokens.len(), 2);
+    assert_eq!((rig.read(), rig.client.wire().tokens.len()), (Some(0), 0));
 }
 
 #[test]

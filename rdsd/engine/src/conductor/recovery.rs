@@ -34,6 +34,8 @@ pub(super) fn run(
     }
     router.sessions.recover()?;
     storage.pool.finish_recovery();
+    let journal = &mut storage.state.conductor_journal();
+    router.sessions.all().iter().for_each(|session| session.finish_cancel(journal));
     charge_sockets(router, &mut residents, now);
     relieve_orphans(router);
     Ok(residents.into_values().collect())

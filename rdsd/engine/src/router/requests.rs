@@ -29,14 +29,21 @@ pub(super) struct Requests<'a> {
 }
 
 impl Requests<'_> {
-    pub fn carry_out(&mut self, request: Request, number: u64) -> Result<Reply, Refusal> {
+    /// Gives no reply if the request must be tried again at the next visit.
+    pub fn carry_out(&mut self, request: Request, number: u64) -> Result<Option<Reply>, Refusal> {
         let Self { router, socket, .. } = *self;
         let binding = socket.endpoint.binding().ok_or(Refusal::NotBound);
         let mut regions = SocketRegions { router, socket, regions: self.regions };
         let offer = |serial| OfferId { socket: socket.id(), serial };
         match request {
             Request::Bind { host, port, transport } => {
-                self.bind((host, port), transport, number)?
+                self.bind((host, port), transport, number)?;
+                // The reply waits, so that the new socket's messages do not overtake those that the
+                // last one at this address has left in its ring.
+                let bound = socket.endpoint.binding().expect("it has just been bound");
+                if router.sockets.is_departing(bound.host, bound.port) {
+                    return Ok(None);
+                }
             }
             Request::Route { host, tos } => _ = self.route(binding?, host, tos)?,
             Request::Cancel { host, port } => binding.and_then(|_| self.cancel(host, port))?,
@@ -45,13 +52,18 @@ impl Requests<'_> {
             Request::Release { region } => regions.release(region)?,
             // The request's number is the offer's serial number, so no restart can repeat one.
             Request::Offer(terms) => {
-                return Ok([regions.offer(offer(number), binding?, terms)?.to_bits(), number]);
+                return Ok(Some([
+                    regions.offer(offer(number), binding?, terms)?.to_bits(),
+                    number,
+                ]));
             }
             Request::Revoke { serial } => router.offers.revoke(offer(serial)),
-            Request::Reach { host, tos } => return reach(self.route(binding?, host, tos)?),
+            Request::Reach { host, tos } => {
+                return reach(self.route(binding?, host, tos)?).map(Some);
+            }
             _ => return Err(Refusal::Version),
         }
-        Ok(Reply::default())
+        Ok(Some(Reply::default()))
     }
 
     fn route(&mut self, binding: Binding, host: Host, tos: u8) -> Result<Route, Refusal> {

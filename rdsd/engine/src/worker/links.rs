@@ -124,7 +124,7 @@ impl Entry {
 
     /// Takes the link from its session, and passes it to the conductor.
     fn end(mut self, reason: LinkError, context: &mut Context) {
-        if !matches!(reason, LinkError::Violation(_)) && self.session.peer_never_resends() {
+        if !matches!(reason, LinkError::Violation(_)) && self.session.peer_may_never_resend() {
             let _ = (0..LAST_READS).all(|_| matches!(self.receive(context), Ok(true)));
         }
         let refused = self.link.stop_transfers();
@@ -212,7 +212,7 @@ impl Links {
     /// because the peer has already forgotten whatever that still holds.
     fn close(&mut self, slot: SessionSlot, reason: LinkError, context: &mut Context) {
         let Some(entry) = self.roster.get_mut(slot) else { return };
-        if entry.session.peer_never_resends() && entry.link.half_close() {
+        if entry.session.peer_may_never_resend() && entry.link.half_close() {
             entry.closing.get_or_insert((context.now + CLOSING_TIME, reason));
             self.roster.activate(slot);
         } else {

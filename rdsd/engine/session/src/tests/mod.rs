@@ -203,6 +203,18 @@ fn a_kernel_on_tcp_never_resends_so_its_message_stays_in_the_link() {
 }
 
 #[test]
+fn a_stream_must_be_read_to_its_end_until_its_peer_has_shown_itself_to_be_an_rdsd() {
+    let (mut ends, now) = linked();
+    assert!(!ends[0].session.peer_may_never_resend());
+    for (transport, must_be_read) in [(Transport::Tcp, true), (Transport::Rdma, false)] {
+        ends[0].link_up(transport, now);
+        assert_eq!(ends[0].session.peer_may_never_resend(), must_be_read);
+        greeted_by_kernel(&mut ends[0], transport, now);
+        assert_eq!(ends[0].session.peer_may_never_resend(), must_be_read);
+    }
+}
+
+#[test]
 fn the_map_leaves_before_the_ack_of_the_message_that_congested_a_port() {
     let (mut end, now) = (End::new(2, 1), Instant::now());
     greeted_by_kernel(&mut end, Transport::Rdma, now);
