@@ -1,6 +1,7 @@
 # make demo   two daemons on loopback addresses, with checked traffic between them
 # make test   every check and test, those in guests included
 # make soak   the fault tests at their full counts, with the times and rates they measure
+# make simulate SEED=n   one seed of the simulator, with a trace
 # make bench  rdsd against its peers; takes BENCH_FLAGS, and HOSTS for two real ones
 # make deb    Debian packages, in target/debian
 # make install   for other distributions; takes PREFIX (/usr/local), LIBDIR and DESTDIR
@@ -66,6 +67,12 @@ test-loom:
 	RUSTFLAGS="--cfg loom" $(if $(PREEMPTIONS),$(BOUNDED)) \
 		$(CARGO) test --locked -p rds-proto --test loom --target-dir $(TARGET_DIR)/loom
 
+# Replays one seed of the simulator, and prints all that happens in it.
+SIMULATOR = $(CARGO) test --locked -p rds-simulator --test seeds -- --nocapture every_seed
+.PHONY: simulate
+simulate:
+	RDS_SIMULATOR_REPLAY='$(SEED)' $(SIMULATOR)
+
 FUZZ_SECONDS := 600
 FUZZ_MANIFEST := --manifest-path tests/fuzz/Cargo.toml
 FUZZ_DIR := $(abspath $(TARGET_DIR))/fuzz
@@ -126,6 +133,7 @@ release-images: test-programs
 # Many of the fault tests only wait, so six run at once. The measurements come last, alone.
 SOAK = RDS_TEST_SOAK=1 $(CARGO) test --locked --workspace $(AS_ROOT)
 soak: test-packages test-programs fuzz
+	RDS_TEST_SOAK=1 $(SIMULATOR)
 	$(SOAK) --test system -- --nocapture --test-threads=6 --skip guest_faults:: --skip kernel_tcp::
 	$(SOAK) --test system -- --nocapture guest_faults::
 	$(SOAK) --test rdma --test c_api -- --nocapture

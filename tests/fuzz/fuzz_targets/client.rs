@@ -1,81 +1,18 @@
-//! What a client controls: its first packet, and every word of its mapping.
+//! What a client controls: its first packet, its later ones, and every word of its mapping. The real
+//! engine serves it. The client starts out well behaved, so that there is something sound to damage.
 #![no_main]
 
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
-use rds_proto::MAX_MESSAGE_BYTES;
+use rds_fuzz::{LOCAL, PEER, PORT, Rig};
+use rds_proto::Transport;
 use rds_proto::client::*;
-use rds_proto::memory::Span;
+use rdsd_fakes::host;
 
-const RING_WORDS: usize = RING_BYTES / 8;
 /// Reaches past the last word of the header that the daemon reads.
 const HEADER_WORDS: usize = std::mem::offset_of!(Header, library) / 8;
-
-static MEMORY: LazyLock<Vec<AtomicU64>> =
-    LazyLock::new(|| (0..MAPPING_BYTES / 8 + 8).map(|_| AtomicU64::new(0)).collect());
-
-/// The daemon's side of a socket: its own cursors, and the calls that it makes on the mapping.
-struct Daemon<'a> {
-    mapping: Mapping<'a>,
-    send_read: u64,
-    receive_tail: Tail,
-}
-
-impl Daemon<'_> {
-    fn drain(&mut self) -> Result<(), RingError> {
-        let tail = self.mapping.header.sending.tail.load();
-        tail.check(self.send_read)?;
-        while let Some(entry) = self.mapping.send_ring.peek(self.send_read, tail)? {
-            assert!(self.send_read < entry.next && entry.next <= tail.position);
-            assert!(entry.payload.len() <= MAX_MESSAGE_BYTES);
-            assert_eq!(Record::decode(entry.record.encode()), Ok(entry.record));
-            entry.record.host.is_unicast();
-            if let Some((transfer, ticket)) = Outgoing::load(entry.attachment)?.transfer {
-                assert!(transfer.region.range().end <= ARENA_BYTES);
-                assert!(transfer.part.range().end <= transfer.region.length as usize);
-                self.mapping.header.tickets.is_submitted(ticket);
-            }
-            self.send_read = entry.next;
-        }
-        Ok(())
-    }
-
-    fn deliver(&mut self, length: u32, edge_triggered: bool) -> Result<(), RingError> {
-        let header = self.mapping.header;
-        let read = header.receiving.read.load(Relaxed);
-        self.receive_tail.check(read)?;
-        header.receiving.read_bytes.at(read);
-        let record = Record::message(Default::default(), 7, length);
-        if let Some(placed) = self.mapping.receive_ring.place(self.receive_tail, read, &record) {
-            assert!(placed.tail.position > self.receive_tail.position);
-            assert_eq!(placed.tail.check(read), Ok(()));
-            self.receive_tail = placed.tail;
-            header.delivered.tail.publish(placed.tail, edge_triggered, |token| {
-                assert_eq!(Token::decode(token.encode()).position, placed.tail.position);
-            });
-        }
-        Ok(())
-    }
-
-    fn serve(&self, reliefs: u32) {
-        let header = self.mapping.header;
-        if let Ok(request) = header.mailbox.request() {
-            let copy = Mailbox::default();
-            copy.post(request);
-            assert_eq!(copy.request(), Ok(request));
-        }
-        header.mailbox.answer(header.mailbox.asked(), Ok([1, 2]));
-        assert!(header.mailbox.is_idle());
-        header.options.peer();
-        header.interest.settle(|_| reliefs);
-        header.sending.gate.trim(|| {});
-        header.signals.readable.advance();
-        header.signals.doorbell.wake();
-        header.signals.doorbell.sleep();
-    }
-}
+const REGION: Extent = Extent { start: 0, length: 8192 };
 
 /// Either any word, or a position near the edge of a lap, which is where the checks lie.
 fn value(input: &mut Unstructured<'_>) -> Result<u64> {
@@ -86,43 +23,84 @@ fn value(input: &mut Unstructured<'_>) -> Result<u64> {
     Ok((laps * RING_BYTES as u64).wrapping_add_signed(8 * i64::from(words)))
 }
 
-fn play(input: &mut Unstructured<'_>, words: &[AtomicU64], dirty: &mut Vec<usize>) -> Result<()> {
-    let mapping = Mapping::new(Span::from_words(words));
-    mapping.initialise();
-    let start = Tail { position: (value(input)? % (1 << 40)) & !7, skip_from: 0 };
-    let mut daemon = Daemon { mapping, send_read: start.position, receive_tail: start };
+/// Does something that the library might.
+fn behave(rig: &mut Rig, input: &mut Unstructured<'_>) -> Result<()> {
+    let (header, host) = (rig.socket.mapping().header, host(*input.choose(&[LOCAL, PEER])?));
+    let (access, once) = (Access::ReadWrite, input.arbitrary()?);
+    let requests = [
+        Request::Offer(Terms { region: REGION, part: REGION, access, once }),
+        Request::Revoke { serial: input.int_in_range(0..=7)? },
+        Request::Release { region: REGION },
+        Request::Cancel { host, port: PORT },
+        Request::Reach { host, tos: input.arbitrary()? },
+    ];
+    match input.int_in_range(0..=3)? {
+        0 if header.mailbox.is_idle() => rig.socket.post(*input.choose(&requests)?),
+        1 => _ = rig.socket.receive(),
+        _ => {
+            let payload = vec![0; input.arbitrary::<u16>()?.into()];
+            let key = Cookie::from_bits(header.mailbox.reply().unwrap_or_default()[0]).key();
+            let (direction, silent) = (*input.choose(&[Direction::Read, Direction::Write])?, once);
+            let transfer =
+                Transfer { direction, region: REGION, part: REGION, key, address: 0, silent };
+            let wants_transfer: bool = input.arbitrary()?;
+            let ticket = header.tickets.vacancy().filter(|_| wants_transfer);
+            let record = Record {
+                attachment_words: Outgoing::words(false, ticket.is_some()),
+                ..Record::message(host, *input.choose(&[0, PORT, PORT + 1])?, payload.len() as u32)
+            };
+            let _ = rig.socket.send(rig.board(), &record, &payload, || {
+                ticket.into_iter().for_each(|it| header.tickets.submit(it, 0, Notify::Always));
+                Outgoing { offer: None, transfer: ticket.map(|ticket| (transfer, ticket)) }
+            });
+        }
+    }
+    Ok(())
+}
+
+/// Does something that no library would.
+fn misbehave(rig: &Rig, input: &mut Unstructured<'_>) -> Result<()> {
+    let (memory, header) = (rig.socket.client().mapping, rig.socket.mapping().header);
+    let store =
+        |offset, word: u64| memory.bytes().slice(offset, 8).copy_from(&word.to_le_bytes()[..]);
+    let drained = header.drained.read.load(Relaxed);
+    match input.int_in_range(0..=4)? {
+        0 => store(8 * input.choose_index(HEADER_WORDS)?, value(input)?),
+        1 => {
+            let near = if input.arbitrary()? { drained as usize % RING_BYTES / 8 } else { 0 };
+            let word = near + usize::from(input.arbitrary::<u8>()?);
+            store(SEND_RING_OFFSET + 8 * word % RING_BYTES, input.arbitrary()?);
+        }
+        2 => {
+            let position = drained.wrapping_add(value(input)?);
+            let skip_from = if input.arbitrary()? { drained } else { value(input)? };
+            header.sending.tail.publish(Tail { position, skip_from });
+        }
+        3 => {
+            let behind = header.delivered.tail.load().0.position.wrapping_sub(value(input)?);
+            header.receiving.read.store(behind, Relaxed);
+        }
+        _ => rig.socket.send_packet(*input.choose(&[0, 2, BELL_BYTES, PLUG_BYTES])?),
+    }
+    Ok(())
+}
+
+fn play(rig: &mut Rig, input: &mut Unstructured<'_>) -> Result<()> {
+    let mut is_sound = true;
     while !input.is_empty() {
-        let verdict = match input.int_in_range(0..=5)? {
+        match input.int_in_range(0..=7)? {
             0 => {
-                words[input.choose_index(HEADER_WORDS)?].store(value(input)?, Relaxed);
-                Ok(())
+                rig.socket.send_packet(BELL_BYTES);
+                rig.settle();
             }
-            1 => {
-                let near = daemon.send_read * u64::from(input.arbitrary::<bool>()?) / 8;
-                let offset = near as usize + usize::from(input.arbitrary::<u8>()?);
-                dirty.push(SEND_RING_OFFSET / 8 + offset % RING_WORDS);
-                words[dirty[dirty.len() - 1]].store(input.arbitrary()?, Relaxed);
-                Ok(())
-            }
-            2 => {
-                let position = daemon.send_read.wrapping_add(value(input)?);
-                let skip_from = if input.arbitrary()? { daemon.send_read } else { value(input)? };
-                mapping.header.sending.tail.publish(Tail { position, skip_from });
-                daemon.drain()
-            }
-            3 => {
-                let behind = daemon.receive_tail.position.wrapping_sub(value(input)?);
-                mapping.header.receiving.read.store(behind, Relaxed);
-                Ok(())
-            }
-            4 => daemon.deliver(input.int_in_range(0..=1 << 20)?, input.arbitrary()?),
+            1 => _ = rig.send_from_bystander(PORT, input.int_in_range(0..=100_000)?),
+            2 => rig.wait(input.int_in_range(0..=2000)? * 1000),
+            3 => rig.node.fatal_step = Some(input.int_in_range(0..=15)?),
+            4..=6 if is_sound => behave(rig, input)?,
             _ => {
-                daemon.serve(input.arbitrary()?);
-                Ok(())
+                is_sound = false;
+                misbehave(rig, input)?;
             }
-        };
-        if verdict.is_err() {
-            break;
         }
     }
     Ok(())
@@ -133,9 +111,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert_eq!([&Opening::prefix(opening.role), opening.body].concat(), bytes);
         let _ = serde_json::from_slice::<rds_proto::admin::Request>(opening.body);
     }
-    let words = &MEMORY[MEMORY.as_ptr().align_offset(64)..];
-    let mut dirty: Vec<_> = (0..HEADER_WORDS).collect();
-    let _ = play(&mut Unstructured::new(bytes), words, &mut dirty);
-    // The next input must not depend on this one. The daemon never reads the receive ring.
-    dirty.into_iter().for_each(|index| words[index].store(0, Relaxed));
+    let Some((&seed, bytes)) = bytes.split_first() else { return };
+    let mut rig = Rig::new(if seed % 2 == 0 { Transport::Rdma } else { Transport::Tcp }, seed);
+    let _ = play(&mut rig, &mut Unstructured::new(bytes));
+    rig.socket.send_packet(BELL_BYTES);
+    rig.finish();
 });

@@ -1,0 +1,108 @@
+//! Checks a daemon's books against what is stored, which it reads as a recovery would.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::Relaxed;
+
+use rdsd_store::layout::{BLOCK_BYTES, Overflowed, Purpose, Unacknowledged};
+use rdsd_store::{BlockIndex, Log, MAX_RECORD_BLOCKS, SocketId, Storage};
+
+use crate::Node;
+
+/// What the logs of a state hold.
+#[derive(Default)]
+struct Inventory {
+    blocks: BTreeSet<BlockIndex>,
+    send_bytes: u64,
+    overflow_bytes: u64,
+    /// The payload of each socket's live messages in send logs.
+    logged_bytes: BTreeMap<SocketId, u64>,
+}
+
+impl Inventory {
+    fn take(node: &Node) -> Self {
+        let (state, mut logged_bytes) = (&node.stored.state, BTreeMap::new());
+        let scratch = Storage::new(state.clone(), 0);
+        let overflows: Vec<Log<Overflowed>> = state
+            .sockets()
+            .map(|slot| Log::recover(&scratch, state.socket(slot).overflow.load()))
+            .collect::<Result<_, _>>()
+            .expect("the stored overflow logs are sound");
+        let send_logs: Vec<Log<Unacknowledged>> = state
+            .sessions()
+            .map(|slot| Log::recover(&scratch, state.session(slot).log.load()))
+            .collect::<Result<_, _>>()
+            .expect("the stored send logs are sound");
+        for log in &send_logs {
+            for record in log.records().filter(|record| !record.dead) {
+                if let Some(owner) = log.metadata(&record).envelope.owner {
+                    *logged_bytes.entry(owner).or_default() += record.length as u64;
+                }
+            }
+        }
+        let inventory = Self {
+            blocks: scratch.pool.blocks_in_use().into_iter().collect(),
+            send_bytes: scratch.pool.used_bytes(Purpose::Send),
+            overflow_bytes: scratch.pool.used_bytes(Purpose::Overflow),
+            logged_bytes,
+        };
+        drop((overflows, send_logs));
+        inventory
+    }
+}
+
+/// Checks one node between its steps. A fault that it finds is a panic.
+#[derive(Default)]
+pub struct Auditor {
+    inventory: Inventory,
+    /// How many crash points the node had passed when that was taken.
+    taken_at: u64,
+}
+
+impl Auditor {
+    /// Checks that memory is within its limits, and that no block or credit has leaked.
+    pub fn check(&mut self, node: &Node) {
+        self.check_blocks(node);
+        self.check_credit(node);
+    }
+
+    /// The part of that which holds even if clients write nonsense in their mappings.
+    pub fn check_blocks(&mut self, node: &Node) {
+        let (Some(daemon), host) = (&node.daemon, node.host) else { return };
+        if std::mem::replace(&mut self.taken_at, node.steps) != node.steps {
+            let before = std::mem::replace(&mut self.inventory, Inventory::take(node));
+            self.check_growth(node, &before);
+        }
+
+        let mut reachable = self.inventory.blocks.clone();
+        node.ends.iter().for_each(|end| reachable.extend(&end.own().held_blocks));
+        let in_use = BTreeSet::from_iter(daemon.engine.pool().blocks_in_use());
+        assert_eq!(in_use, reachable, "{host}: the blocks in use are not those of logs and links");
+    }
+
+    fn check_credit(&self, node: &Node) {
+        let (Some(_), host) = (&node.daemon, node.host) else { return };
+        for (&slot, socket) in &node.stored.sockets {
+            let stored = node.stored.state.socket(slot);
+            let logged = stored.id.load().and_then(|id| self.inventory.logged_bytes.get(&id));
+            let (taken, drained) = (stored.send_cursor.load(), &socket.mapping().header.drained);
+            assert_eq!(
+                (drained.read.load(Relaxed), drained.credited_bytes.load(Relaxed)),
+                (taken.read, taken.taken_bytes - logged.unwrap_or(&0)),
+                "{host}: the credit of {slot:?} is not what was taken less what is logged"
+            );
+        }
+    }
+
+    /// A reload may lower a limit below what is held, so only growth is held against it.
+    fn check_growth(&self, node: &Node, before: &Inventory) {
+        let (limits, now) = (&node.policy.limits, &self.inventory);
+        for (what, before, now, limit) in [
+            ("send", before.send_bytes, now.send_bytes, limits.send_bytes),
+            ("overflow", before.overflow_bytes, now.overflow_bytes, limits.overflow_bytes),
+        ] {
+            // However low a limit is, it admits one message.
+            let most = limit.max((MAX_RECORD_BLOCKS * BLOCK_BYTES) as u64).max(before);
+            assert!(now <= most, "{}: {what} logs grew to {now} bytes, over {limit}", node.host);
+        }
+    }
+}

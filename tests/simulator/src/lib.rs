@@ -1,0 +1,28 @@
+//! Runs the real engine and the real store of several daemons in one thread, on virtual time.
+//!
+//! The simulator has no protocol logic of rdsd's. It supplies what the engine leaves to others:
+//! threads and a descriptor store ([`Node`]), links ([`Cable`]), programs, a kernel as a peer, and
+//! faults. Nothing runs unless it would have been woken, so a lost wake-up shows as a message that
+//! never arrives. All choices come from one seed, so [`run`] with the same seed does the same again.
+#![forbid(unsafe_code)]
+
+mod audit;
+mod cable;
+mod clock;
+mod dialling;
+mod faults;
+mod kernel;
+mod link;
+mod node;
+mod oracle;
+mod post;
+mod program;
+mod scenario;
+mod world;
+
+pub use audit::Auditor;
+pub use cable::{Cable, CableEnd, Quality};
+pub use clock::{Clock, Micros};
+pub use faults::Fault;
+pub use node::Node;
+pub use world::{Outcome, run};

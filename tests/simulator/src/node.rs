@@ -1,0 +1,481 @@
+//! A host that runs rdsd: the real engine, and what the daemon's runtime and its service manager
+//! would do around it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::time::Duration;
+
+use fastrand::Rng;
+use rds_proto::client::Board;
+use rds_proto::counters::Counters;
+use rds_proto::{Host, Transport, admin};
+use rdsd_base::{LinkId, Policy, Registrar, Task};
+use rdsd_engine::{Addresses, Conductor, Dial, MIN_INCARNATION, Options, Worker};
+use rdsd_fakes::crash::kill_after;
+use rdsd_fakes::{FakeConnection, FakeHca, state_memory, zeroed};
+use rdsd_store::layout::Owner;
+use rdsd_store::{Memory, SessionKey, SocketSlot, State, Uid, WorkerId, crash};
+
+use crate::clock::{MILLISECOND, Micros, SECOND};
+use crate::link::CableLink;
+use crate::post::{Mail, Post};
+use crate::{CableEnd, Clock};
+
+/// What a daemon has left in its descriptor store.
+pub(crate) struct Stored {
+    pub state: State,
+    state_memory: Memory,
+    board: Memory,
+    pub sockets: BTreeMap<SocketSlot, Arc<FakeConnection>>,
+}
+
+/// The parts of a worker's round, between which other threads may run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Sockets,
+    Links,
+    Connections,
+}
+
+/// How far a daemon is with a SIGTERM.
+#[derive(Clone, Copy)]
+enum Stopping {
+    Flushing { until: Micros },
+    ClosingLinks,
+}
+
+/// A running process.
+pub(crate) struct Daemon {
+    pub engine: Conductor,
+    workers: Vec<(Worker, Phase)>,
+    post: Arc<Post>,
+    hca: Arc<FakeHca>,
+    poll_for: Duration,
+    next_tick: Micros,
+    stopping: Option<Stopping>,
+}
+
+/// A host with one address and one daemon, which is started again whenever it ends.
+pub struct Node {
+    /// Its address.
+    pub host: Host,
+    /// If set, the daemon is killed once it has passed this many more crash points.
+    pub fatal_step: Option<u64>,
+    /// How many crash points its daemons have passed. While this stays the same, so does the state.
+    pub(crate) steps: u64,
+    /// The ends of cables that it has not closed.
+    pub(crate) ends: Vec<CableEnd>,
+    pub(crate) stored: Stored,
+    pub(crate) daemon: Option<Daemon>,
+    /// Nothing of the daemon runs before this, because it is stopped or has yet to start.
+    pub(crate) resumes_at: Micros,
+    pub(crate) policy: Policy,
+    /// The sums of the counters of its daemons that have ended.
+    pub(crate) past_counters: BTreeMap<String, u64>,
+    pub(crate) crashes: u64,
+    transport: Transport,
+    has_address: bool,
+    is_new: bool,
+    links_made: u64,
+    clock: Clock,
+    rng: Rng,
+}
+
+impl Stored {
+    fn new(rng: &mut Rng) -> Self {
+        let (state_memory, board) = (state_memory(), zeroed(size_of::<Board>()));
+        let state = State::create(state_memory.clone(), rng.u64(MIN_INCARNATION..));
+        Self { state, state_memory, board, sockets: BTreeMap::new() }
+    }
+}
+
+impl Node {
+    /// A host whose daemon has just started from nothing.
+    pub fn new(
+        host: Host,
+        transport: Transport,
+        policy: Policy,
+        clock: &Clock,
+        mut rng: Rng,
+    ) -> Self {
+        let mut node = Self {
+            host,
+            fatal_step: None,
+            steps: 0,
+            ends: Vec::new(),
+            stored: Stored::new(&mut rng),
+            daemon: None,
+            resumes_at: 0,
+            policy,
+            past_counters: BTreeMap::new(),
+            crashes: 0,
+            transport,
+            has_address: true,
+            is_new: true,
+            links_made: 0,
+            clock: clock.clone(),
+            rng,
+        };
+        node.start();
+        node
+    }
+
+    /// The board that its clients have.
+    pub fn board(&self) -> &Memory {
+        &self.stored.board
+    }
+
+    /// Whether the daemon is there and is not stopped.
+    pub fn is_running(&self) -> bool {
+        self.daemon.is_some() && self.resumes_at <= self.clock.now()
+    }
+
+    /// Runs `code` in the daemon. Gives none if there is no daemon, or if it is killed meanwhile.
+    pub(crate) fn call<T>(
+        &mut self,
+        code: impl FnOnce(&mut Daemon, &mut Stored) -> T,
+    ) -> Option<T> {
+        let mut daemon = self.daemon.take()?;
+        let result = self.killable(|stored| code(&mut daemon, stored));
+        self.daemon = Some(daemon);
+        if result.is_none() {
+            self.kill();
+        }
+        result
+    }
+
+    fn killable<T>(&mut self, code: impl FnOnce(&mut Stored) -> T) -> Option<T> {
+        let allowed = self.fatal_step.unwrap_or(u64::MAX);
+        let mut left = Some(allowed);
+        let result = kill_after(&mut left, || code(&mut self.stored));
+        self.steps += allowed - left.unwrap_or(0);
+        self.fatal_step = self.fatal_step.and(left);
+        if result.is_err() {
+            self.clock.trace(format_args!("{} dies at a crash point", self.host));
+            (self.steps, self.crashes) = (self.steps + 1, self.crashes + 1);
+        }
+        result.ok()
+    }
+
+    /// Ends the daemon as `kill -9` does. Another starts soon, and sometimes dies in its recovery.
+    pub fn kill(&mut self) {
+        self.ends.iter().for_each(|end| end.own().disturbed = true);
+        self.exit();
+        self.fatal_step = (self.rng.u8(..4) == 0).then(|| self.rng.u64(..30));
+    }
+
+    fn exit(&mut self) {
+        for (name, count) in self.status().counters {
+            *self.past_counters.entry(name).or_default() += count;
+        }
+        if let Some(daemon) = self.daemon.take() {
+            daemon.post.clear();
+        }
+        self.stored.sockets.values().for_each(|socket| socket.wire().watcher = None);
+        self.resumes_at = self.clock.now() + self.rng.u64(..30 * MILLISECOND);
+    }
+
+    /// Sends the daemon SIGTERM.
+    pub(crate) fn restart(&mut self) {
+        let until = self.clock.now() + self.policy.timeouts.shutdown.as_micros() as Micros;
+        self.call(|daemon, _| {
+            daemon.engine.close_intake();
+            daemon.stopping.get_or_insert(Stopping::Flushing { until });
+        });
+    }
+
+    /// Ends the daemon together with its descriptor store, which hangs up on every client.
+    pub(crate) fn lose_store(&mut self) {
+        self.kill();
+        self.stored.sockets.values().for_each(|socket| socket.close());
+        (self.stored, self.is_new) = (Stored::new(&mut self.rng), true);
+        self.steps += 1;
+    }
+
+    fn start(&mut self) {
+        let (workers, now) = (self.rng.usize(1..=3), self.clock.instant());
+        let post = Arc::new(Post::new(self.host, workers, self.clock.clone(), self.rng.fork()));
+        let registered_log_bytes = self.rng.usize(..2) << 20;
+        let options = Options { workers, registered_log_bytes, policy: self.policy.clone() };
+        let engine = if std::mem::take(&mut self.is_new) {
+            let Stored { state, board, .. } = &self.stored;
+            Some(Conductor::create(post.clone(), options, state.clone(), board.clone()))
+        } else {
+            self.killable(|Stored { state_memory, board, sockets, .. }| {
+                let state = State::open(state_memory.clone()).expect("the state opens");
+                let client_in = |slot| Ok(sockets.get(&slot).map(FakeConnection::client));
+                let stored = (state.clone(), board.clone());
+                let engine = Conductor::recover(post.clone(), options, stored, client_in, now);
+                sockets.retain(|&slot, _| state.socket(slot).id.load().is_some());
+                engine.expect("the state can be recovered")
+            })
+        };
+        let Some(engine) = engine else {
+            post.clear();
+            return self.kill();
+        };
+        self.daemon = Some(Daemon {
+            workers: (0..workers)
+                .map(|id| (engine.worker(WorkerId(id), now), Phase::Sockets))
+                .collect(),
+            engine,
+            post,
+            hca: FakeHca::new(self.rng.u32(1..1 << 31)),
+            poll_for: Duration::from_micros(self.rng.choice([0, 0, 10, 40]).expect("not empty")),
+            next_tick: self.clock.now(),
+            stopping: None,
+        });
+        self.set_has_address(self.has_address);
+    }
+
+    /// Gives the address its transport, or takes that away as the loss of a device does.
+    pub(crate) fn set_has_address(&mut self, has_address: bool) {
+        self.has_address = has_address;
+        let (host, transport, now) = (self.host, self.transport, self.clock.instant());
+        self.call(|daemon, _| {
+            let served = has_address.then_some((host, (transport, None)));
+            let hca = has_address.then_some((host, daemon.hca.clone() as Arc<dyn Registrar>));
+            daemon.engine.set_registrars(hca.into_iter().collect());
+            let networked = served.into_iter().collect();
+            let addresses =
+                Addresses { networked, on_host: [host].into(), loopback_is_split: false };
+            daemon.engine.set_addresses(addresses, now);
+        });
+    }
+
+    /// Whether a peer's request for a link would get an answer.
+    pub(crate) fn is_listening(&self) -> bool {
+        self.is_running() && self.has_address
+    }
+
+    /// Changes the policy, and has the daemon reload it.
+    pub fn reload(&mut self, policy: Policy) {
+        self.policy = policy.clone();
+        let now = self.clock.instant();
+        self.call(|daemon, _| daemon.engine.set_policy(policy, now));
+    }
+
+    /// What `rdsctl status` would show of the engine.
+    pub fn status(&self) -> admin::Status {
+        let mut status = admin::Status::default();
+        self.daemon.iter().for_each(|it| it.engine.report(&Counters::default(), &mut status));
+        status
+    }
+
+    /// Opens a socket for a program of `user`, unless the daemon refuses or dies before it answers.
+    pub fn attach(&mut self, user: Uid) -> Option<Arc<FakeConnection>> {
+        let (connection, mut answered) = (FakeConnection::new(), false);
+        self.call(|Daemon { engine, .. }, stored| {
+            let Ok(slot) = engine.socket_vacancy(user, usize::MAX) else { return };
+            let owner = Owner { uid: user, pid: 1, inode: 0, cookie: 0, command: [0; 16] };
+            let socket = engine.create_socket(slot, owner, connection.client());
+            stored.sockets.insert(slot, connection.clone());
+            crash::step();
+            connection.mapping().header.signals.attached.store(1, Release);
+            answered = true;
+            engine.adopt(socket, true);
+        });
+        answered.then_some(connection)
+    }
+
+    /// Has the engine admit a peer's request for a link, and gives it this end of the cable.
+    pub fn accept(&mut self, key: SessionKey, end: CableEnd) {
+        let now = self.clock.instant();
+        self.call(|daemon, _| daemon.engine.peers.admit(key, now));
+        self.establish(key, end);
+    }
+
+    /// Tells the engine that a link has been made on this end of a cable.
+    pub(crate) fn establish(&mut self, key: SessionKey, end: CableEnd) {
+        self.links_made += 1;
+        self.ends.push(end.clone());
+        let (id, now) = (LinkId(self.links_made), self.clock.instant());
+        let given = self.call(|Daemon { engine, hca, .. }, _| {
+            let link = Box::new(CableLink::new(key, end.clone(), hca.clone()));
+            engine.peers.established(key, id, link, now);
+        });
+        if given.is_none() {
+            end.close();
+        }
+    }
+
+    /// How many threads the daemon has. The conductor's is number 0.
+    pub fn threads(&self) -> usize {
+        1 + self.daemon.as_ref().map_or(0, |daemon| daemon.workers.len())
+    }
+
+    /// Lets a thread take a step if it would be awake, and says whether it was. The links that the
+    /// conductor wants made are added to `dials`.
+    pub fn step(&mut self, thread: usize, dials: &mut Vec<Dial>) -> bool {
+        match (&self.daemon, thread) {
+            _ if self.resumes_at > self.clock.now() => false,
+            (None, _) => {
+                self.start();
+                true
+            }
+            (Some(_), 0) => self.step_conductor(dials),
+            (Some(daemon), _) => thread <= daemon.workers.len() && self.step_worker(thread - 1),
+        }
+    }
+
+    fn step_conductor(&mut self, dials: &mut Vec<Dial>) -> bool {
+        let (now, instant) = (self.clock.now(), self.clock.instant());
+        let daemon = self.daemon.as_mut().expect("it is running");
+        match daemon.stopping {
+            Some(Stopping::Flushing { until }) if now >= until || daemon.engine.is_flushed() => {
+                daemon.post.mail.iter().for_each(|mail| mail.lock().push(Mail::Stop));
+                daemon.stopping = Some(Stopping::ClosingLinks);
+                return true;
+            }
+            Some(Stopping::ClosingLinks) => {
+                let is_busy = daemon.post.mail.iter().any(|mail| !mail.lock().is_empty())
+                    || daemon.workers.iter().any(|(worker, _)| worker.has_links());
+                if !is_busy {
+                    self.exit();
+                }
+                return !is_busy;
+            }
+            _ => {}
+        }
+        let reports = std::mem::take(&mut *daemon.post.reports.lock());
+        let is_dial_due = daemon.engine.peers.next_dial().is_some_and(|at| at <= instant);
+        if reports.is_empty() && now < daemon.next_tick && !is_dial_due {
+            return false;
+        }
+        self.call(|Daemon { engine, next_tick, .. }, stored| {
+            for slot in reports.into_iter().filter_map(|report| engine.handle(report, instant)) {
+                stored.sockets.remove(&slot);
+            }
+            if now >= *next_tick {
+                *next_tick = now + SECOND;
+                engine.tick(instant);
+            }
+            dials.extend(std::iter::from_fn(|| engine.peers.take_dial(instant)));
+        });
+        self.ends.retain(|end| !end.own().closed);
+        true
+    }
+
+    /// What epoll would tell a worker now.
+    fn take_events(&self, id: WorkerId) -> Vec<Event> {
+        let mut events = Vec::new();
+        for socket in self.stored.sockets.values() {
+            let mut wire = socket.wire();
+            if let Some((_, slot)) = wire.watcher.filter(|(worker, _)| *worker == id)
+                && std::mem::take(&mut wire.has_event)
+            {
+                events.push(if wire.hung_up { Event::Closed(slot) } else { Event::Readable(slot) });
+            }
+        }
+        for mut side in self.ends.iter().map(CableEnd::own) {
+            if let Some((_, slot)) = side.watcher.filter(|(worker, _)| *worker == id)
+                && std::mem::take(&mut side.has_event)
+            {
+                events.push(Event::Link(Task::Link(slot)));
+            }
+        }
+        events
+    }
+
+    fn step_worker(&mut self, index: usize) -> bool {
+        let (now, daemon) = (self.clock.instant(), self.daemon.as_ref().expect("it is running"));
+        let (worker, phase) = &daemon.workers[index];
+        let events =
+            if *phase == Phase::Sockets { self.take_events(WorkerId(index)) } else { vec![] };
+        let is_awake = *phase != Phase::Sockets
+            || !events.is_empty()
+            || !daemon.post.mail[index].lock().is_empty()
+            || worker.is_polling()
+            || worker.next_deadline().is_some_and(|at| at <= now);
+        if !is_awake {
+            return false;
+        }
+        let parts = self.rng.usize(1..=3);
+        self.call(|Daemon { workers, post, poll_for, .. }, _| {
+            let (worker, phase) = &mut workers[index];
+            for event in events {
+                match event {
+                    Event::Readable(slot) => worker.connection_readable(slot),
+                    Event::Closed(slot) => worker.connection_closed(slot),
+                    Event::Link(task) => worker.wake(task),
+                }
+            }
+            let read_mail = |worker: &mut Worker| {
+                let mail = std::mem::take(&mut *post.mail[index].lock());
+                mail.into_iter().for_each(|mail| match mail {
+                    Mail::Command(command) => worker.handle(command),
+                    Mail::Wake(task) => worker.wake(task),
+                    Mail::Stop => worker.stop(),
+                });
+            };
+            for _ in 0..parts {
+                match *phase {
+                    Phase::Sockets => {
+                        worker.begin_round(now, *poll_for);
+                        read_mail(worker);
+                        worker.serve_sockets();
+                        *phase = Phase::Links;
+                    }
+                    Phase::Links => {
+                        read_mail(worker);
+                        worker.serve_links();
+                        *phase = Phase::Connections;
+                    }
+                    Phase::Connections => {
+                        worker.read_connections();
+                        return *phase = Phase::Sockets;
+                    }
+                }
+            }
+        });
+        true
+    }
+
+    /// When something next happens here without anybody's doing.
+    pub fn next_deadline(&self) -> Option<Micros> {
+        let changes = self.ends.iter().filter_map(CableEnd::next_change);
+        let Some(daemon) = self.daemon.as_ref().filter(|_| self.is_running()) else {
+            return changes.chain([self.resumes_at]).min();
+        };
+        let workers = daemon.workers.iter().filter_map(|(worker, _)| worker.next_deadline());
+        let conductor = match daemon.stopping {
+            Some(Stopping::ClosingLinks) => [None; 3],
+            stopping => [
+                Some(daemon.next_tick),
+                daemon.engine.peers.next_dial().map(|at| self.clock.micros_of(at)),
+                stopping.and_then(|it| {
+                    if let Stopping::Flushing { until } = it { Some(until) } else { None }
+                }),
+            ],
+        };
+        workers
+            .map(|at| self.clock.micros_of(at))
+            .chain(changes)
+            .chain(conductor.into_iter().flatten())
+            .min()
+    }
+
+    /// How many regions are registered with its HCA.
+    pub(crate) fn registrations(&self) -> usize {
+        self.daemon.as_ref().map_or(0, |daemon| daemon.hca.registrations())
+    }
+
+    /// Whether the daemon has been told to stop, and so takes no new clients or links.
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.daemon.as_ref().is_some_and(|it| matches!(it.stopping, Some(Stopping::ClosingLinks)))
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.daemon.iter().for_each(|daemon| daemon.post.clear());
+    }
+}
+
+/// Something that epoll reports.
+enum Event {
+    Readable(SocketSlot),
+    Closed(SocketSlot),
+    Link(Task),
+}

@@ -1,0 +1,73 @@
+//! The engine's [`Runtime`], as queues in plain memory.
+
+use std::fmt::Display;
+
+use fastrand::Rng;
+use parking_lot::Mutex;
+use rds_proto::Host;
+use rdsd_base::{EventLog, Scheduler, Severity, Task, Topic};
+use rdsd_engine::{Command, Report, Runtime};
+use rdsd_store::WorkerId;
+
+use crate::Clock;
+
+/// The time of day at which a simulation starts, in Unix microseconds.
+const START_MICROS: u64 = 1_800_000_000_000_000;
+
+pub(crate) enum Mail {
+    Command(Command),
+    Wake(Task),
+    Stop,
+}
+
+/// The inboxes of one daemon's threads.
+pub(crate) struct Post {
+    pub reports: Mutex<Vec<Report>>,
+    pub mail: Vec<Mutex<Vec<Mail>>>,
+    host: Host,
+    clock: Clock,
+    rng: Mutex<Rng>,
+}
+
+impl Post {
+    pub fn new(host: Host, workers: usize, clock: Clock, rng: Rng) -> Self {
+        let mail = (0..workers).map(|_| Mutex::default()).collect();
+        Self { reports: Mutex::default(), mail, host, clock, rng: Mutex::new(rng) }
+    }
+
+    /// Drops what has not been read. It refers back to this, so nothing else would free it.
+    pub fn clear(&self) {
+        self.reports.lock().clear();
+        self.mail.iter().for_each(|mail| mail.lock().clear());
+    }
+}
+
+impl EventLog for Post {
+    fn record(&self, _: Severity, _: Topic, subject: &dyn Display, text: &dyn Display) {
+        self.clock.trace(format_args!("{} logs: {subject}: {text}", self.host));
+    }
+}
+
+impl Scheduler for Post {
+    fn schedule(&self, worker: WorkerId, task: Task) {
+        self.mail[worker.0].lock().push(Mail::Wake(task));
+    }
+}
+
+impl Runtime for Post {
+    fn command(&self, worker: WorkerId, command: Command) {
+        self.mail[worker.0].lock().push(Mail::Command(command));
+    }
+
+    fn report(&self, report: Report) {
+        self.reports.lock().push(report);
+    }
+
+    fn unix_micros(&self) -> u64 {
+        START_MICROS + self.clock.now()
+    }
+
+    fn random(&self) -> u64 {
+        self.rng.lock().u64(..)
+    }
+}

@@ -1,0 +1,120 @@
+//! What a seed decides before anything happens. Each seed leaves some things out, so that others
+//! get a chance to go deep.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use rds_proto::{MAX_MESSAGE_BYTES, Transport};
+use rdsd_base::{Policy, Timeouts};
+
+use crate::oracle::MIN_PAYLOAD_BYTES;
+use crate::{Fault, Quality};
+
+/// One of `items`.
+pub fn pick<T: Copy>(rng: &mut Rng, items: &[T]) -> T {
+    items[rng.usize(..items.len())]
+}
+
+/// Whether something happens that does so once in `times`.
+pub fn once_in(rng: &mut Rng, times: u32) -> bool {
+    rng.u32(..times) == 0
+}
+
+/// A number up to `most`, which is as likely to be small as large by its number of digits.
+pub fn any_magnitude(rng: &mut Rng, most: u64) -> u64 {
+    let bits = rng.u32(..=most.ilog2());
+    rng.u64(..=most >> bits)
+}
+
+#[derive(Debug)]
+pub struct Scenario {
+    pub transport: Transport,
+    pub nodes: u8,
+    pub programs_per_node: u16,
+    /// The last byte of the kernel's address, if there is one. On TCP it matters which end is lower.
+    pub kernel: Option<u8>,
+    pub quality: Quality,
+    /// Whether messages and buffers are large enough to fill a receive ring.
+    pub is_bulk: bool,
+    pub has_transfers: bool,
+    /// Whether programs also send to a host that never answers.
+    pub has_absent_host: bool,
+    /// How many messages are sent while faults go on.
+    pub messages: u64,
+    pub faults: Vec<Fault>,
+    /// There is a fault for about this many steps.
+    pub steps_per_fault: u32,
+    pub timeouts: Timeouts,
+}
+
+impl Scenario {
+    pub fn new(rng: &mut Rng) -> Self {
+        let (is_bulk, nodes) = (once_in(rng, 8), pick(rng, &[1, 2, 2, 2, 3]));
+        let mut faults: Vec<_> = Fault::ALL.into_iter().filter(|_| rng.bool()).collect();
+        faults.push(pick(rng, &Fault::ALL));
+        if is_bulk {
+            faults.extend([Fault::StopReader, Fault::LowerLimits]);
+        }
+        let seconds = |rng: &mut Rng, choices: &[u64]| Duration::from_secs(pick(rng, choices));
+        // At its limit on sessions, a daemon may forget one that has been idle for this long even if
+        // that lets a duplicate through. So a short time and low limits are not tried together.
+        let idle_choices: &[u64] =
+            if faults.contains(&Fault::LowerLimits) { &[3600] } else { &[1, 120] };
+        Self {
+            transport: pick(rng, &[Transport::Tcp, Transport::Rdma]),
+            nodes,
+            programs_per_node: rng.u16(1..=3),
+            kernel: (nodes == 1 && rng.bool() || once_in(rng, 4)).then(|| pick(rng, &[10, 90])),
+            quality: Quality {
+                delay: 1 + any_magnitude(rng, 2000),
+                bytes_per_micro: pick(
+                    rng,
+                    if is_bulk { &[1250, 12_500] } else { &[12, 125, 12_500] },
+                ),
+                window_bytes: pick(
+                    rng,
+                    if is_bulk { &[1 << 18, 1 << 20] } else { &[5000, 1 << 16, 1 << 20] },
+                ),
+                receives: pick(rng, &[4, 32, 127]),
+            },
+            is_bulk,
+            has_transfers: once_in(rng, 3),
+            has_absent_host: once_in(rng, 6),
+            messages: if is_bulk { 100 } else { pick(rng, &[40, 150, 400]) },
+            faults,
+            steps_per_fault: pick(rng, &[10, 25, 60, 200]),
+            timeouts: Timeouts {
+                connect: seconds(rng, &[1, 5]),
+                peer: seconds(rng, &[1, 5]),
+                linger: seconds(rng, &[2, 30]),
+                idle_session: seconds(rng, idle_choices),
+                ..Timeouts::default()
+            },
+        }
+    }
+
+    /// The policy of every daemon before any reload.
+    pub fn policy(&self) -> Policy {
+        Policy { timeouts: self.timeouts, ..Policy::default() }
+    }
+
+    /// The length of a message.
+    pub fn length(&self, rng: &mut Rng) -> usize {
+        let length = match rng.u8(..16) {
+            0..8 if self.is_bulk => rng.usize(..=MAX_MESSAGE_BYTES),
+            0 => any_magnitude(rng, 140_000) as usize,
+            // The limits of packing, and of a fragment.
+            1 => pick(rng, &[2000, 4096, 8192]) + rng.usize(..3) - 1,
+            _ => any_magnitude(rng, 3000) as usize,
+        };
+        length.max(MIN_PAYLOAD_BYTES)
+    }
+
+    /// The size of a socket's send or receive buffer.
+    pub fn buffer_bytes(&self, rng: &mut Rng) -> u32 {
+        pick(
+            rng,
+            if self.is_bulk { &[1 << 20, 4 << 20] } else { &[2304, 16_000, 106_496, 1 << 20] },
+        )
+    }
+}

@@ -1,0 +1,340 @@
+//! One simulation: traffic under faults, then a calm in which everything must arrive, and last a
+//! clean-up after which nothing may be left.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+
+use fastrand::Rng;
+use rds_proto::client::Board;
+use rdsd_fakes::host;
+use rdsd_store::{SessionKey, Uid};
+
+use crate::clock::{Micros, SECOND};
+use crate::dialling::{Dialling, Hosts};
+use crate::kernel::Kernel;
+use crate::oracle::{Address, MessageId, Oracle};
+use crate::program::{Advertised, Commons, Moved, Program};
+use crate::scenario::{Scenario, any_magnitude, once_in, pick};
+use crate::{Auditor, Clock, Fault, Node};
+
+/// Faults stop after this many steps, even if not every message has been sent.
+const MAX_FAULTY_STEPS: u64 = 6000;
+/// How long the calm and the clean-up may each take.
+const PATIENCE: Micros = 300 * SECOND;
+/// Only something that spins takes this many steps.
+const MAX_STEPS: u64 = 3_000_000;
+/// The most threads of a daemon.
+const THREADS: usize = 4;
+const ABSENT_HOST: u8 = 200;
+
+/// What a simulation has done. The same seed always gives the same.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Outcome {
+    /// How often something took a step.
+    pub steps: u64,
+    /// How much time has passed.
+    pub micros: Micros,
+    /// How many messages have arrived and been checked.
+    pub arrivals: u64,
+    /// How many daemons have died between two stores.
+    pub crashes: u64,
+    /// How often each fault was inflicted.
+    pub faults: BTreeMap<Fault, u64>,
+    /// The sums of the daemons' counters.
+    pub counters: BTreeMap<String, u64>,
+}
+
+/// Runs the simulation of one seed, and prints each event if it `traces`. Panics if a promise is
+/// broken.
+pub fn run(seed: u64, traces: bool) -> Outcome {
+    let mut world = World::new(seed, traces);
+    world.suffer();
+    world.calm();
+    world.clean_up();
+    world.outcome()
+}
+
+pub(crate) struct World {
+    pub scenario: Scenario,
+    pub rng: Rng,
+    pub clock: Clock,
+    pub nodes: Vec<Node>,
+    pub programs: Vec<Program>,
+    pub kernel: Option<Kernel>,
+    pub dialling: Dialling,
+    pub oracle: Oracle,
+    /// Every address that is sent to.
+    pub addresses: Vec<Address>,
+    auditors: Vec<Auditor>,
+    offers: BTreeMap<Address, Advertised>,
+    transfers: BTreeMap<MessageId, Moved>,
+    /// The sockets that were closed, and when their messages stop being promised.
+    lingering: Vec<(u64, Micros)>,
+    /// The kernel's program sends nothing before this.
+    kernel_resumes_at: Micros,
+    outcome: Outcome,
+}
+
+impl World {
+    fn new(seed: u64, traces: bool) -> Self {
+        let (mut rng, clock) = (Rng::with_seed(seed), Clock::new(traces));
+        let scenario = Scenario::new(&mut rng);
+        clock.trace(format_args!("{scenario:#?}"));
+        let Scenario { transport, quality, programs_per_node, .. } = scenario;
+        let new_node =
+            |n| Node::new(host(50 + n), transport, scenario.policy(), &clock, rng.fork());
+        let nodes: Vec<Node> = (0..scenario.nodes).map(new_node).collect();
+        let senders = nodes.len() as u64 * u64::from(programs_per_node) + 1;
+        let (quota, mut programs) = (scenario.messages / senders, Vec::new());
+        for (index, node) in nodes.iter().enumerate() {
+            for number in 0..programs_per_node {
+                let user = Uid(1000 + u32::from(number % 2));
+                programs.push(Program::new(index, (node.host, 4000 + number), user, quota));
+            }
+        }
+        let kernel =
+            scenario.kernel.map(|number| Kernel::new(host(number), transport, quota, &clock));
+        let absent = scenario.has_absent_host.then_some((host(ABSENT_HOST), 4000));
+        let addresses =
+            programs.iter().map(|it| it.address).chain(kernel.as_ref().map(|it| it.address));
+        Self {
+            addresses: addresses.chain(absent).collect(),
+            auditors: nodes.iter().map(|_| Auditor::default()).collect(),
+            dialling: Dialling::new(transport, quality, &clock),
+            oracle: Oracle::default(),
+            offers: BTreeMap::new(),
+            transfers: BTreeMap::new(),
+            lingering: Vec::new(),
+            kernel_resumes_at: 0,
+            outcome: Outcome::default(),
+            scenario,
+            rng,
+            clock,
+            nodes,
+            programs,
+            kernel,
+        }
+    }
+
+    fn suffer(&mut self) {
+        let mut steps_left = MAX_FAULTY_STEPS;
+        while steps_left > 0 {
+            if once_in(&mut self.rng, self.scenario.steps_per_fault) {
+                let fault = pick(&mut self.rng, &self.scenario.faults);
+                if fault.inflict(self) {
+                    *self.outcome.faults.entry(fault).or_default() += 1;
+                }
+                self.audit();
+            }
+            self.step();
+            // What was sent last gets some faults too.
+            let is_all_sent = self.programs.iter().all(|program| program.quota == 0);
+            steps_left = if is_all_sent { steps_left.min(300) } else { steps_left } - 1;
+        }
+    }
+
+    /// Undoes every fault. Each program then sends a little more, and all that is promised must come.
+    fn calm(&mut self) {
+        self.clock.trace(format_args!("the faults stop"));
+        self.run_until("a daemon is not running", |world| {
+            world.nodes.iter_mut().for_each(|node| node.fatal_step = None);
+            world.nodes.iter().find(|node| !node.is_running()).map(|node| node.host.to_string())
+        });
+        for node in &mut self.nodes {
+            node.reload(self.scenario.policy());
+            node.set_has_address(true);
+        }
+        let absent = self.addresses.pop_if(|address| address.0 == host(ABSENT_HOST));
+        for program in &mut self.programs {
+            program.quota = program.quota.min(5) + 3;
+            program.cancels.extend(absent.filter(|_| program.is_bound()));
+        }
+        self.kernel.iter_mut().for_each(|kernel| kernel.quota = kernel.quota.min(5) + 3);
+        self.run_until("not everything has arrived", |world| {
+            let waits =
+                |it: &Program| Some(format!("{:?} waits for {}", it.address, it.unfinished()?));
+            let kernel = world.kernel.as_ref().filter(|kernel| kernel.quota > 0);
+            (world.programs.iter().find_map(waits))
+                .or_else(|| kernel.map(|_| "the kernel cannot send".to_owned()))
+                .or_else(|| world.oracle.first_missing().map(|it| format!("{it:?} is missing")))
+        });
+    }
+
+    fn clean_up(&mut self) {
+        self.clock.trace(format_args!("every socket is closed"));
+        for index in 0..self.programs.len() {
+            self.programs[index].is_wanted = false;
+            self.close(index, 0);
+        }
+        self.run_until("something has leaked", |world| {
+            world.nodes.iter().find_map(|node| {
+                let board: &Board = node.board().bytes().overlay(0);
+                let counts = [
+                    ("sockets", node.stored.state.sockets().count() as u64),
+                    ("congested ports", board.congested_ports.load(Relaxed).into()),
+                    ("registrations", node.registrations() as u64),
+                ];
+                let left = counts.into_iter().find(|(_, count)| *count > 0);
+                let left = left.map(|(what, count)| format!("{count} {what}")).or_else(|| {
+                    let pool = node.status().pools.into_iter().find(|pool| pool.used_bytes > 0)?;
+                    Some(format!("{pool:?}"))
+                });
+                left.map(|left| format!("{} still has {left}", node.host))
+            })
+        });
+    }
+
+    /// Steps until nothing is `amiss`. That is asked only now and then, since it may be slow.
+    fn run_until(&mut self, failure: &str, amiss: impl Fn(&mut Self) -> Option<String>) {
+        let deadline = self.clock.now() + PATIENCE;
+        while let Some(what) = amiss(self) {
+            let has_time = self.clock.now() < deadline && self.outcome.steps < MAX_STEPS;
+            assert!(has_time, "{failure} after {} steps: {what}", self.outcome.steps);
+            (0..20).for_each(|_| self.step());
+        }
+    }
+
+    fn outcome(mut self) -> Outcome {
+        for node in &self.nodes {
+            self.outcome.crashes += node.crashes;
+            for (name, count) in node.status().counters.iter().chain(&node.past_counters) {
+                *self.outcome.counters.entry(name.clone()).or_default() += count;
+            }
+        }
+        Outcome { micros: self.clock.now(), arrivals: self.oracle.arrivals, ..self.outcome }
+    }
+
+    /// Has a program close its socket. What it has not read is lost, and what it has sent lingers.
+    pub fn close(&mut self, index: usize, pause: Micros) {
+        let program = &mut self.programs[index];
+        if let Some(socket) = program.close(&self.clock, pause) {
+            let linger = self.scenario.timeouts.linger.as_micros() as Micros;
+            self.lingering.push((socket, self.clock.now() + linger));
+            self.oracle.excuse(|it| {
+                it.flow.to == program.address || it.flow.socket == socket && it.awaits_transfer()
+            });
+        }
+    }
+
+    /// Lets one thread, chosen at random among those that are awake, take a step. If all sleep, time
+    /// jumps to when the next one wakes.
+    fn step(&mut self) {
+        let actors = THREADS * self.nodes.len() + 2 * self.programs.len() + 3;
+        let first = self.rng.usize(..actors);
+        if (first..actors).chain(0..first).any(|actor| self.step_actor(actor)) {
+            self.clock.advance(any_magnitude(&mut self.rng, 16));
+        } else {
+            let now = self.clock.now();
+            let nodes = self.nodes.iter().filter_map(Node::next_deadline);
+            let programs = self.programs.iter().filter_map(|program| program.next_deadline(now));
+            let kernel = self.kernel.as_ref().and_then(Kernel::next_deadline);
+            let others = [kernel, self.dialling.next_deadline(), Some(self.kernel_resumes_at)];
+            let deadlines = nodes.chain(programs).chain(others.into_iter().flatten());
+            let next = deadlines.filter(|&at| at > now).min().expect("a conductor always ticks");
+            self.clock.advance(next - now);
+        }
+        self.outcome.steps += 1;
+        self.audit();
+    }
+
+    fn audit(&mut self) {
+        let now = self.clock.now();
+        for (socket, _) in self.lingering.extract_if(.., |(_, until)| *until <= now) {
+            self.oracle.excuse(|message| message.flow.socket == socket);
+        }
+        self.kernel.iter_mut().for_each(|kernel| kernel.excuse_unread(&mut self.oracle));
+        for (node, auditor) in self.nodes.iter().zip(&mut self.auditors) {
+            auditor.check(node);
+            if node.daemon.is_none() || node.is_stopping() {
+                self.dialling.abandon(node.host);
+            }
+        }
+    }
+
+    fn step_actor(&mut self, actor: usize) -> bool {
+        let Some(actor) = actor.checked_sub(THREADS * self.nodes.len()) else {
+            let mut dials = Vec::new();
+            let was_awake = self.nodes[actor / THREADS].step(actor % THREADS, &mut dials);
+            dials.into_iter().for_each(|dial| self.dialling.dial(dial.key));
+            return was_awake;
+        };
+        match actor.checked_sub(2 * self.programs.len()) {
+            None => self.step_program(actor / 2, actor % 2 == 0),
+            Some(0) => {
+                self.dialling.step(Hosts { nodes: &mut self.nodes, kernel: self.kernel.as_mut() })
+            }
+            Some(1) => self.step_kernel(),
+            Some(_) => self.step_kernels_program(),
+        }
+    }
+
+    fn step_program(&mut self, index: usize, is_sender: bool) -> bool {
+        let program = &self.programs[index];
+        if !(if is_sender {
+            program.is_sender_awake(&self.clock)
+        } else {
+            program.is_reader_awake(&self.clock)
+        }) {
+            return false;
+        }
+        let destinations = if is_sender { self.destinations(program.address) } else { Vec::new() };
+        let Self { scenario, rng, clock, oracle, offers, transfers, .. } = self;
+        let commons = &mut Commons {
+            scenario,
+            rng,
+            clock,
+            oracle,
+            offers,
+            transfers,
+            destinations: &destinations,
+        };
+        let program = &mut self.programs[index];
+        if is_sender {
+            return program.step_sender(&mut self.nodes[program.node], commons);
+        }
+        program.step_reader(commons);
+        true
+    }
+
+    /// Every address, with whether a message that is sent to it from `from` now may be lost.
+    fn destinations(&self, (from, _): Address) -> Vec<(Address, bool)> {
+        let policy = self.nodes.iter().find(|node| node.host == from).map(|node| &node.policy);
+        let is_bound = |to| {
+            self.programs.iter().any(|program| program.address == to && program.is_bound())
+                || self.kernel.as_ref().is_some_and(|kernel| kernel.address == to)
+        };
+        let may_be_lost = |to: Address| {
+            !is_bound(to)
+                || to.0 != from && policy.is_some_and(|policy| !policy.allows(to.0.ip()))
+                || self.dialling.leads_to_lost_store(from, to.0)
+        };
+        self.addresses.iter().map(|&to| (to, may_be_lost(to))).collect()
+    }
+
+    fn step_kernel(&mut self) -> bool {
+        let Some(kernel) = &mut self.kernel else { return false };
+        let dials = kernel.take_dials();
+        for &(remote, tos) in &dials {
+            self.dialling.dial(SessionKey { local: kernel.address.0, remote, tos });
+        }
+        kernel.step(&mut self.oracle) || !dials.is_empty()
+    }
+
+    fn step_kernels_program(&mut self) -> bool {
+        let now = self.clock.now();
+        let is_awake = |kernel: &&Kernel| kernel.quota > 0 && self.kernel_resumes_at <= now;
+        let Some(from) = self.kernel.as_ref().filter(is_awake).map(|it| it.address) else {
+            return false;
+        };
+        let to = self.destinations(from)[self.rng.usize(..self.programs.len())];
+        let kernel = self.kernel.as_mut().expect("it is awake");
+        let is_refused = kernel.is_congested(to.0);
+        if !is_refused {
+            kernel.send(to, self.scenario.length(&mut self.rng), &mut self.oracle);
+        }
+        if is_refused || once_in(&mut self.rng, 4) {
+            self.kernel_resumes_at = now + any_magnitude(&mut self.rng, SECOND);
+        }
+        true
+    }
+}
