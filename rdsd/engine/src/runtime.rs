@@ -7,8 +7,6 @@ use rdsd_session::Session;
 use rdsd_socket::Socket;
 use rdsd_store::{SessionKey, SessionSlot, WorkerId};
 
-use crate::router::Resident;
-
 /// Carries messages between the conductor and the workers, and supplies the two things that no
 /// event brings with it. Each method may be called from any thread and under any lock.
 ///
@@ -31,8 +29,8 @@ pub trait Runtime: EventLog + Scheduler {
 pub struct Command(pub(crate) CommandKind);
 
 pub(crate) enum CommandKind {
-    /// Look after this socket.
-    Adopt(Box<Resident>),
+    /// Look after this socket, which has messages in the logs of these sessions.
+    Adopt { socket: Arc<Socket>, sessions: Vec<Arc<Session>> },
     /// Drive this link, in place of any that the session has.
     Attach { session: Arc<Session>, id: LinkId, link: Box<dyn Link> },
     /// Give up this link of the session in this slot.

@@ -15,6 +15,12 @@ pub use memory::{state_memory, storage, zeroed};
 pub use recorder::Recorder;
 pub use registrar::FakeHca;
 
+/// A time for a test to start at. An `Instant` can only be made from the clock or from another.
+#[allow(clippy::disallowed_methods)]
+pub fn start_time() -> std::time::Instant {
+    std::time::Instant::now()
+}
+
 /// The host 192.0.2.`number`.
 pub fn host(number: u8) -> rds_proto::Host {
     std::net::IpAddr::from([192, 0, 2, number]).into()

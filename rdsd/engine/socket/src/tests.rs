@@ -8,7 +8,7 @@ use rds_proto::client::{
 };
 use rds_proto::{Host, MAX_MESSAGE_BYTES, Transport};
 use rdsd_base::{Load, StallSerial, Task, Waker};
-use rdsd_fakes::{FakeConnection, Recorder, host, zeroed};
+use rdsd_fakes::{FakeConnection, Recorder, host, start_time, zeroed};
 use rdsd_store::layout::{Owner, Purpose};
 use rdsd_store::{Budget, Exhausted, Journal, Memory, Slot, SocketSlot, Storage, Uid, WorkerId};
 
@@ -94,7 +94,7 @@ impl Rig {
         let _ = self.socket.send.drain(
             shared,
             Share::Whole,
-            Instant::now(),
+            start_time(),
             |drain, journal, first, _| {
                 let (port, mut next) = (first.record.port, Some(first));
                 while let Some(entry) = next {
@@ -173,7 +173,7 @@ fn a_cancel_reaches_what_is_in_the_ring_and_nothing_sent_later() {
 
 #[test]
 fn a_limit_fails_new_sends_only_while_it_lasts() {
-    let (mut rig, now, limit) = (Rig::new(), Instant::now(), Refusal::UserSessions);
+    let (mut rig, now, limit) = (Rig::new(), start_time(), Refusal::UserSessions);
     let throttle = |rig: &Rig| rig.client.mapping().header.identity.throttle();
     rig.send(1, 10).unwrap();
     assert_eq!((rig.drain_against(limit, now), throttle(&rig)), (Activity::Blocked, Ok(())));

@@ -15,13 +15,14 @@ use rds_proto::counters::{Counter, Counters};
 use rds_proto::{Host, admin};
 use rdsd_base::{Client, EventLog, Policy, Registrar, Task, Topic, Waker};
 use rdsd_congestion::Congestion;
+use rdsd_session::Session;
 use rdsd_socket::{Services, Socket};
 use rdsd_store::layout::{Owner, Purpose};
 use rdsd_store::{
     Budget, Journal, Memory, Pool, Slot, SocketSlot, State, Storage, Uid, Unusable, WorkerId, crash,
 };
 
-use crate::router::{Resident, Router, SessionHost};
+use crate::router::{Router, SessionHost};
 use crate::runtime::{CommandKind, ReportKind};
 use crate::{Addresses, Command, Report, Runtime, Worker};
 
@@ -79,12 +80,12 @@ impl Conductor {
     ) -> Result<Self, Unusable> {
         let conductor = Self::new(runtime, options, state, Congestion::recover(board)?);
         let load = |slot, client| Socket::recover(conductor.services(slot), slot, client);
-        let residents = recovery::run(&conductor.router, &conductor.storage, client_in, load, now)?;
-        let (sockets, sessions) = (residents.len(), conductor.router.sessions.all().len());
-        for resident in residents {
-            resident.socket.republish();
+        let recovered = recovery::run(&conductor.router, &conductor.storage, client_in, load, now)?;
+        let (sockets, sessions) = (recovered.len(), conductor.router.sessions.all().len());
+        for (socket, sessions) in recovered {
+            socket.republish();
             crash::step();
-            conductor.hand_to_worker(resident);
+            conductor.hand_to_worker(socket, sessions);
         }
         let text = format_args!("recovered {sockets} sockets and {sessions} sessions");
         conductor.events().note(Topic::Daemon, "rdsd", text);
@@ -248,7 +249,7 @@ impl Conductor {
             socket.endpoint.notifier.hang_up();
         }
         self.counters.add(Counter::SocketsOpened, 1);
-        self.hand_to_worker(Resident::new(socket));
+        self.hand_to_worker(socket, Vec::new());
     }
 
     /// Frees the slot of a new socket that could not be kept for the next daemon.
@@ -273,9 +274,9 @@ impl Conductor {
         }
     }
 
-    fn hand_to_worker(&self, resident: Resident) {
-        let worker = resident.socket.id().slot().worker(self.workers);
-        self.router.runtime.command(worker, Command(CommandKind::Adopt(Box::new(resident))));
+    fn hand_to_worker(&self, socket: Arc<Socket>, sessions: Vec<Arc<Session>>) {
+        let worker = socket.id().slot().worker(self.workers);
+        self.router.runtime.command(worker, Command(CommandKind::Adopt { socket, sessions }));
     }
 
     fn retire(&self, socket: &Socket) -> SocketSlot {

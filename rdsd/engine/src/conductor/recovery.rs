@@ -7,10 +7,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rdsd_base::Client;
+use rdsd_session::Session;
 use rdsd_socket::{Socket, Stalls};
 use rdsd_store::{Damage, SocketId, SocketSlot, Storage, Unusable};
 
-use crate::router::{Resident, Router};
+use crate::router::Router;
+
+/// A socket, and the sessions that hold messages of it.
+type Recovered = (Arc<Socket>, Vec<Arc<Session>>);
 
 /// Fills the router's tables, and returns the sockets for their workers. No client has been told
 /// anything yet.
@@ -20,14 +24,14 @@ pub(super) fn run(
     mut client_in: impl FnMut(SocketSlot) -> Result<Option<Client>, Unusable>,
     load: impl Fn(SocketSlot, Client) -> Result<Socket, Damage>,
     now: Instant,
-) -> Result<Vec<Resident>, Unusable> {
-    let mut residents = BTreeMap::new();
+) -> Result<Vec<Recovered>, Unusable> {
+    let mut sockets = BTreeMap::new();
     for slot in storage.state.sockets() {
         match client_in(slot)? {
             Some(client) => {
                 let socket = Arc::new(load(slot, client)?);
                 list(router, &socket)?;
-                residents.insert(socket.id(), Resident::new(socket));
+                sockets.insert(socket.id(), (socket, Vec::new()));
             }
             None => storage.state.socket(slot).id.store(None),
         }
@@ -36,9 +40,9 @@ pub(super) fn run(
     storage.pool.finish_recovery();
     let journal = &mut storage.state.conductor_journal();
     router.sessions.all().iter().for_each(|session| session.finish_cancel(journal));
-    charge_sockets(router, &mut residents, now);
+    charge_sockets(router, &mut sockets, now);
     relieve_orphans(router);
-    Ok(residents.into_values().collect())
+    Ok(sockets.into_values().collect())
 }
 
 fn list(router: &Router, socket: &Arc<Socket>) -> Result<(), Damage> {
@@ -51,12 +55,15 @@ fn list(router: &Router, socket: &Arc<Socket>) -> Result<(), Damage> {
 }
 
 /// Counts the logged messages against their sockets. Those of a socket that is gone linger anew.
-fn charge_sockets(router: &Router, residents: &mut BTreeMap<SocketId, Resident>, now: Instant) {
+fn charge_sockets(router: &Router, sockets: &mut BTreeMap<SocketId, Recovered>, now: Instant) {
     let linger_until = now + router.network.policy().timeouts.linger;
     for session in router.sessions.all() {
         for (socket, load) in session.loads_by_socket() {
-            match residents.get_mut(&socket) {
-                Some(resident) => resident.charge(&session, load),
+            match sockets.get_mut(&socket) {
+                Some((socket, sessions)) => {
+                    socket.send.buffer.charge(load);
+                    sessions.push(Arc::clone(&session));
+                }
                 None => session.linger(socket, linger_until),
             }
         }

@@ -10,8 +10,7 @@ use rdsd_base::{
     Admission, Capabilities, Decision, FrameSink, Limits, Link, LinkError, LinkId, Outbox, Peer,
     Scheduler, Severity, Silence,
 };
-use rdsd_fakes::{host, state_memory, zeroed};
-use rdsd_session::Session;
+use rdsd_fakes::{host, start_time, state_memory, zeroed};
 use rdsd_store::layout::Envelope;
 use rdsd_store::{SessionKey, SessionSlot, SocketId};
 
@@ -98,7 +97,7 @@ fn to(peer: u8) -> SessionKey {
 
 impl Rig {
     fn new(limits: Limits) -> Self {
-        let (mail, now) = (Arc::new(Mail::default()), Instant::now());
+        let (mail, now) = (Arc::new(Mail::default()), start_time());
         let policy = Policy { limits, ..Policy::default() };
         let options = Options { workers: 1, registered_log_bytes: 0, policy };
         let (state, board) =

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use rdsd_base::Load;
 use rdsd_remote::Regions;
 use rdsd_session::Session;
 use rdsd_socket::{Activity, Share, Socket};
@@ -35,15 +34,11 @@ pub(crate) struct Resident {
 }
 
 impl Resident {
-    pub fn new(socket: Arc<Socket>) -> Self {
-        let (routes, regions, pacer) = Default::default();
+    /// `sessions` are those that hold messages which the socket sent under an earlier daemon.
+    pub fn new(socket: Arc<Socket>, sessions: &[Arc<Session>]) -> Self {
+        let (mut routes, regions, pacer): (Routes, _, _) = Default::default();
+        sessions.iter().for_each(|session| routes.remember(session));
         Self { socket, routes, regions, pacer, linger_until: None }
-    }
-
-    /// Recovery: notes that `session` holds this much of the socket's.
-    pub fn charge(&mut self, session: &Arc<Session>, load: Load) {
-        self.socket.send.buffer.charge(load);
-        self.routes.remember(session);
     }
 
     /// Does a bounded share of whatever the socket needs.

@@ -13,7 +13,7 @@ use rdsd_store::{Journal, SocketSlot, WorkerId};
 use self::links::Links;
 use self::sockets::Sockets;
 use crate::Command;
-use crate::router::Router;
+use crate::router::{Resident, Router};
 use crate::runtime::CommandKind;
 
 /// What both the sockets and the links of a worker need.
@@ -73,7 +73,9 @@ impl Worker {
     pub fn handle(&mut self, Command(command): Command) {
         let context = &mut self.context;
         match command {
-            CommandKind::Adopt(resident) => self.sockets.adopt(*resident, context),
+            CommandKind::Adopt { socket, sessions } => {
+                self.sockets.adopt(Resident::new(socket, &sessions), context);
+            }
             CommandKind::Attach { session, id, link } => {
                 self.links.attach(session, id, link, context);
             }

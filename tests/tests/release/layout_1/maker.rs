@@ -67,8 +67,8 @@ fn run_until_killed(fatal_step: u64) -> (Image, Facts) {
     });
     let daemon = &capture.daemon;
     // They get their slots in this order.
-    let [sender, parted, reader, skipper, orphan, fenced] =
-        [SENDER, PARTED, READER, SKIPPER, ORPHAN, FENCED].map(|client| bind(daemon, client));
+    let [sender, parted, reader, skipper, orphan, to_kernel] =
+        [SENDER, PARTED, READER, SKIPPER, ORPHAN, TO_KERNEL].map(|client| bind(daemon, client));
     let _unbound = as_user(UNBOUND_UID, 0, || RawClient::attach(&daemon.socket_path()));
     sender.set_send_buffer_size(1_000_000).unwrap();
     sender.connect((MAIN.ip, 5001)).unwrap();
@@ -83,7 +83,7 @@ fn run_until_killed(fatal_step: u64) -> (Image, Facts) {
     // The first send to a host needs a daemon, and the orphan will have none.
     send(&orphan, from(ORPHAN, 9, 1), NEIGHBOUR);
     orphan.cancel(on_network(NEIGHBOUR.ip, 9)).unwrap();
-    let _kernel = log_fences(&hosts, &fenced);
+    let _kernel = log_ack_pings(&hosts, &to_kernel);
     drop(hosts.dial(STRANGER));
     wait_until("the stranger to have come and gone", || {
         daemon.log().contains(&STRANGER.ip.to_string()) && daemon.session(STRANGER.ip).is_none()
@@ -197,9 +197,9 @@ fn skip_to_the_rings_start(daemon: &Daemon, hosts: &Hosts, skipper: &Socket) -> 
 }
 
 /// The daemon pings a kernel to learn what has arrived. This one never answers.
-fn log_fences(hosts: &Hosts, fenced: &Socket) -> Link {
-    send(fenced, FOR_KERNEL, KERNEL);
-    wait_until_taken(fenced);
+fn log_ack_pings(hosts: &Hosts, to_kernel: &Socket) -> Link {
+    send(to_kernel, FOR_KERNEL, KERNEL);
+    wait_until_taken(to_kernel);
     let mut link = hosts.link(KERNEL, &[]);
     let frames = std::iter::repeat_with(|| link.wire.read_message().0);
     frames.filter(|header| header.destination_port == 0).nth(1);

@@ -181,7 +181,7 @@ impl Restored {
         assert_eq!(self.daemon.counter("peer_restarts"), 0);
     }
 
-    /// The logged fences go out again, and new ones go on from the next port.
+    /// The logged ack pings go out again, and new ones go on from the next port.
     fn check_fences(&self) -> Link {
         let first_new = self.daemon.session(KERNEL.ip).unwrap().next_sequence;
         let mut link = self.hosts.link(KERNEL, &[]);
@@ -196,7 +196,7 @@ impl Restored {
         }
         assert!(ports.len() > 2 && ports.iter().copied().eq((2..).take(ports.len())), "{ports:?}");
         link.wire.write(&pong(*ports.last().unwrap()).frame(KERNEL.first_sequence, None));
-        self.wait_until_credited(FENCED);
+        self.wait_until_credited(TO_KERNEL);
         link
     }
 }
@@ -267,7 +267,7 @@ fn sockets_sessions_and_blocks_count_against_their_users() {
     wait_until("the sender's limit", || identity.throttle() == Err(Refusal::UserSendBytes));
 
     let route = Request::Route { host: STRANGER.ip.into(), tos: 0 };
-    for opener in [SENDER, FENCED] {
+    for opener in [SENDER, TO_KERNEL] {
         assert_eq!(restored.new_client(opener.uid).request(route), Err(Refusal::UserSessions));
     }
     let second = restored.new_client(SKIPPER.uid);
@@ -282,7 +282,7 @@ fn ports_stay_bound_and_a_bind_that_lost_its_answer_is_repeated() {
     let restored = Restored::unchanged();
     let is_unbound = |client: &&RawClient| client.mapping().header.identity.binding().is_none();
     let unbound = restored.clients.iter().find(is_unbound).unwrap();
-    for taken in [SENDER, READER, SKIPPER, STREAMER, FENCED] {
+    for taken in [SENDER, READER, SKIPPER, STREAMER, TO_KERNEL] {
         assert_eq!(unbound.try_bind(taken.address()), Err(Refusal::PortInUse));
     }
     assert_eq!(unbound.try_bind(PARTED.address()), Ok(()));

@@ -72,7 +72,7 @@ pub const ORPHANS_SLOT: u64 = 4;
 /// It has the slot that [`PARTED`] had. The daemon died while it committed its last message.
 pub const STREAMER: Client = Client { ip: OWN_IPV4, port: 4006, uid: 1006 };
 /// It has sent to the kernel.
-pub const FENCED: Client = Client { ip: OWN_IPV4, port: 4007, uid: 1007 };
+pub const TO_KERNEL: Client = Client { ip: OWN_IPV4, port: 4007, uid: 1007 };
 /// It was opened last. It is closed, its message lingers, and its slot is the first free one.
 pub const LATEST: Client = Client { ip: OWN_IPV6, port: 4009, uid: 1009 };
 /// The owner of a socket that is not bound.
@@ -202,7 +202,7 @@ pub const FROM_LATEST: Message = from(LATEST, 5014, 703);
 pub const IN_ORPHANS_RING: [Message; 2] = [from(ORPHAN, 5009, 701), from(ORPHAN, 5009, 702)];
 /// How many messages wait for [`NEIGHBOUR`] once the orphan's ring is drained.
 pub const QUEUED_FOR_NEIGHBOUR: u64 = 5;
-pub const FOR_KERNEL: Message = from(FENCED, 5010, 800);
+pub const FOR_KERNEL: Message = from(TO_KERNEL, 5010, 800);
 
 /// What differs each time that the image is made.
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use rds_proto::Transport;
 use rds_proto::wire::{Header, MAP_BYTES, PING_PORT, Violation, flag};
 use rdsd_base::{Decision, LinkError, Silence, StallSerial, Timeouts};
+use rdsd_fakes::start_time;
 use rig::{End, Frame, PORT};
 
 use crate::ACK_DELAY;
@@ -46,14 +47,14 @@ fn relink(ends: &mut [End; 2], now: Instant) {
 }
 
 fn linked() -> ([End; 2], Instant) {
-    let (mut ends, now) = ([End::new(2, 1), End::new(3, 1)], Instant::now());
+    let (mut ends, now) = ([End::new(2, 1), End::new(3, 1)], start_time());
     relink(&mut ends, now);
     (ends, now)
 }
 
 #[test]
 fn towards_a_kernel_on_tcp_only_a_matched_pong_frees_a_message() {
-    let (mut end, now) = (End::new(2, 100), Instant::now());
+    let (mut end, now) = (End::new(2, 100), start_time());
     let pong = |sequence, destination_port| {
         (Header { sequence, destination_port, ..Header::default() }, Vec::new())
     };
@@ -80,7 +81,7 @@ fn towards_a_kernel_on_tcp_only_a_matched_pong_frees_a_message() {
 
 #[test]
 fn from_a_kernel_only_flagged_old_numbers_are_duplicates() {
-    let (mut end, now) = (End::new(2, 1), Instant::now());
+    let (mut end, now) = (End::new(2, 1), start_time());
     greeted_by_kernel(&mut end, Transport::Rdma, now);
     end.receive(&from_kernel(50, 0, 0), now);
     end.receive(&from_kernel(50, flag::RETRANSMITTED, 0), now);
@@ -92,7 +93,7 @@ fn from_a_kernel_only_flagged_old_numbers_are_duplicates() {
 
 #[test]
 fn an_ack_for_what_this_link_never_carried_is_a_violation() {
-    let (mut end, now) = (End::new(2, 100), Instant::now());
+    let (mut end, now) = (End::new(2, 100), start_time());
     end.send(0);
     greeted_by_kernel(&mut end, Transport::Rdma, now);
     assert!(end.headers(now)[0].has(flag::ACK_REQUIRED), "a kernel must be asked");
@@ -192,7 +193,7 @@ fn a_message_with_no_room_holds_back_the_rest_until_a_reset_brings_it_again() {
 
 #[test]
 fn a_kernel_on_tcp_never_resends_so_its_message_stays_in_the_link() {
-    let (mut end, now) = (End::new(2, 1), Instant::now());
+    let (mut end, now) = (End::new(2, 1), start_time());
     greeted_by_kernel(&mut end, Transport::Tcp, now);
     end.socket.is_full.set(true);
     assert_eq!(end.offer(&from_kernel(1, 0, 7), now), Ok(ControlFlow::Break(())));
@@ -216,7 +217,7 @@ fn a_stream_must_be_read_to_its_end_until_its_peer_has_shown_itself_to_be_an_rds
 
 #[test]
 fn the_map_leaves_before_the_ack_of_the_message_that_congested_a_port() {
-    let (mut end, now) = (End::new(2, 1), Instant::now());
+    let (mut end, now) = (End::new(2, 1), start_time());
     greeted_by_kernel(&mut end, Transport::Rdma, now);
     end.socket.stall.set(Some(StallSerial(1)));
     let mut answers = |sequence| {
