@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rdsd_base::{EventLog, Link, LinkError, LinkId, Peer, Scheduler};
+use rdsd_remote::Regions;
 use rdsd_session::Session;
 use rdsd_socket::Socket;
 use rdsd_store::{SessionKey, SessionSlot, WorkerId};
@@ -47,6 +48,6 @@ pub(crate) enum ReportKind {
     Greeted { key: SessionKey, id: LinkId, peer: Peer },
     /// A link is out of use, and is to be dropped.
     LinkEnded { key: SessionKey, id: LinkId, link: Box<dyn Link>, reason: LinkError },
-    /// A socket is closed and drained.
-    SocketFinished(Arc<Socket>),
+    /// A socket is closed and drained. Its regions come too, since deregistering them may be slow.
+    SocketFinished { socket: Arc<Socket>, regions: Regions },
 }

@@ -62,11 +62,10 @@ impl UnixConnection {
 }
 
 impl Connection for UnixConnection {
-    fn watch(&self, worker: WorkerId, slot: SocketSlot) -> bool {
-        let Some(fd) = self.fd() else { return false };
+    fn watch(&self, worker: WorkerId, slot: SocketSlot) -> io::Result<bool> {
+        let Some(fd) = self.fd() else { return Ok(false) };
         let (registry, token) = (&self.worker_registries[worker.0], Source::Socket(slot).token());
-        let result = registry.register(&mut SourceFd(&fd.as_raw_fd()), token, Interest::READABLE);
-        result.inspect_err(|error| tracing::error!("cannot watch a socket: {error}")).is_ok()
+        registry.register(&mut SourceFd(&fd.as_raw_fd()), token, Interest::READABLE).map(|()| true)
     }
 
     fn unwatch(&self, worker: WorkerId) {

@@ -51,6 +51,17 @@ fn a_socket_does_not_overtake_the_last_one_at_its_address() {
     let second = bind(&mut node, 4000);
     step(&mut node, &clock, &[0, 1]);
     assert!(!is_answered(&second), "the first socket's worker has not run");
+    loop {
+        node.kill();
+        node.fatal_step = None;
+        clock.advance(100_000);
+        node.step(0, &mut Vec::new());
+        if node.threads() == 3 {
+            break;
+        }
+    }
+    step(&mut node, &clock, &[0, 1]);
+    assert!(!is_answered(&second), "nor has it under the next daemon");
     step(&mut node, &clock, &[0, 1, 2]);
     assert!(is_answered(&second) && second.mapping().header.mailbox.reply().is_ok());
     assert_eq!(receiver.receive().unwrap().1, [1]);

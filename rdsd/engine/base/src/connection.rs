@@ -21,8 +21,8 @@ pub struct Client {
 /// If the client hung up while no daemon was running, it behaves as a connection that has ended.
 pub trait Connection: Send + Sync {
     /// From now on, `worker` is to be told of packets and of the hang-up as events of `slot`.
-    /// Returns false if it cannot be, and then the socket is closed.
-    fn watch(&self, worker: WorkerId, slot: SocketSlot) -> bool;
+    /// Returns false if the connection ended while no daemon was running.
+    fn watch(&self, worker: WorkerId, slot: SocketSlot) -> io::Result<bool>;
 
     /// Undoes `watch`.
     fn unwatch(&self, worker: WorkerId);

@@ -177,11 +177,11 @@ impl TokenQueue for &FakeConnection {
 }
 
 impl Connection for FakeConnection {
-    fn watch(&self, worker: WorkerId, slot: SocketSlot) -> bool {
+    fn watch(&self, worker: WorkerId, slot: SocketSlot) -> io::Result<bool> {
         let mut wire = self.wire();
         wire.watcher = Some((worker, slot));
         wire.has_event = wire.hung_up || !wire.packets.is_empty();
-        true
+        Ok(true)
     }
 
     fn unwatch(&self, _: WorkerId) {

@@ -63,7 +63,7 @@ struct State {
     throttled: bool,
     /// Where the ring ended when the socket was closed.
     final_tail: Option<Tail>,
-    /// Whether a drain has been blocked since then.
+    /// Whether a drain has had to stop since then.
     is_left_blocked: bool,
     /// The read position at the last trim, and whether the ring's pages were given back there.
     trim_mark: (u64, bool),
@@ -139,7 +139,7 @@ impl SendHalf {
                 _ => Activity::Behind,
             }
         };
-        state.is_left_blocked |= activity == Activity::Blocked && state.final_tail.is_some();
+        state.is_left_blocked |= state.final_tail.is_some() && result.is_err();
         let read = state.consumer.cursor.read;
         let flushing = self.endpoint.header().sending.flushing.load(Acquire);
         let waits = matches!(result, Err(Stop::Full | Stop::Limit(_)))

@@ -140,7 +140,10 @@ impl Conductor {
                 drop(link);
                 self.peers.link_ended(key, id, reason, now);
             }
-            ReportKind::SocketFinished(socket) => return Some(self.retire(&socket)),
+            ReportKind::SocketFinished { socket, regions } => {
+                drop(regions);
+                return Some(self.retire(&socket));
+            }
         }
         None
     }

@@ -48,6 +48,8 @@ pub(super) fn run(
 fn list(router: &Router, socket: &Arc<Socket>) -> Result<(), Damage> {
     router.sockets.insert(socket);
     let Some(binding) = socket.endpoint.binding().filter(|_| !socket.receive.is_closed()) else {
+        // This also notes whether a successor at its address must wait for it.
+        router.sockets.unbind(socket);
         return Ok(());
     };
     let bound = router.sockets.bind(socket, (binding.host, binding.port), || 0, drop);

@@ -26,8 +26,8 @@ pub(crate) enum Visit {
 /// A socket, with what only its worker uses and so needs no lock.
 pub(crate) struct Resident {
     pub socket: Arc<Socket>,
+    pub regions: Regions,
     routes: Routes,
-    regions: Regions,
     pacer: AckPacer,
     /// Once the socket is closed: when to give up its messages.
     linger_until: Option<Instant>,

@@ -46,7 +46,11 @@ impl Sockets {
 
     pub fn adopt(&mut self, resident: Resident, context: &mut Context) {
         let (socket, slot) = (&resident.socket, resident.socket.id().slot());
-        let is_watched = socket.endpoint.notifier.connection().watch(context.id, slot);
+        let watched = socket.endpoint.notifier.connection().watch(context.id, slot);
+        let is_watched = watched.unwrap_or_else(|error| {
+            socket.endpoint.warn(format_args!("closed because it cannot be watched: {error}"));
+            false
+        });
         if !is_watched || socket.receive.is_closed() {
             context.router.close(socket, &mut context.journal);
         }
@@ -101,9 +105,9 @@ impl Sockets {
             Next::Poll
         });
         for entry in self.finished.drain(..).filter_map(|slot| self.roster.remove(slot)) {
-            let socket = entry.resident.socket;
+            let Resident { socket, regions, .. } = entry.resident;
             socket.endpoint.notifier.connection().unwatch(context.id);
-            router.runtime.report(Report(ReportKind::SocketFinished(socket)));
+            router.runtime.report(Report(ReportKind::SocketFinished { socket, regions }));
         }
         behind
     }

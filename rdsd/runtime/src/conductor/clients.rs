@@ -55,8 +55,8 @@ impl Clients {
     }
 
     /// Makes a socket of the caller's connection.
-    pub fn attach(&mut self, caller: &Caller, engine: &mut Conductor) -> Result<(), Refusal> {
-        let (inode, cookie) = identify(caller.shown.as_ref())?;
+    pub fn attach(&mut self, caller: &mut Caller, engine: &mut Conductor) -> Result<(), Refusal> {
+        let (inode, cookie) = identify(caller.shown.take())?;
         let (uid, pid) = (Uid(caller.credentials.uid()), caller.credentials.pid() as u32);
         let slot = self.find_slot(uid, engine);
         let slot = slot.inspect_err(|&refusal| engine.note_refused_socket(pid, refusal))?;
@@ -79,8 +79,8 @@ impl Clients {
     }
 
     /// Gives the caller the mapping of the socket whose descriptor it has shown.
-    pub fn reattach(&self, caller: &Caller, engine: &Conductor) -> Result<(), Refusal> {
-        let (inode, cookie) = identify(caller.shown.as_ref())?;
+    pub fn reattach(&self, caller: &mut Caller, engine: &Conductor) -> Result<(), Refusal> {
+        let (inode, cookie) = identify(caller.shown.take())?;
         let known = engine.find_socket(inode, cookie).and_then(|slot| self.connections.get(&slot));
         self.send_files(caller.connection.as_fd(), known.ok_or(Refusal::UnknownSocket)?);
         Ok(())
@@ -120,9 +120,10 @@ pub(super) fn short_of_resources(post: &Post, error: io::Error) -> Refusal {
     Refusal::Resources
 }
 
-/// The inode and cookie of a descriptor that a client has shown, if it is a socket.
-fn identify(shown: Option<&OwnedFd>) -> Result<(u64, u64), Refusal> {
-    let shown = shown.ok_or(Refusal::Malformed)?;
+/// The inode and cookie of a descriptor that a client has shown, if it is a socket. It is closed
+/// here, because our copy would keep the client's own `close` from ending the connection.
+fn identify(shown: Option<OwnedFd>) -> Result<(u64, u64), Refusal> {
+    let shown = &shown.ok_or(Refusal::Malformed)?;
     // Asking for the cookie first proves that it is a socket. On a file of a file system that the
     // client controls, `fstat` could hang.
     let cookie = SockRef::from(shown).cookie().map_err(|_| Refusal::UnknownSocket)?;

@@ -261,10 +261,11 @@ impl Daemon {
     }
 
     fn serve_opening(&mut self, token: Token) {
-        let Some(caller) = self.openings.take(token, self.poll.registry()) else { return };
-        let result = Opening::decode(&caller.packet).and_then(|opening| match opening.role {
-            Role::Attach => self.clients.attach(&caller, &mut self.engine),
-            Role::Reattach => self.clients.reattach(&caller, &self.engine),
+        let Some(mut caller) = self.openings.take(token, self.poll.registry()) else { return };
+        let packet = std::mem::take(&mut caller.packet);
+        let result = Opening::decode(&packet).and_then(|opening| match opening.role {
+            Role::Attach => self.clients.attach(&mut caller, &mut self.engine),
+            Role::Reattach => self.clients.reattach(&mut caller, &self.engine),
             Role::Admin => self.administer(&caller, opening.body),
         });
         if let Err(refusal) = result {

@@ -36,8 +36,11 @@ pub(super) fn start(
     inherited: Inherited,
 ) -> io::Result<Started> {
     let Inherited { state, board, sockets, names, .. } = inherited;
-    let stored =
-        state.map(|state| recover(post, options.clone(), manager, (state, board), sockets));
+    let mut mapped = None;
+    let stored = state.map(|fd| {
+        let state = mapped.insert(map_state(fd)?).clone();
+        recover(post, options.clone(), manager, (state, board), sockets)
+    });
     match stored {
         Some(Ok(started)) => return Ok(started),
         // The state may be sound and the host short of memory, so the next start tries again.
@@ -46,6 +49,8 @@ pub(super) fn start(
             post.warn(format!("discarding the stored state and hanging up on its clients: {why}"));
             rdsd_sys::stop_counting_fatal_signals();
             post.clear();
+            // Counting has left the file mapped for good, so its pages must be given back by hand.
+            mapped.inspect(|state| state.discard(0..STATE_BYTES));
         }
         None => {}
     }
@@ -73,10 +78,9 @@ fn recover(
     post: &Arc<Post>,
     options: Options,
     manager: &dyn ServiceManager,
-    (state, board): (OwnedFd, Option<OwnedFd>),
+    (state, board): (Arc<SharedFile>, Option<OwnedFd>),
     mut sockets: BTreeMap<SocketSlot, StoredSocket>,
 ) -> Result<Started, Unusable> {
-    let state = map_state(state)?;
     rdsd_sys::count_fatal_signals(&state, State::FAILED_RECOVERIES_OFFSET)
         .map_err(io::Error::from)?;
     let opened = State::open(Memory::new(state.clone()))?;
