@@ -343,7 +343,8 @@ impl Machine {
     /// Takes a fresh pong. If it answers an ack ping, returns the number that it acknowledges.
     pub fn handle_pong(&mut self, port: u16) -> Option<u64> {
         let link = self.link.as_mut()?;
-        let index = link.ack_pings.iter().position(|ping| ping.0 == port)?;
+        let (_, last_sent) = link.sent?;
+        let index = link.ack_pings.iter().position(|ping| ping.0 == port && ping.1 <= last_sent)?;
         let (_, sequence) = link.ack_pings.drain(..=index).next_back()?;
         if link.ack_pings.is_empty() {
             link.ack_ping_due = None;
@@ -404,6 +405,12 @@ impl Machine {
         let link = self.link.as_mut().filter(|link| link.uses_ack_pings())?;
         if link.ack_ping_due.is_some_and(|due| now < due) {
             return None;
+        }
+        // The kernel may still have pongs queued for an earlier session, whose count is lost. So each
+        // session starts at a port of its own.
+        if self.numbering.ack_pings == 0 {
+            let arbitrary = self.incarnation ^ self.numbering.next_sequence;
+            self.numbering.ack_pings = arbitrary % ACK_PING_PORTS.len() as u64;
         }
         // The pong to a socket's own ping must not be taken for an ack, so bound ports are skipped.
         // If all are bound, the probe's port is used, which no socket can have.

@@ -80,6 +80,29 @@ fn towards_a_kernel_on_tcp_only_a_matched_pong_frees_a_message() {
 }
 
 #[test]
+fn a_pong_that_was_meant_for_a_lost_state_frees_nothing() {
+    let now = start_time();
+    let pong = |destination_port| {
+        (Header { sequence: 1, destination_port, ..Header::default() }, Vec::new())
+    };
+    let first_ack_ping = |incarnation| {
+        let mut end = End::new(incarnation, 100);
+        end.send(0);
+        greeted_by_kernel(&mut end, Transport::Tcp, now);
+        end.headers(now).last().unwrap().source_port
+    };
+    assert_ne!(first_ack_ping(2), first_ack_ping(3));
+
+    // Whatever its port, it cannot answer a ping that is still behind a long queue.
+    let (mut end, count) = (End::new(2, 100), 10_000);
+    (0..count).for_each(|_| end.send(0));
+    greeted_by_kernel(&mut end, Transport::Tcp, now);
+    assert!(end.headers(now).iter().all(|header| header.destination_port == PORT));
+    (2..1024).for_each(|port| end.receive(&pong(port), now));
+    assert_eq!(end.unacknowledged(), count);
+}
+
+#[test]
 fn from_a_kernel_only_flagged_old_numbers_are_duplicates() {
     let (mut end, now) = (End::new(2, 1), start_time());
     greeted_by_kernel(&mut end, Transport::Rdma, now);
