@@ -36,6 +36,8 @@ pub struct Scenario {
     pub quality: Quality,
     /// Whether messages and buffers are large enough to fill a receive ring.
     pub is_bulk: bool,
+    /// Whether most of that goes to the first program, which has little room and is slow to read.
+    pub is_incast: bool,
     pub has_transfers: bool,
     /// Whether programs also send to a host that never answers.
     pub has_absent_host: bool,
@@ -78,6 +80,7 @@ impl Scenario {
                 receives: pick(rng, &[4, 32, 127]),
             },
             is_bulk,
+            is_incast: is_bulk && once_in(rng, 3),
             has_transfers: once_in(rng, 3),
             has_absent_host: once_in(rng, 6),
             messages: if is_bulk { 100 } else { pick(rng, &[40, 150, 400]) },

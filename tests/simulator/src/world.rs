@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 use rds_proto::client::Board;
+use rdsd_base::{Limits, Policy};
 use rdsd_fakes::host;
 use rdsd_store::{SessionKey, Uid};
 
@@ -83,7 +84,7 @@ impl World {
         let Scenario { transport, quality, programs_per_node, .. } = scenario;
         let new_node =
             |n| Node::new(host(50 + n), transport, scenario.policy(), &clock, rng.fork());
-        let nodes: Vec<Node> = (0..scenario.nodes).map(new_node).collect();
+        let mut nodes: Vec<Node> = (0..scenario.nodes).map(new_node).collect();
         let senders = nodes.len() as u64 * u64::from(programs_per_node) + 1;
         let (quota, mut programs) = (scenario.messages / senders, Vec::new());
         for (index, node) in nodes.iter().enumerate() {
@@ -91,6 +92,11 @@ impl World {
                 let user = Uid(1000 + u32::from(number % 2));
                 programs.push(Program::new(index, (node.host, 4000 + number), user, quota));
             }
+        }
+        if scenario.is_incast {
+            let limits = Limits { overflow_bytes_per_user: 256 << 10, ..Limits::default() };
+            nodes[0].reload(Policy { limits, ..scenario.policy() });
+            programs[0].reader_resumes_at = rng.u64(..10 * SECOND);
         }
         let kernel =
             scenario.kernel.map(|number| Kernel::new(host(number), transport, quota, &clock));
@@ -296,7 +302,7 @@ impl World {
         true
     }
 
-    /// Every address, with whether a message that is sent to it from `from` now may be lost.
+    /// The addresses to choose from, each with whether a message sent to it from `from` may be lost.
     fn destinations(&self, (from, _): Address) -> Vec<(Address, bool)> {
         let policy = self.nodes.iter().find(|node| node.host == from).map(|node| &node.policy);
         let is_bound = |to| {
@@ -308,7 +314,9 @@ impl World {
                 || to.0 != from && policy.is_some_and(|policy| !policy.allows(to.0.ip()))
                 || self.dialling.leads_to_lost_store(from, to.0)
         };
-        self.addresses.iter().map(|&to| (to, may_be_lost(to))).collect()
+        let extra =
+            std::iter::repeat_n(self.addresses[0], 20 * usize::from(self.scenario.is_incast));
+        self.addresses.iter().copied().chain(extra).map(|to| (to, may_be_lost(to))).collect()
     }
 
     fn step_kernel(&mut self) -> bool {

@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 use rds_simulator::{Fault, Outcome};
 
 const QUICK_TIME: Duration = Duration::from_secs(60);
+/// However slow the machine, these are run, and they reach all that is expected.
+const MIN_SEEDS: u64 = 1000;
 const SOAK_FAULTS: u64 = 1_000_000;
 
 /// What must have happened for a run to have tested what it is meant to.
@@ -56,7 +58,7 @@ fn the_promises_hold_on_every_seed() {
         (AtomicU64::new(first), Mutex::new(Outcome::default()), Mutex::new(None));
     let is_enough = || match std::env::var_os("RDS_TEST_SOAK") {
         Some(_) => total.lock().unwrap().faults.values().sum::<u64>() >= SOAK_FAULTS,
-        None => started.elapsed() >= QUICK_TIME,
+        None => started.elapsed() >= QUICK_TIME && next.load(Relaxed) >= first + MIN_SEEDS,
     };
     let run_seeds = || {
         while failed.lock().unwrap().is_none() && !is_enough() {
