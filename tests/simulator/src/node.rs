@@ -167,7 +167,9 @@ impl Node {
 
     fn exit(&mut self) {
         for (name, count) in self.status().counters {
-            *self.past_counters.entry(name).or_default() += count;
+            // Clients keep some of the counters, and a fuzzer makes those huge.
+            let sum = self.past_counters.entry(name).or_default();
+            *sum = sum.saturating_add(count);
         }
         if let Some(daemon) = self.daemon.take() {
             daemon.post.clear();
