@@ -78,7 +78,8 @@ int rds_epoll_ctl(int epoll, int operation, int fd, struct epoll_event *event);
 
 /* Waits until the peers have acknowledged all that was sent before the call. Returns 0, or -1 with
  * ETIMEDOUT after timeout_ms. A negative time-out waits for ever. Sends from other threads can
- * prolong the wait, which ends when the socket next has nothing unacknowledged. */
+ * prolong the wait, which ends when the socket next has nothing unacknowledged. It fails
+ * with EIO if rdsd has dropped a message that was sent since the last flush ended. */
 int rds_flush(int fd, int timeout_ms);
 
 /* The two callbacks below see a message where it lies in the socket's shared memory. They run

@@ -15,7 +15,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use rds_client::{Sender, error};
+use rds_client::{Mode, Sender, error};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -123,9 +123,9 @@ impl Socket {
 
     /// Like [`rds::Socket::flush`](crate::Socket::flush).
     pub async fn flush(&self) -> Result<()> {
-        let position = self.get_ref().handle().sender().send_position();
-        self.get_ref().handle().sender().begin_flush(position)?;
-        self.until(|sender| sender.is_settled(position)).await
+        let flush = self.get_ref().handle().sender().flusher().begin()?;
+        self.until(|sender| !sender.flusher().is_pending(&flush)).await?;
+        self.get_ref().handle().sender().flusher().finish(&flush, Mode::DontWait)
     }
 
     /// Like [`rds::Socket::recv_from`](crate::Socket::recv_from).

@@ -547,17 +547,13 @@ fn relieve(socket: &Socket) -> bool {
 }
 
 fn settle(socket: &Socket) -> bool {
-    socket.header.interest.settle(|class| socket.board.reliefs[class].load(Acquire))
+    socket.header.interest.settle(|class| socket.board.reliefs[class].load(Acquire)).nudges
 }
 
-fn note_serial_and_relieve(socket: &Socket) -> (u64, bool) {
-    (socket.header.interest.serial(), relieve(socket))
-}
-
-/// The daemon looks again only if the serial number has moved.
-fn assert_nudged(socket: &Socket, (serial, nudged): (u64, bool), (): ()) {
+/// The sender rings after it has registered, so the daemon looks again.
+fn assert_nudged(socket: &Socket, nudged: bool, (): ()) {
     let interest = &socket.header.interest;
-    let nudged_later = interest.serial() != serial && settle(socket);
+    let nudged_later = settle(socket);
     assert!(nudged || nudged_later);
     assert_eq!(interest.take_notice(), 1 << port_class(PORT));
     assert!(!interest.is_waiting());
@@ -565,12 +561,12 @@ fn assert_nudged(socket: &Socket, (serial, nudged): (u64, bool), (): ()) {
 
 #[test]
 fn a_refused_sender_is_told_of_a_relief_that_races_with_it() {
-    race(nothing, note_serial_and_relieve, refuse, assert_nudged);
+    race(nothing, relieve, refuse, assert_nudged);
 }
 
 #[test]
 fn a_refused_sender_is_told_though_a_blocked_one_registered_first() {
-    race(awaited_by_a_blocked_sender, note_serial_and_relieve, refuse, assert_nudged);
+    race(awaited_by_a_blocked_sender, relieve, refuse, assert_nudged);
 }
 
 #[test]

@@ -67,6 +67,7 @@ fn header_layout() {
         drained.read: 192,
         drained.credited_bytes: 200,
         drained.settled: 208,
+        drained.lost_before: 216,
         delivered.tail: 256,
         delivered.watermarks: 280,
         receiving.read: 320,

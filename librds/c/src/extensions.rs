@@ -95,9 +95,11 @@ extern "C" fn watch(fd: c_int) {
 
 extern "C-unwind" fn flush(fd: c_int, timeout_ms: c_int) -> c_int {
     let limit = Limit::OwnMillis(timeout_ms.try_into().ok());
-    let mut position = None;
+    let mut begun = None;
     let outcome = call::blocking(fd, Trust::Verify, limit, |socket, mode| {
-        socket.sender().flush_to(*position.get_or_insert(socket.sender().send_position()), mode)?;
+        let flusher = socket.sender().flusher();
+        let flush = begun.map_or_else(|| flusher.begin(), Ok)?;
+        flusher.finish(begun.insert(flush), mode)?;
         Ok(0)
     });
     finish(fd, outcome) as c_int

@@ -46,7 +46,7 @@ pub(crate) enum Word {
     ProbedAtMillis = 5,
     /// Which destination the next nudge is about.
     RefusedDestination = 6,
-    // Word 16 belongs to `rds_proto::client::Reader`.
+    // Words 15 and 16 belong to `rds_proto::client`'s `Flush` and `Reader`.
 }
 
 const FIRST_SPARE_WORD: usize = 32;

@@ -40,6 +40,7 @@ fixed_errors! {
     NO_MESSAGE EAGAIN "no message is waiting; try again when the socket is readable",
     SEND_BUFFER_FULL EAGAIN "the send buffer is full of unacknowledged messages; try again when the socket is writable",
     NOT_FLUSHED EAGAIN "some messages are not acknowledged yet; try again later",
+    LOST EIO "rdsd dropped a message sent since the last flush: its peer lost its state, moved or is not allowed, or its transfer failed; see `rdsctl events`",
     CONGESTED ENOBUFS "the destination port is congested because its reader is behind; try again when the socket is readable",
     READ_TIMED_OUT ETIMEDOUT "no message came within the read time-out",
     WRITE_TIMED_OUT ETIMEDOUT "the write time-out passed with messages unacknowledged; `rdsctl status` shows which peer is behind",

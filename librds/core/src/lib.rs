@@ -36,6 +36,7 @@ mod endpoint;
 #[forbid(unsafe_code)]
 pub mod error;
 #[forbid(unsafe_code)]
+mod flush;
 mod handle;
 #[forbid(unsafe_code)]
 mod notifier;
@@ -61,6 +62,7 @@ pub use attach::{attach, is_rds_descriptor, reattach};
 pub use closing::Closing;
 pub use endpoint::{Address, Endpoint};
 pub use error::{Error, Result};
+pub use flush::Flusher;
 pub use handle::Handle;
 pub use notifier::Notifier;
 pub use opening::daemon_path;

@@ -1,7 +1,7 @@
 //! Sending: admission to the send ring, and the wait for it.
 
 use std::io::IoSlice;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use rds_proto::client::{
     self, Cookie, MAX_TRANSFER_BYTES, Notify, Outgoing, Placed, Record, Refusal, Ticket, Transfer,
@@ -12,6 +12,7 @@ use rds_proto::{Host, MAX_MESSAGE_BYTES};
 
 use crate::endpoint::{Address, Endpoint, Side, Word};
 use crate::error::{self, Error, Result};
+use crate::flush::Flusher;
 use crate::notifier::Notifier;
 use crate::options::Options;
 use crate::receive::Receiver;
@@ -120,6 +121,11 @@ impl<'a> Sender<'a> {
         Self { runs_callback: true, ..self }
     }
 
+    /// The part of the socket that waits for what was sent to be acknowledged.
+    pub fn flusher(self) -> Flusher<'a> {
+        Flusher(self.notifier)
+    }
+
     #[inline(always)]
     fn endpoint(self) -> &'a Endpoint {
         self.notifier.endpoint()
@@ -139,17 +145,6 @@ impl<'a> Sender<'a> {
     #[inline]
     pub fn is_congested(self, (host, port): Address) -> bool {
         self.endpoint().board().check(host, port) != Verdict::Clear
-    }
-
-    /// Where the send ring ends now. It stands for all that has been sent so far.
-    #[inline]
-    pub fn send_position(self) -> u64 {
-        self.endpoint().header().sending.tail.load().position
-    }
-
-    /// Whether all that was sent before a [`Sender::send_position`] is acknowledged or cancelled.
-    pub fn is_settled(self, position: u64) -> bool {
-        self.endpoint().header().drained.settled.load(Acquire) >= position
     }
 
     /// Sends the parts as one message, to the default destination if `to` is `None`.
@@ -295,38 +290,6 @@ impl<'a> Sender<'a> {
         Ok(Reservation { borrowed, record, placed, writer, sender: self })
     }
 
-    /// Waits until all that was sent before this call is acknowledged or cancelled.
-    pub fn flush(self, mode: Mode) -> Result<()> {
-        self.flush_to(self.send_position(), mode)
-    }
-
-    /// Like [`Sender::flush`], for all that was sent before a [`Sender::send_position`].
-    pub fn flush_to(self, position: u64, mode: Mode) -> Result<()> {
-        let mut waiter =
-            Waiter::new(self.notifier, &self.endpoint().header().signals.writable, mode);
-        self.begin_flush(position)?;
-        while !self.is_settled(position) {
-            if !waiter.may_block()? {
-                self.notifier.check_connection()?;
-                return Err(error::NOT_FLUSHED);
-            }
-            if !waiter.pause(self.options().write_timeout())? {
-                return Err(error::WRITE_TIMED_OUT);
-            }
-        }
-        Ok(())
-    }
-
-    /// Makes the daemon ask at once for acks of all that was sent before a
-    /// [`Sender::send_position`].
-    pub fn begin_flush(self, position: u64) -> Result<()> {
-        if self.is_settled(position) {
-            return Ok(());
-        }
-        self.endpoint().header().sending.flushing.fetch_max(position, Release);
-        self.notifier.ring_doorbell()
-    }
-
     #[inline(always)]
     fn local_host(self) -> Result<Host> {
         match self.endpoint().binding() {
@@ -337,8 +300,46 @@ impl<'a> Sender<'a> {
 
     /// Fails while one of the daemon's limits keeps it from draining the send ring.
     #[inline(always)]
-    fn check_not_throttled(self) -> Result<()> {
-        self.endpoint().header().identity.throttle().map_err(error::refused)
+    fn check_not_throttled(self, to: Address, mode: Mode) -> Result<()> {
+        let throttle = || self.endpoint().header().identity.throttle().map_err(error::refused);
+        if throttle().is_ok() {
+            return Ok(());
+        }
+        if self.await_end_of_limit(to, mode)? {
+            self.notifier.plug_for_certain()?;
+        }
+        throttle()
+    }
+
+    /// Opens the way to a host that the socket has not sent to.
+    #[cold]
+    fn look_up(self, local: Host, to: Address, tos: u8, mode: Mode) -> Result<()> {
+        let look_up = || Routes(self.notifier).look_up(local, to.0, tos, mode);
+        match look_up() {
+            Err(error)
+                if error.errno() == libc::ENOBUFS && self.await_end_of_limit(to, mode)? =>
+            {
+                look_up()
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// A limit gives the same errno as congestion, so a send that does not block gets the same
+    /// nudge when it ends. Says whether it has asked for one. If so, the caller must look again,
+    /// since the limit may have ended just before.
+    #[cold]
+    fn await_end_of_limit(self, to: Address, mode: Mode) -> Result<bool> {
+        let signals = &self.endpoint().header().signals;
+        if Waiter::new(self.notifier, &signals.writable, mode).may_block()? {
+            return Ok(false);
+        }
+        {
+            let _locked = self.endpoint().lock(Side::Send)?;
+            let reliefs = self.endpoint().board().reliefs[port_class(to.1)].load(Relaxed);
+            self.register_interest(to, reliefs, true);
+        }
+        self.notifier.ring_doorbell().map(|()| true)
     }
 
     /// Makes every check that waiting cannot change, and gives the message's header.
@@ -361,9 +362,9 @@ impl<'a> Sender<'a> {
             return Err(error::OVER_SEND_BUFFER);
         }
         self.notifier.probe_connection()?;
-        self.check_not_throttled()?;
+        self.check_not_throttled((host, port), mode)?;
         if !Routes(self.notifier).contains(local, host, tos) {
-            Routes(self.notifier).look_up(local, host, tos, mode)?;
+            self.look_up(local, (host, port), tos, mode)?;
         }
         if self.endpoint().header().interest.notice() != 0 {
             self.forget_nudge_about((host, port));
@@ -411,7 +412,7 @@ impl<'a> Sender<'a> {
             }
             self.notifier.ring_doorbell()?;
         }
-        self.check_not_throttled()?;
+        self.check_not_throttled(to, mode)?;
         if blocks {
             if !waiter.pause(self.options().write_timeout())? {
                 return Err(if congested {
@@ -424,6 +425,7 @@ impl<'a> Sender<'a> {
             header.options.enobufs.fetch_add(1, Relaxed);
             return Err(error::CONGESTED);
         } else if obstacle == Obstacle::NoTicket {
+            self.notifier.plug_for_certain()?;
             return Err(error::TRANSFERS_UNDER_WAY);
         } else if obstacle == Obstacle::Ring(client::Obstacle::FullBuffer)
             || !waiter.pause(Some(DAEMON_VISIT_TIMEOUT))?
@@ -447,6 +449,12 @@ impl<'a> Sender<'a> {
         let Verdict::Congested { reliefs } = self.endpoint().board().check(host, port) else {
             return Ok(false);
         };
+        self.register_interest((host, port), reliefs, wants_notice);
+        Ok(true)
+    }
+
+    /// The send lock must be held.
+    fn register_interest(self, (host, port): Address, reliefs: u32, wants_notice: bool) {
         let interest = &self.endpoint().header().interest;
         if wants_notice {
             let (refused, this) =
@@ -456,7 +464,6 @@ impl<'a> Sender<'a> {
             refused.store(if is_only { this } else { SEVERAL_DESTINATIONS }, Relaxed);
         }
         interest.register(port_class(port), reliefs, wants_notice);
-        Ok(true)
     }
 
     /// Drops the nudge about a destination's relief, now that the application is sending there

@@ -151,8 +151,12 @@ impl Socket {
     /// cancelled. An ack means that the message reached the socket bound there, if any, not that it
     /// was read. It returns when the socket next has nothing unacknowledged, so sends from other
     /// threads can prolong it. It obeys the write time-out and non-blocking mode.
+    ///
+    /// It fails with `EIO` if rdsd has dropped a message that was sent since the last flush ended,
+    /// as it does when a peer loses its state. That flush has then ended too, and the socket works on.
     pub fn flush(&self) -> Result<()> {
-        self.handle().sender().flush(self.mode())
+        let flusher = self.handle().sender().flusher();
+        flusher.finish(&flusher.begin()?, self.mode())
     }
 
     /// Drops the messages still queued for one address and port, and frees their room in the send

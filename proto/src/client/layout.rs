@@ -33,6 +33,8 @@ const FAR_BEHIND_BYTES: u64 = 64 << 10;
 /// The word of [`Header::library`] that holds the serial number of the last token that a reader
 /// took off the connection.
 const DISCARDED_TOKEN_WORD: usize = 16;
+/// The word of [`Header::library`] that holds the position at which the last flush ended.
+const FLUSHED_WORD: usize = 15;
 
 /// Bits of [`Options::flags`]. The daemon reads only the low 16, and the rest are the library's.
 pub mod option {
@@ -82,6 +84,9 @@ impl Identity {
     /// Daemon: sets or clears [`Identity::throttle`].
     pub fn set_throttle(&self, limit: Result<(), Refusal>) {
         self.throttled_because.store(Refusal::encode(limit).into(), Relaxed);
+        // Pairs with `Doorbell::ring`. A sender that has asked to hear of the throttle's end either
+        // sees that it has ended, or has its request seen afterwards.
+        fence(SeqCst);
     }
 
     /// Why the daemon hung up, if it did so on purpose.
@@ -159,8 +164,10 @@ pub struct Drained {
     /// Payload bytes ever acknowledged or cancelled. The send buffer holds
     /// [`Sending::sent_bytes`] less this. Load it before looking at the board.
     pub credited_bytes: AtomicU64,
-    /// Everything before this position of the send ring is acknowledged or cancelled.
+    /// Everything before this position of the send ring is acknowledged, cancelled or dropped.
     pub settled: AtomicU64,
+    /// Every message that was dropped lies before this position. It is raised before `settled`.
+    pub lost_before: AtomicU64,
 }
 
 impl Drained {
@@ -347,6 +354,10 @@ impl Header {
     #[inline]
     pub(super) fn discarded_token(&self) -> &AtomicU64 {
         &self.library[DISCARDED_TOKEN_WORD]
+    }
+
+    pub(super) fn flushed(&self) -> &AtomicU64 {
+        &self.library[FLUSHED_WORD]
     }
 
     /// How many tokens the daemon has sent, or is about to send, that no reader has taken.

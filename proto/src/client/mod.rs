@@ -6,6 +6,7 @@
 //! [`Token`]s from it. A client uses its rings through a [`Writer`] and a [`Reader`].
 
 mod board;
+mod flush;
 mod layout;
 mod mailbox;
 mod opening;
@@ -18,6 +19,7 @@ mod tickets;
 mod writer;
 
 pub use board::{BOARD_HOSTS, BOARD_MAGIC, Board, PORT_CLASSES, Verdict, port_class};
+pub use flush::{Flush, Flushed};
 pub use layout::*;
 pub use mailbox::{Binding, Mailbox, Reply, Request};
 pub use opening::{Answer, Opening, PROTOCOL_VERSION, Role};
@@ -28,7 +30,8 @@ pub use ring::{
     Entry, Kind, MAX_ATTACHMENT_WORDS, Placed, RING_BYTES, Record, Ring, RingError, Tail,
 };
 pub use signal::{
-    Doorbell, Interest, Readiness, ReceiveTail, SendTail, Sleeper, Tally, Token, TrimGate, WakeWord,
+    Doorbell, Interest, Readiness, ReceiveTail, SendTail, Settled, Sleeper, Tally, Token, TrimGate,
+    WakeWord,
 };
 pub use tickets::{Completion, Notify, Progress, Status, TICKETS, Ticket, Tickets};
 pub use writer::{Obstacle, Writer};

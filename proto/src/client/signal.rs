@@ -309,11 +309,21 @@ impl TrimGate {
 #[derive(Debug)]
 #[repr(C)]
 pub struct Interest {
+    /// Counts registrations. The first release's daemon looks only when it changes.
     serial: AtomicU64,
     waiting: AtomicU64,
     wants_notice: AtomicU64,
     notice: AtomicU64,
     seen_reliefs: [AtomicU32; PORT_CLASSES],
+}
+
+/// What [`Interest::settle`] has done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Settled {
+    /// It has ended a wait, so senders must be woken.
+    pub wakes: bool,
+    /// It has added to the notice, so a nudge is due.
+    pub nudges: bool,
 }
 
 impl Default for Interest {
@@ -353,31 +363,39 @@ impl Interest {
         self.notice.swap(0, AcqRel)
     }
 
-    /// Daemon: changes with each registration.
-    #[inline]
-    pub fn serial(&self) -> u64 {
-        self.serial.load(Acquire)
-    }
-
-    /// Daemon: whether any class is awaited.
+    /// Whether any class is awaited.
     pub fn is_waiting(&self) -> bool {
         self.waiting.load(Acquire) != 0 || self.wants_notice.load(Acquire) != 0
     }
 
-    /// Daemon: ends the wait for each class whose count has moved, and says whether that adds to
-    /// the notice. The caller wakes senders either way.
-    pub fn settle(&self, reliefs: impl Fn(usize) -> u32) -> bool {
-        let waiting = self.waiting.load(Acquire);
+    /// Daemon: a bit for each class that is awaited.
+    #[inline]
+    pub fn awaited_classes(&self) -> u64 {
+        self.waiting.load(Acquire)
+    }
+
+    /// Daemon: ends the wait for each class whose count has moved.
+    pub fn settle(&self, reliefs: impl Fn(usize) -> u32) -> Settled {
+        let waiting = self.awaited_classes();
         let relieved = (0..PORT_CLASSES)
             .filter(|&class| waiting & 1 << class != 0)
             .filter(|&class| self.seen_reliefs[class].load(Relaxed) != reliefs(class))
             .fold(0, |mask, class| mask | 1 << class);
+        self.end_waits(relieved)
+    }
+
+    /// Daemon: ends every wait. A sender that a limit has refused waits as if for its port.
+    pub fn settle_all(&self) -> Settled {
+        self.end_waits(self.awaited_classes())
+    }
+
+    fn end_waits(&self, relieved: u64) -> Settled {
         // The notice goes first, so that a crash can repeat it but not lose it.
         let early = self.wants_notice.load(Acquire) & relieved;
         self.notice.fetch_or(early, AcqRel);
         self.waiting.fetch_and(!relieved, AcqRel);
         let wanted = self.wants_notice.fetch_and(!relieved, AcqRel) & relieved;
         self.notice.fetch_or(wanted & !early, AcqRel);
-        wanted != 0
+        Settled { wakes: relieved != 0, nudges: wanted != 0 }
     }
 }

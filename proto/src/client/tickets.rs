@@ -175,6 +175,11 @@ impl Tickets {
         self.states().any(|(_, state)| state & PHASE != ENDED && is_quiet(state))
     }
 
+    /// Daemon: whether every slot is in use, and the daemon is the one to free the next.
+    pub fn awaits_vacancy(&self) -> bool {
+        self.vacancy().is_none() && self.expects_vacancy()
+    }
+
     /// Reader, under the receive lock: whether a completion waits.
     #[inline]
     pub fn has_completion(&self) -> bool {

@@ -6,6 +6,12 @@ const FLOOR: u8 = 0xd6;
 const TRANSFER_REQUEST: u8 = 0xd7;
 const TRANSFER_ANSWER: u8 = 0xd8;
 const WIDE: u8 = 0xd9;
+const INTRODUCTION: u8 = 0xda;
+const WELCOME: u8 = 0xdb;
+const ADDRESS_TAKEN: u8 = 0xdc;
+const HOLD: u8 = 0xdd;
+const REWOUND: u8 = 0xde;
+const RELEASE: u8 = 0xdf;
 const HELLO_MAGIC: [u8; 3] = *b"rds";
 const HELLO_VERSION: u8 = 1;
 
@@ -15,6 +21,10 @@ pub const FEATURE_PACKING: u32 = 1 << 0;
 pub const FEATURE_TRANSFERS: u32 = 1 << 1;
 /// On RDMA, the peer reads a [`WideGrant`].
 pub const FEATURE_WIDE_SENDS: u32 = 1 << 2;
+/// An [`Introduction`](super::Introduction) and a [`Welcome`](super::Welcome) follow the hellos.
+pub const FEATURE_HANDSHAKE: u32 = 1 << 3;
+/// The peer obeys an [`Extension::Hold`].
+pub const FEATURE_HOLDS: u32 = 1 << 4;
 
 /// A receiver's promise that some of its receives on this link are wide.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,6 +89,18 @@ pub enum Extension {
     TransferAnswer { allowed: bool },
     /// Between rdsd ends on RDMA: see [`WideGrant`].
     Wide(WideGrant),
+    /// The payload is an [`Introduction`](super::Introduction).
+    Introduction,
+    /// The payload is a [`Welcome`](super::Welcome).
+    Welcome,
+    /// In place of an introduction: another daemon has a link from the same address.
+    AddressTaken,
+    /// This port had no room for the first message after the ack, so none from there on is taken.
+    Hold { port: u16 },
+    /// The answer to a hold: the unacknowledged messages follow again, without that port's.
+    Rewound,
+    /// A port that was held has room again.
+    Release { port: u16 },
 }
 
 /// A header's extension area.
@@ -125,6 +147,12 @@ impl Extensions {
                 Extension::Wide(WideGrant { first, count, bytes }) => {
                     put(WIDE, &[&first.to_be_bytes(), &count.to_be_bytes(), &bytes.to_be_bytes()]);
                 }
+                Extension::Introduction => put(INTRODUCTION, &[]),
+                Extension::Welcome => put(WELCOME, &[]),
+                Extension::AddressTaken => put(ADDRESS_TAKEN, &[]),
+                Extension::Hold { port } => put(HOLD, &[&port.to_be_bytes()]),
+                Extension::Rewound => put(REWOUND, &[]),
+                Extension::Release { port } => put(RELEASE, &[&port.to_be_bytes()]),
             }
         }
         Self(area)
@@ -134,6 +162,11 @@ impl Extensions {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.0[0] == 0
+    }
+
+    /// The first extension. Each of rdsd's own is alone in its header.
+    pub fn first(&self) -> Option<Extension> {
+        self.iter().next()
     }
 
     /// The extensions up to the first that is unknown or cut short.
@@ -183,6 +216,12 @@ fn decode(rest: &mut &[u8]) -> Option<Extension> {
             count: u16::from_be_bytes(take(rest)?),
             bytes: u32::from_be_bytes(take(rest)?),
         }),
+        INTRODUCTION => Extension::Introduction,
+        WELCOME => Extension::Welcome,
+        ADDRESS_TAKEN => Extension::AddressTaken,
+        HOLD => Extension::Hold { port: u16::from_be_bytes(take(rest)?) },
+        REWOUND => Extension::Rewound,
+        RELEASE => Extension::Release { port: u16::from_be_bytes(take(rest)?) },
         _ => return None,
     })
 }

@@ -2,6 +2,7 @@
 
 mod extension;
 mod fragment;
+mod handshake;
 mod header;
 mod map;
 mod pack;
@@ -10,10 +11,11 @@ mod stream;
 mod widening;
 
 pub use extension::{
-    Extension, Extensions, FEATURE_PACKING, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Hello,
-    TransferRequest, WideGrant,
+    Extension, Extensions, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING, FEATURE_TRANSFERS,
+    FEATURE_WIDE_SENDS, Hello, TransferRequest, WideGrant,
 };
 pub use fragment::{FRAGMENT_BYTES, FRAME_BYTES, Reassembler};
+pub use handshake::{Introduction, Welcome};
 pub use header::{HEADER_BYTES, Header, flag};
 pub use map::{CongestionMap, MAP_BYTES};
 pub use pack::{PACKED_PREFIX_BYTES, Packed, Unpacker};
@@ -61,6 +63,8 @@ pub enum Violation {
     Transfer,
     #[error("the hello's incarnation is a reserved value")]
     Incarnation,
+    #[error("a frame of the handshake is missing, out of turn or cut short")]
+    Handshake,
     #[error("{0} bytes of private data are too few")]
     ShortPrivateData(usize),
     #[error("RDS version {major}.{minor} is not supported")]

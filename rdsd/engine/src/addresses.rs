@@ -26,6 +26,11 @@ impl Addresses {
         networked.or(is_local.then_some(Transport::Local))
     }
 
+    /// Whether `host` is this host's just now, even if it has no transport.
+    pub fn is_here(&self, host: Host) -> bool {
+        self.transport(host).is_some() || self.on_host.contains(&host)
+    }
+
     /// The transport that a socket gets by binding `host`, having perhaps asked for one.
     pub fn bindable(&self, host: Host, wanted: Option<Transport>) -> Result<Transport, Refusal> {
         match self.transport(host) {

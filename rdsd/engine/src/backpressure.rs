@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use rds_proto::Host;
 use rds_proto::client::Board;
-use rds_proto::wire::MAP_BYTES;
 use rdsd_base::StallSerial;
 use rdsd_congestion::{Congestion, Relief};
 use rdsd_socket::{SocketTable, Stalls};
@@ -32,15 +31,12 @@ impl Backpressure {
         self.congestion.board()
     }
 
-    /// Takes a peer's map.
-    pub fn replace(&self, host: Host, map: &[u8; MAP_BYTES]) {
-        self.announce(self.congestion.replace(host, map));
-    }
-
-    /// A slot may have changed hands since it was noted. That costs its new owner a needless look.
-    fn announce(&self, Relief { sockets, sessions }: Relief) {
+    /// Makes a change to the board, and wakes those whom it concerns.
+    pub fn change(&self, change: impl FnOnce(&Congestion) -> Relief) {
+        let Relief { sockets, sessions } = change(&self.congestion);
+        // A slot may have changed hands since it was noted. That costs its new owner a needless look.
         let sockets = sockets.into_iter().filter_map(|slot| self.sockets.in_slot(slot));
-        sockets.for_each(|socket| socket.reliefs.announce());
+        sockets.for_each(|socket| socket.endpoint.notifier.wake_worker());
         let sessions = sessions.into_iter().filter_map(|slot| self.sessions.in_slot(slot));
         sessions.for_each(|session| session.send_map());
     }
@@ -52,6 +48,6 @@ impl Stalls for Backpressure {
     }
 
     fn relieve(&self, host: Host, port: u16) {
-        self.announce(self.congestion.relieve(host, port));
+        self.change(|congestion| congestion.relieve(host, port));
     }
 }

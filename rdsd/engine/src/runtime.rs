@@ -32,7 +32,7 @@ pub struct Command(pub(crate) CommandKind);
 pub(crate) enum CommandKind {
     /// Look after this socket, which has messages in the logs of these sessions.
     Adopt { socket: Arc<Socket>, sessions: Vec<Arc<Session>> },
-    /// Drive this link, in place of any that the session has.
+    /// Drive this link. If the session has one to an rdsd, that must first fail to answer.
     Attach { session: Arc<Session>, id: LinkId, link: Box<dyn Link> },
     /// Give up this link of the session in this slot.
     Detach { slot: SessionSlot, id: LinkId, reason: LinkError },
@@ -44,10 +44,12 @@ pub struct Report(pub(crate) ReportKind);
 pub(crate) enum ReportKind {
     /// A new session needs a link.
     SessionOpened(Arc<Session>),
-    /// A link's first frame has come.
+    /// A link's handshake has ended.
     Greeted { key: SessionKey, id: LinkId, peer: Peer },
     /// A link is out of use, and is to be dropped.
     LinkEnded { key: SessionKey, id: LinkId, link: Box<dyn Link>, reason: LinkError },
+    /// Messages that are to be rerouted may be able to go on.
+    ReroutingDue,
     /// A socket is closed and drained. Its regions come too, since deregistering them may be slow.
     SocketFinished { socket: Arc<Socket>, regions: Regions },
 }

@@ -90,9 +90,11 @@ impl SessionTable {
         Ok(session)
     }
 
-    /// Forgets a session that has no link, unless a socket has a message in it.
-    pub fn reap(&self, session: &Session) -> bool {
+    /// Forgets a session that has no link, unless a socket has a message in it. If so, `erased` is
+    /// called before the slot is free.
+    pub fn reap(&self, session: &Session, erased: impl FnOnce()) -> bool {
         session.erase(|| {
+            erased();
             let mut table = self.table.write();
             table.slots.remove(session.slot);
             table.by_key.remove(&session.key);
@@ -104,6 +106,16 @@ impl SessionTable {
     /// Whether a limit would refuse another session of `opener`.
     pub fn is_full(&self, opener: Option<Uid>, limits: &Limits) -> bool {
         self.table.read().vacancy(opener, limits).is_err()
+    }
+
+    pub fn get(&self, key: SessionKey) -> Option<Arc<Session>> {
+        self.table.read().by_key.get(&key).cloned()
+    }
+
+    /// The sessions between the addresses of `key`, highest ToS first. Messages are handed over in
+    /// that direction, so whoever looks for them in this order cannot miss any.
+    pub fn siblings(&self, key: SessionKey) -> Vec<Arc<Session>> {
+        self.table.read().by_key.range(key.siblings()).rev().map(|(_, it)| Arc::clone(it)).collect()
     }
 
     pub fn in_slot(&self, slot: SessionSlot) -> Option<Arc<Session>> {

@@ -2,6 +2,7 @@
 //! be passed for another.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use rds_proto::Host;
 
@@ -97,6 +98,18 @@ pub struct SessionKey {
     pub remote: Host,
     /// The type of service. It is 0 unless the transport has a link for each.
     pub tos: u8,
+}
+
+impl SessionKey {
+    /// The key of the session between the same addresses that has this `tos`.
+    pub fn with_tos(self, tos: u8) -> Self {
+        Self { tos, ..self }
+    }
+
+    /// The keys of all sessions between the same addresses.
+    pub fn siblings(self) -> RangeInclusive<Self> {
+        self.with_tos(0)..=self.with_tos(u8::MAX)
+    }
 }
 
 impl fmt::Display for SessionKey {

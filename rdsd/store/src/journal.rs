@@ -64,6 +64,11 @@ impl Journal {
         }
     }
 
+    /// How many more words this commit can change.
+    pub fn room_words(&self) -> usize {
+        RedoRecord::MAX_CHANGES - self.listed
+    }
+
     /// Makes all that was listed take effect. After a crash, either all of it has or none.
     #[inline]
     pub fn commit(&mut self) {

@@ -8,6 +8,8 @@
 #[forbid(unsafe_code)]
 pub mod crash;
 #[forbid(unsafe_code)]
+mod former_peers;
+#[forbid(unsafe_code)]
 mod ids;
 #[forbid(unsafe_code)]
 mod journal;
@@ -25,10 +27,11 @@ mod state;
 #[forbid(unsafe_code)]
 mod unusable;
 
+pub use former_peers::FormerPeers;
 pub use ids::*;
 pub use journal::Journal;
-pub use log::{Log, MAX_RECORD_BLOCKS, Record, Storage};
+pub use log::{Log, MAX_RECORD_BYTES, Record, Storage};
 pub use memory::{Backing, Memory};
-pub use pool::{Block, Budget, Exhausted, Pool};
+pub use pool::{Allowance, Block, Budget, Exhausted, Pool};
 pub use state::State;
 pub use unusable::{Damage, Unusable};

@@ -11,14 +11,18 @@ use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::memory::{Span, View};
 
 use crate::layout::{
-    Account, BLOCK_BYTES, BlockLink, Encoding, LogRoot, MAX_METADATA_WORDS, Metadata, RecordPrefix,
+    Account, BLOCK_BYTES, BlockLink, Encoding, Field, LogRoot, MAX_METADATA_WORDS, Metadata,
+    RecordPrefix,
 };
-use crate::{Block, BlockIndex, Damage, Exhausted, Pool, State, crash};
+use crate::{
+    Allowance, Block, BlockIndex, Damage, Exhausted, FormerPeers, Journal, Pool, State, crash,
+};
 
-/// The most blocks that one record adds to a log.
-pub const MAX_RECORD_BLOCKS: usize = MAX_MESSAGE_BYTES / BLOCK_BYTES + 1;
+/// The most that one record adds to what a log is charged.
+pub const MAX_RECORD_BYTES: u64 = MAX_MESSAGE_BYTES as u64 + 2 * BLOCK;
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
+const PAGE_BYTES: u64 = 4096;
 
 /// A state, with the pool of its blocks. Clones refer to the same ones.
 #[derive(Clone, Debug)]
@@ -27,13 +31,16 @@ pub struct Storage {
     pub state: State,
     /// The blocks.
     pub pool: Arc<Pool>,
+    /// The one table that several threads add to.
+    pub former_peers: Arc<FormerPeers>,
 }
 
 impl Storage {
     /// Takes all of `state`'s blocks for free, until logs are recovered from it. The first
     /// `registered_bytes` of them are for HCAs to register.
     pub fn new(state: State, registered_bytes: usize) -> Self {
-        Self { pool: Pool::new(state.memory(), registered_bytes), state }
+        let former_peers = Arc::new(FormerPeers::new(state.clone()));
+        Self { pool: Pool::new(state.memory(), registered_bytes), former_peers, state }
     }
 }
 
@@ -66,6 +73,14 @@ impl Record {
         let Self { length: payload_bytes, metadata_words, dead, .. } = *self;
         RecordPrefix { payload_bytes, metadata_words, dead }
     }
+
+    fn dead_prefix(&self) -> u64 {
+        RecordPrefix { dead: true, ..self.prefix() }.to_words()[0]
+    }
+}
+
+fn link_of<'a>(storage: &'a Storage, block: &Block) -> &'a Field<BlockLink, 1> {
+    storage.state.block_link(block.index()).expect("the block is in the pool")
 }
 
 /// A queue of payloads, each with an `M`.
@@ -78,12 +93,15 @@ pub struct Log<M> {
     base: u64,
     head: u64,
     tail: u64,
+    /// The position up to which the blocks are paid for.
+    paid_end: u64,
     metadata: PhantomData<fn() -> M>,
 }
 
 impl<M> Default for Log<M> {
     fn default() -> Self {
-        Self { blocks: VecDeque::new(), base: 0, head: 0, tail: 0, metadata: PhantomData }
+        let (blocks, base, head, tail, paid_end, metadata) = Default::default();
+        Self { blocks, base, head, tail, paid_end, metadata }
     }
 }
 
@@ -101,10 +119,12 @@ impl<M: Metadata> Log<M> {
             return Some(Self::default());
         }
         let mut log = Self { base: head - head % BLOCK, head, tail, ..Self::default() };
+        log.paid_end = log.paid_end_for(tail);
         let mut index = first_block;
         while log.capacity() < tail {
             let link = storage.state.block_link(index)?.load();
-            log.blocks.push_back(storage.pool.claim(index, link.payer?)?);
+            let bytes = BLOCK.min(log.paid_end - log.capacity());
+            log.blocks.push_back(storage.pool.claim(index, link.payer?, bytes)?);
             index = link.next;
         }
         Some(log)
@@ -231,22 +251,22 @@ impl<M: Metadata> Log<M> {
         })
     }
 
-    /// Adds a record, if `account` can pay for any blocks that it needs.
+    /// Adds a record, if `payer` can pay for any more room that it needs.
     #[inline(always)]
     pub fn append(
         &mut self,
         storage: &Storage,
-        account: Account,
+        payer: (Account, Allowance),
         metadata: &M,
         payload: View<'_>,
     ) -> Result<(), Exhausted> {
         let (words, metadata_words) = metadata.to_words();
         let prefix = RecordPrefix { payload_bytes: payload.len(), metadata_words, dead: false };
         let record = Record::new(self.tail, prefix);
-        if record.next > self.capacity() {
-            let blocks = (record.next - self.capacity()).div_ceil(BLOCK);
-            storage.pool.check(account, blocks as usize)?;
-            self.grow(storage, account, record.next)?;
+        if record.next > self.paid_end {
+            let more_bytes = self.paid_end_for(record.next) - self.paid_end / BLOCK * BLOCK;
+            storage.pool.check(payer, self.tail - self.head, more_bytes)?;
+            self.grow(storage, payer, record.next)?;
         }
         self.begin_record(&record, words.as_ref().iter().copied());
         for (offset, piece) in self.payload(&record) {
@@ -255,18 +275,22 @@ impl<M: Metadata> Log<M> {
         Ok(())
     }
 
-    /// Adds a copy of a record of `source`. Whoever paid for the original pays for the copy, even
-    /// beyond their budget, since `source` is about to be freed.
+    /// Adds the payload of a record of `source`, with this `metadata`. Whoever paid for the original
+    /// pays for the copy, even beyond their budget, since the original is about to be freed.
     pub fn append_copy(
         &mut self,
         storage: &Storage,
-        source: &Self,
-        original: &Record,
+        metadata: &M,
+        (source, original): (&Self, &Record),
     ) -> Result<(), Exhausted> {
-        let record = Record::new(self.tail, original.prefix());
-        self.grow(storage, source.block_at(original.position).payer(), record.next)?;
-        let words = source.metadata_words(original).iter().map(|word| word.load(Relaxed));
-        self.begin_record(&record, words);
+        let (words, metadata_words) = metadata.to_words();
+        let record = Record::new(self.tail, RecordPrefix { metadata_words, ..original.prefix() });
+        if record.next > self.paid_end {
+            let link = link_of(storage, source.block_at(original.position)).load();
+            let account = link.payer.expect("a block in use has a payer");
+            self.grow(storage, (account, Allowance::Whole), record.next)?;
+        }
+        self.begin_record(&record, words.as_ref().iter().copied());
         for (to_offset, to) in self.payload(&record) {
             for (from_offset, from) in source.payload(original) {
                 let start = to_offset.max(from_offset);
@@ -290,25 +314,58 @@ impl<M: Metadata> Log<M> {
         self.tail = record.next;
     }
 
-    fn grow(&mut self, storage: &Storage, account: Account, end: u64) -> Result<(), Exhausted> {
-        let link_of = |block: &Block| storage.state.block_link(block.index()).expect("in the pool");
-        while self.capacity() < end {
-            let block = storage.pool.allocate(account)?;
+    /// How far the log is paid for once it reaches `end`. A short log pays only for the pages that
+    /// it may have touched, in steps that double.
+    fn paid_end_for(&self, end: u64) -> u64 {
+        match end - self.base {
+            bytes @ ..BLOCK => self.base + bytes.next_power_of_two().max(PAGE_BYTES),
+            _ => end.next_multiple_of(BLOCK),
+        }
+    }
+
+    /// Makes room up to `end`. If the last block was paid for in part, `payer` takes it over.
+    fn grow(
+        &mut self,
+        storage: &Storage,
+        payer: (Account, Allowance),
+        end: u64,
+    ) -> Result<(), Exhausted> {
+        let (paid_end, account) = (self.paid_end_for(end), payer.0);
+        if let Some(last) = self.blocks.back().filter(|_| self.paid_end < self.capacity()) {
+            let link = link_of(storage, last);
+            link.store(BlockLink { payer: Some(account), ..link.load() });
+            self.paid_end = paid_end.min(self.capacity());
+            storage.pool.recharge(last, account, self.paid_end - self.base);
+        }
+        while self.paid_end < paid_end {
+            let bytes = BLOCK.min(paid_end - self.paid_end);
+            let block = storage.pool.allocate(payer, bytes)?;
             // Recovery follows no link beyond the committed tail, so these need no journal.
-            link_of(&block).store(BlockLink { next: BlockIndex::default(), payer: Some(account) });
-            if let Some(last) = self.blocks.back().map(link_of) {
+            let link = BlockLink { next: BlockIndex::default(), payer: Some(account) };
+            link_of(storage, &block).store(link);
+            if let Some(last) = self.blocks.back().map(|last| link_of(storage, last)) {
                 last.store(BlockLink { next: block.index(), ..last.load() });
             }
             self.blocks.push_back(block);
+            self.paid_end += bytes;
         }
         Ok(())
     }
 
     /// Marks a record dead. That is a single store, so it takes effect at once.
     pub fn kill(&self, record: &Record) {
-        let [word] = RecordPrefix { dead: true, ..record.prefix() }.to_words();
-        self.words_at(record.position, 1)[0].store(word, Release);
+        self.words_at(record.position, 1)[0].store(record.dead_prefix(), Release);
         crash::step();
+    }
+
+    /// Marks a record dead with the journal's next commit. Until then it reads as live.
+    pub fn kill_with(&self, journal: &mut Journal, record: &Record) {
+        journal.set_word(&self.words_at(record.position, 1)[0], record.dead_prefix());
+    }
+
+    /// Takes back the records from `position` on, which no commit has covered.
+    pub fn truncate(&mut self, position: u64) {
+        self.tail = position;
     }
 
     /// Removes the records before `position`. Their blocks are kept until [`Log::release`].
@@ -323,7 +380,7 @@ impl<M: Metadata> Log<M> {
         if self.is_empty() {
             let start = self.tail.next_multiple_of(BLOCK);
             self.blocks.clear();
-            (self.base, self.head, self.tail) = (start, start, start);
+            (self.base, self.head, self.tail, self.paid_end) = (start, start, start, start);
         }
         while self.base + BLOCK <= self.head {
             self.blocks.pop_front();

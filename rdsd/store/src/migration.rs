@@ -6,17 +6,21 @@
 //! two layouts. A daemon that finds the bit replays the journal and carries on from that step. One
 //! that is too old to know the migration sees an unknown version, and reads nothing.
 //!
-//! To make layout 2, raise [`VERSION`](crate::layout::VERSION) and add a [`Migration`] from 1 to
+//! To make a new layout, raise [`VERSION`](crate::layout::VERSION) and add a [`Migration`] to
 //! [`MIGRATIONS`]. The magic word, the version word and the redo records must stay where they are.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 
-use crate::layout::{BLOCK_LINKS_OFFSET, MAGIC, Root, SOCKETS_OFFSET};
+use crate::layout::{MAGIC, Root, SOCKETS_OFFSET};
 use crate::{Damage, Journal, Memory, Unusable};
 
-/// The way from each released layout to the next. There has been only one layout so far.
-pub const MIGRATIONS: &[Migration] = &[];
+/// The way from each released layout to the next.
+pub const MIGRATIONS: &[Migration] = &[
+    // All that layout 2 adds lies where layout 1 has zeros, and zeros there mean "none". It has a
+    // number of its own because an older daemon would overlook parked messages, and lose them.
+    Migration { from: 1, step: |_| Ok(Progress::Finished) },
+];
 
 /// The way from one layout to the next.
 #[derive(Clone, Copy)]
@@ -124,7 +128,7 @@ impl Plan<'_> {
         let root: &Root = memory.bytes().overlay(0);
         self.check([root.magic.load(), root.version.load()])?;
         let journalled = match Stage::decode(root.version.load()) {
-            Stage::At(_) => SOCKETS_OFFSET..BLOCK_LINKS_OFFSET,
+            Stage::At(_) => SOCKETS_OFFSET..memory.bytes().len(),
             _ => 0..memory.bytes().len(),
         };
         Journal::replay(memory, journalled)?;

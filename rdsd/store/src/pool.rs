@@ -23,6 +23,20 @@ pub struct Budget {
     pub account_bytes: u64,
 }
 
+/// How much of a budget may be in use once a request has been granted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allowance {
+    /// All of it.
+    Whole,
+    /// For what may wait for ever. The rest is kept for queues that move.
+    ThreeQuarters,
+    /// For going on after a refusal, so that the next is some way off.
+    Half,
+    /// For a queue that moves: as much must stay free as the queue holds. So busy queues come to
+    /// equal shares and leave one more unused. An empty queue always takes one message.
+    Fair,
+}
+
 /// Which limit refused a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exhausted {
@@ -42,32 +56,69 @@ struct Ledger {
     warm_low_water: usize,
     /// Free blocks without pages.
     cold: Vec<BlockIndex>,
-    /// The payer of each block that has ever been used, or none if it is free.
-    payers: Vec<Option<Account>>,
-    blocks_by_account: BTreeMap<Account, u64>,
-    blocks_by_purpose: [u64; 3],
+    /// Who pays how many bytes for each block that has ever been used, or none if it is free.
+    charges: Vec<Option<(Account, u64)>>,
+    bytes_by_account: BTreeMap<Account, u64>,
+    bytes_by_purpose: [u64; 3],
     budgets: [Option<Budget>; 3],
 }
 
 impl Ledger {
-    fn charge(&mut self, index: BlockIndex, account: Account) {
-        self.payers[index.0 as usize] = Some(account);
-        *self.blocks_by_account.entry(account).or_default() += 1;
-        self.blocks_by_purpose[account.purpose() as usize] += 1;
+    /// Replaces whatever is paid for a block.
+    fn set_charge(&mut self, index: BlockIndex, charge: Option<(Account, u64)>) {
+        let before = std::mem::replace(&mut self.charges[index.0 as usize], charge);
+        if let Some((account, bytes)) = before {
+            self.bytes_by_account.entry(account).and_modify(|held| *held -= bytes);
+            self.bytes_by_purpose[account.purpose() as usize] -= bytes;
+        }
+        if let Some((account, bytes)) = charge {
+            *self.bytes_by_account.entry(account).or_default() += bytes;
+            self.bytes_by_purpose[account.purpose() as usize] += bytes;
+        }
     }
 
-    fn check(&self, account: Account, more_blocks: u64) -> Result<(), Exhausted> {
+    fn check(
+        &self,
+        (account, allowance): (Account, Allowance),
+        queue_bytes: u64,
+        more_bytes: u64,
+    ) -> Result<(), Exhausted> {
         let purpose = account.purpose() as usize;
         let Some(budget) = self.budgets[purpose] else { return Ok(()) };
-        // Whoever holds nothing may take one message, so that no limit is too low to make progress.
-        let over = |held: u64, limit| held > 0 && (held + more_blocks) * BLOCK_BYTES as u64 > limit;
-        if over(self.blocks_by_account.get(&account).copied().unwrap_or(0), budget.account_bytes) {
+        let over = |held: u64, limit: u64| {
+            let most = match allowance {
+                Allowance::Whole => limit,
+                Allowance::ThreeQuarters => limit / 4 * 3,
+                Allowance::Half => limit / 2,
+                Allowance::Fair if queue_bytes == 0 => u64::MAX,
+                Allowance::Fair => limit.saturating_sub(queue_bytes.min(held)),
+            };
+            // Whoever holds nothing may take one message, so that no limit is too low for progress.
+            held > 0 && held + more_bytes > most
+        };
+        if over(self.bytes_by_account.get(&account).copied().unwrap_or(0), budget.account_bytes) {
             Err(Exhausted::Account)
-        } else if over(self.blocks_by_purpose[purpose], budget.total_bytes) {
+        } else if over(self.bytes_by_purpose[purpose], budget.total_bytes) {
             Err(Exhausted::Total)
         } else {
             Ok(())
         }
+    }
+
+    /// The free block that is quickest to send from.
+    fn take_hot(&mut self) -> Option<BlockIndex> {
+        let reused = self.registered.pop().or_else(|| self.warm.pop());
+        self.warm_low_water = self.warm_low_water.min(self.warm.len());
+        reused
+    }
+
+    /// A free block without pages, if a pool of this many `blocks` has one.
+    fn take_cold(&mut self, blocks: usize) -> Option<BlockIndex> {
+        self.cold.pop().or_else(|| {
+            let index = (self.charges.len() < blocks).then_some(self.charges.len() as u32)?;
+            self.charges.push(None);
+            Some(BlockIndex(index))
+        })
     }
 }
 
@@ -89,11 +140,17 @@ impl Pool {
     /// All blocks start free. The first `registered_bytes` keep their pages, for HCAs to register.
     pub(crate) fn new(state: &Memory, registered_bytes: usize) -> Arc<Self> {
         let blocks = ((state.bytes().len() - BLOCKS_OFFSET) / BLOCK_BYTES).min(MAX_BLOCKS);
+        let registered_blocks = (registered_bytes / BLOCK_BYTES).min(blocks) as u32;
+        let ledger = Ledger {
+            registered: (0..registered_blocks).rev().map(BlockIndex).collect(),
+            charges: vec![None; registered_blocks as usize],
+            ..Ledger::default()
+        };
         Arc::new(Self {
             state: state.clone(),
-            registered_blocks: (registered_bytes / BLOCK_BYTES).min(blocks) as u32,
+            registered_blocks,
             references: (0..blocks).map(|_| AtomicU32::new(0)).collect(),
-            ledger: Mutex::default(),
+            ledger: Mutex::new(ledger),
         })
     }
 
@@ -109,57 +166,75 @@ impl Pool {
 
     /// The bytes held for a purpose.
     pub fn used_bytes(&self, purpose: Purpose) -> u64 {
-        self.ledger.lock().blocks_by_purpose[purpose as usize] * BLOCK_BYTES as u64
+        self.ledger.lock().bytes_by_purpose[purpose as usize]
     }
 
     /// The blocks that a log or a link holds.
     pub fn blocks_in_use(&self) -> Vec<BlockIndex> {
         let ledger = self.ledger.lock();
-        let payers = (0..).map(BlockIndex).zip(&ledger.payers);
-        payers.filter_map(|(index, payer)| payer.map(|_| index)).collect()
+        let charges = (0..).map(BlockIndex).zip(&ledger.charges);
+        charges.filter_map(|(index, charge)| charge.map(|_| index)).collect()
     }
 
-    /// Whether `account` could take `blocks` more.
-    pub fn check(&self, account: Account, blocks: usize) -> Result<(), Exhausted> {
-        self.ledger.lock().check(account, blocks as u64)
+    /// Whether `payer` could add `more_bytes` to a queue that holds `queue_bytes`.
+    pub fn check(
+        &self,
+        payer: (Account, Allowance),
+        queue_bytes: u64,
+        more_bytes: u64,
+    ) -> Result<(), Exhausted> {
+        self.ledger.lock().check(payer, queue_bytes, more_bytes)
     }
 
-    /// Takes a block, whatever the budgets say. [`Pool::check`] is for asking them first.
-    pub(crate) fn allocate(self: &Arc<Self>, account: Account) -> Result<Block, Exhausted> {
-        let mut ledger = self.ledger.lock();
-        let reused =
-            ledger.registered.pop().or_else(|| ledger.warm.pop()).or_else(|| ledger.cold.pop());
-        ledger.warm_low_water = ledger.warm_low_water.min(ledger.warm.len());
-        let index = match reused {
-            Some(index) => index,
-            None if ledger.payers.len() == self.references.len() => return Err(Exhausted::Total),
-            None => {
-                ledger.payers.push(None);
-                BlockIndex(ledger.payers.len() as u32 - 1)
-            }
+    /// Takes a block and charges `bytes` for it, whatever the budgets say. [`Pool::check`] is for
+    /// asking them first.
+    ///
+    /// What may wait for ever gets a block without pages if it can. That takes no more memory than
+    /// is paid for, and leaves the registered blocks to queues that move.
+    pub(crate) fn allocate(
+        self: &Arc<Self>,
+        (account, allowance): (Account, Allowance),
+        bytes: u64,
+    ) -> Result<Block, Exhausted> {
+        let (mut ledger, blocks) = (self.ledger.lock(), self.references.len());
+        let index = if allowance == Allowance::ThreeQuarters {
+            ledger.take_cold(blocks).or_else(|| ledger.take_hot())
+        } else {
+            ledger.take_hot().or_else(|| ledger.take_cold(blocks))
         };
-        ledger.charge(index, account);
+        let index = index.ok_or(Exhausted::Total)?;
+        ledger.set_charge(index, Some((account, bytes)));
         Ok(self.hand_out(index))
     }
 
+    /// Has `account` pay `bytes` for a block, in place of what was paid for it.
+    pub(crate) fn recharge(&self, block: &Block, account: Account, bytes: u64) {
+        self.ledger.lock().set_charge(block.index, Some((account, bytes)));
+    }
+
     /// Recovery: takes the block that a log names, unless it does not exist or is taken already.
-    pub(crate) fn claim(self: &Arc<Self>, index: BlockIndex, account: Account) -> Option<Block> {
+    pub(crate) fn claim(
+        self: &Arc<Self>,
+        index: BlockIndex,
+        account: Account,
+        bytes: u64,
+    ) -> Option<Block> {
         self.references.get(index.0 as usize).filter(|count| count.load(Relaxed) == 0)?;
         let mut ledger = self.ledger.lock();
-        let known = ledger.payers.len().max(index.0 as usize + 1);
-        ledger.payers.resize(known, None);
-        ledger.charge(index, account);
+        let known = ledger.charges.len().max(index.0 as usize + 1);
+        ledger.charges.resize(known, None);
+        ledger.set_charge(index, Some((account, bytes)));
         Some(self.hand_out(index))
     }
 
     /// Recovery, once every log has been opened: frees the blocks that none of them claimed.
     pub fn finish_recovery(&self) {
         let ledger = &mut *self.ledger.lock();
-        let free = (0..ledger.payers.len() as u32).filter(|&i| ledger.payers[i as usize].is_none());
+        let free =
+            (0..ledger.charges.len() as u32).filter(|&i| ledger.charges[i as usize].is_none());
         (ledger.registered, ledger.warm) =
             free.rev().map(BlockIndex).partition(|index| index.0 < self.registered_blocks);
-        let unused_from = ledger.payers.len().max(self.registered_blocks as usize);
-        self.state.discard(offset_of(unused_from)..offset_of(self.references.len()));
+        self.state.discard(offset_of(ledger.charges.len())..offset_of(self.references.len()));
     }
 
     /// Gives back the pages of blocks that have lain free since the last call.
@@ -168,7 +243,7 @@ impl Pool {
             let mut ledger = self.ledger.lock();
             let count = ledger.warm_low_water;
             ledger.warm_low_water = ledger.warm.len() - count;
-            ledger.blocks_by_account.retain(|_, blocks| *blocks > 0);
+            ledger.bytes_by_account.retain(|_, bytes| *bytes > 0);
             ledger.warm.drain(..count).collect()
         };
         for index in idle.iter().map(|index| index.0 as usize) {
@@ -184,10 +259,7 @@ impl Pool {
 
     fn free(&self, index: BlockIndex) {
         let ledger = &mut *self.ledger.lock();
-        if let Some(account) = ledger.payers[index.0 as usize].take() {
-            ledger.blocks_by_account.entry(account).and_modify(|blocks| *blocks -= 1);
-            ledger.blocks_by_purpose[account.purpose() as usize] -= 1;
-        }
+        ledger.set_charge(index, None);
         let is_registered = index.0 < self.registered_blocks;
         if is_registered { &mut ledger.registered } else { &mut ledger.warm }.push(index);
     }
@@ -211,10 +283,6 @@ impl Block {
     #[inline]
     pub fn bytes(&self) -> Span<'_> {
         self.pool.state.bytes().slice(offset_of(self.index.0 as usize), BLOCK_BYTES)
-    }
-
-    pub(crate) fn payer(&self) -> Account {
-        self.pool.ledger.lock().payers[self.index.0 as usize].expect("a block in use has a payer")
     }
 
     /// Where the block starts within [`Pool::registrable`], if it lies there.

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::wire::FRAGMENT_BYTES;
 use rdsd_store::layout::{Account, BLOCK_BYTES, LogRoot, MAX_METADATA_WORDS, Metadata, Purpose};
-use rdsd_store::{BlockIndex, Budget, Damage, Exhausted, Log, Record, Storage, Uid};
+use rdsd_store::{Allowance, BlockIndex, Budget, Damage, Exhausted, Log, Record, Storage, Uid};
 
 const ACCOUNT: Account = Account::Send(Uid(1000));
 const BLOCK: u64 = BLOCK_BYTES as u64;
@@ -63,8 +63,10 @@ fn a_log_keeps_its_records_through_recovery_and_rewriting() {
                 }
                 1 => {
                     let mut copy = Log::default();
-                    log.records()
-                        .for_each(|record| copy.append_copy(&storage, &log, &record).unwrap());
+                    for record in log.records() {
+                        copy.append_copy(&storage, &log.metadata(&record), (&log, &record))
+                            .unwrap();
+                    }
                     log = copy;
                 }
                 2..10 => {
@@ -82,7 +84,13 @@ fn a_log_keeps_its_records_through_recovery_and_rewriting() {
                     rng.fill(&mut payload);
                     let words = (0..rng.usize(..=MAX_METADATA_WORDS)).map(|_| rng.u64(..));
                     let words = Words(words.collect());
-                    log.append(&storage, ACCOUNT, &words, payload.as_slice().into()).unwrap();
+                    log.append(
+                        &storage,
+                        (ACCOUNT, Allowance::Whole),
+                        &words,
+                        payload.as_slice().into(),
+                    )
+                    .unwrap();
                     model.push_back((words, payload));
                 }
             }
@@ -101,7 +109,8 @@ fn a_refused_record_changes_nothing_and_other_users_go_on() {
     storage.pool.set_budget(Purpose::Send, budget);
     let (mut log, payload) = (Log::default(), vec![7; 60_000]);
     let mut append = |uid| {
-        log.append(&storage, Account::Send(Uid(uid)), &Words(vec![]), payload.as_slice().into())
+        let payer = (Account::Send(Uid(uid)), Allowance::Whole);
+        log.append(&storage, payer, &Words(vec![]), payload.as_slice().into())
     };
     assert_eq!([append(1), append(1), append(1)], [Ok(()), Ok(()), Err(Exhausted::Account)]);
     assert_eq!([append(2), append(3)], [Ok(()), Err(Exhausted::Total)]);
@@ -109,10 +118,44 @@ fn a_refused_record_changes_nothing_and_other_users_go_on() {
 }
 
 #[test]
+fn a_short_log_pays_for_its_pages_and_not_for_a_block() {
+    let (storage, mut log) = (rdsd_fakes::storage(2), Log::default());
+    let charges = [1, 3000, 3000, 30_000, 30_000].map(|length| {
+        let (payer, payload) = ((ACCOUNT, Allowance::Whole), vec![0; length]);
+        log.append(&storage, payer, &Words(vec![]), payload.as_slice().into()).unwrap();
+        let restarted = restarted(&storage);
+        let _recovered = Log::<Words>::recover(&restarted, log.root()).unwrap();
+        let charge = storage.pool.used_bytes(Purpose::Send);
+        assert_eq!(restarted.pool.used_bytes(Purpose::Send), charge);
+        charge
+    });
+    assert_eq!(charges, [4096, 4096, 8192, BLOCK, 2 * BLOCK]);
+}
+
+#[test]
+fn queues_that_wait_leave_a_quarter_and_queues_that_move_leave_room_for_one_more() {
+    let storage = rdsd_fakes::storage(2);
+    let budget = Budget { total_bytes: 1 << 30, account_bytes: 32 * BLOCK };
+    storage.pool.set_budget(Purpose::Send, budget);
+    let payload = vec![7; BLOCK as usize - 8];
+    let allowances = [Allowance::ThreeQuarters].into_iter().chain([Allowance::Fair; 5]);
+    let fill = |allowance| {
+        let (mut log, words) = (Log::default(), Words(vec![]));
+        while log.append(&storage, (ACCOUNT, allowance), &words, payload.as_slice().into()).is_ok()
+        {
+        }
+        log
+    };
+    let logs: Vec<_> = allowances.map(fill).collect();
+    assert_eq!(Vec::from_iter(logs.iter().map(|log| log.records().count())), [24, 4, 2, 1, 1, 1]);
+}
+
+#[test]
 fn a_root_that_names_no_log_is_refused() {
     let storage = rdsd_fakes::storage(2);
     let mut log = Log::default();
-    log.append(&storage, ACCOUNT, &Words(vec![1]), [0; 100].as_slice().into()).unwrap();
+    log.append(&storage, (ACCOUNT, Allowance::Whole), &Words(vec![1]), [0; 100].as_slice().into())
+        .unwrap();
     let sound @ LogRoot { head, tail, .. } = log.root();
     for root in [
         LogRoot { head: tail, tail: head, ..sound },

@@ -4,11 +4,12 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rdsd_fakes::crash::{Killed, hook, kill_after};
-use rdsd_fakes::state_memory;
-use rdsd_store::layout::{LogRoot, SendCursor};
+use rdsd_fakes::{host, state_memory};
+use rdsd_store::layout::{LogRoot, MAX_FORMER_PEERS, SendCursor, VERSION};
 use rdsd_store::migration::{Migration, Plan, Progress, Step};
 use rdsd_store::{
-    Damage, Memory, SessionSlot, Slot, SocketSlot, State, Unusable, WorkerId, crash::set_hook,
+    Damage, Memory, SessionKey, SessionSlot, Slot, SocketSlot, State, Storage, Unusable, WorkerId,
+    crash::set_hook,
 };
 
 const VERSION_OFFSET: usize = 8;
@@ -29,8 +30,8 @@ fn an_unknown_version_a_wrong_magic_number_and_a_state_that_keeps_failing_are_re
     let (memory, state) = new_state();
     state.root().failed_recoveries.store(3);
     assert!(matches!(State::open(memory.clone()), Err(Unusable::KeepsFailing(3))));
-    word(&memory, VERSION_OFFSET).store(2, Relaxed);
-    assert!(matches!(State::open(memory.clone()), Err(Unusable::Version(2))));
+    word(&memory, VERSION_OFFSET).store(3, Relaxed);
+    assert!(matches!(State::open(memory.clone()), Err(Unusable::Version(3))));
     word(&memory, 0).store(0, Relaxed);
     assert!(matches!(State::open(memory), Err(Unusable::Damaged(Damage::Magic))));
 }
@@ -92,11 +93,11 @@ fn rewrite(step: &mut Step<'_>, change: fn(u64) -> u64) -> Result<Progress, Dama
     Ok(if record + 1 == RECORDS { Progress::Finished } else { Progress::Continue })
 }
 
-const TO_LAYOUT_3: Plan<'static> = Plan {
-    target: 3,
+const TWO_LAYOUTS_ON: Plan<'static> = Plan {
+    target: VERSION + 2,
     migrations: &[
-        Migration { from: 1, step: |step| rewrite(step, |word| word + 1000) },
-        Migration { from: 2, step: |step| rewrite(step, |word| word * 3) },
+        Migration { from: VERSION, step: |step| rewrite(step, |word| word + 1000) },
+        Migration { from: VERSION + 1, step: |step| rewrite(step, |word| word * 3) },
     ],
 };
 
@@ -104,7 +105,7 @@ fn all_words() -> impl Iterator<Item = usize> {
     (0..RECORDS).flat_map(record_words)
 }
 
-fn state_in_layout_1() -> Memory {
+fn numbered_state() -> Memory {
     let (memory, _) = new_state();
     all_words().zip(0..).for_each(|(offset, value)| word(&memory, offset).store(value, Relaxed));
     memory
@@ -114,14 +115,14 @@ fn state_in_layout_1() -> Memory {
 fn a_migration_that_is_killed_at_any_step_and_then_again_ends_as_if_it_had_not_been() {
     let expected: Vec<u64> = (0..32 * RECORDS as u64).map(|word| (word + 1000) * 3).collect();
     for steps in 0.. {
-        let memory = state_in_layout_1();
-        let first = kill_after(&mut Some(steps), || TO_LAYOUT_3.run(&memory).unwrap());
-        let _ = kill_after(&mut Some(steps * 7 % 130), || TO_LAYOUT_3.run(&memory).unwrap());
-        TO_LAYOUT_3.run(&memory).unwrap();
+        let memory = numbered_state();
+        let first = kill_after(&mut Some(steps), || TWO_LAYOUTS_ON.run(&memory).unwrap());
+        let _ = kill_after(&mut Some(steps * 7 % 130), || TWO_LAYOUTS_ON.run(&memory).unwrap());
+        TWO_LAYOUTS_ON.run(&memory).unwrap();
         let words: Vec<u64> =
             all_words().map(|offset| word(&memory, offset).load(Relaxed)).collect();
         assert_eq!(words, expected, "killed after {steps} steps");
-        assert_eq!(word(&memory, VERSION_OFFSET).load(Relaxed), 3);
+        assert_eq!(word(&memory, VERSION_OFFSET).load(Relaxed), VERSION + 2);
         if first.is_ok() {
             return assert!(steps > 500, "only {steps} steps: are the crash points compiled in?");
         }
@@ -137,13 +138,46 @@ fn a_commit_of_the_old_layout_is_finished_before_the_migration_reads_it() {
         journal.commit();
     });
     assert_eq!(killed, Err(Killed));
-    TO_LAYOUT_3.run(&memory).unwrap();
+    TWO_LAYOUTS_ON.run(&memory).unwrap();
     assert_eq!(word(&memory, SESSIONS_OFFSET + 16 * 8).load(Relaxed), (5 + 1000) * 3);
 }
 
 #[test]
 fn a_daemon_without_the_migration_refuses_a_state_that_is_half_way() {
-    let memory = state_in_layout_1();
-    assert_eq!(kill_after(&mut Some(20), || TO_LAYOUT_3.run(&memory).unwrap()), Err(Killed));
-    assert!(matches!(State::open(memory), Err(Unusable::Version(2))));
+    let memory = numbered_state();
+    assert_eq!(kill_after(&mut Some(20), || TWO_LAYOUTS_ON.run(&memory).unwrap()), Err(Killed));
+    assert!(matches!(State::open(memory), Err(Unusable::Version(it)) if it == VERSION + 1));
+}
+
+#[test]
+fn layout_1_opens_with_every_word_kept_wherever_its_migration_is_killed() {
+    for steps in 0.. {
+        let memory = numbered_state();
+        word(&memory, VERSION_OFFSET).store(1, Relaxed);
+        let first = kill_after(&mut Some(steps), || State::open(memory.clone()).unwrap());
+        State::open(memory.clone()).unwrap();
+        assert_eq!(word(&memory, VERSION_OFFSET).load(Relaxed), VERSION);
+        assert!(all_words().map(|offset| word(&memory, offset).load(Relaxed)).eq(0..96));
+        if first.is_ok() {
+            break;
+        }
+    }
+}
+
+#[test]
+fn a_former_peer_is_recalled_until_its_record_makes_way_and_is_then_owned_up_to() {
+    let former = Storage::new(new_state().1, 0).former_peers;
+    let key = SessionKey { local: host(1), remote: host(2), tos: 0 };
+    former.remember(key, 7, 90);
+    former.remember(key, 7, 100);
+    former.remember(key.with_tos(5), 7, 200);
+    former.remember(SessionKey { remote: host(3), ..key }, 7, 1);
+    assert_eq!(
+        (former.recall(key, 7), former.recall(key, 8)),
+        ([(0, 100), (5, 200)].into(), [].into())
+    );
+    (3..MAX_FORMER_PEERS as u64).for_each(|other| former.remember(key, 1000 + other, 1));
+    assert_eq!((former.recall(key, 7).len(), former.forgotten_below()), (2, 0));
+    former.remember(key, 8, 1);
+    assert_eq!((former.recall(key, 7), former.forgotten_below()), ([(5, 200)].into(), 100));
 }

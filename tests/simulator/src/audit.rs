@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 
-use rdsd_store::layout::{BLOCK_BYTES, Overflowed, Purpose, Unacknowledged};
-use rdsd_store::{BlockIndex, Log, MAX_RECORD_BLOCKS, SocketId, Storage};
+use rdsd_store::layout::{Origin, Overflowed, Purpose, Unacknowledged};
+use rdsd_store::{BlockIndex, Log, MAX_RECORD_BYTES, SocketId, Storage};
 
 use crate::Node;
 
@@ -14,7 +14,10 @@ struct Inventory {
     blocks: BTreeSet<BlockIndex>,
     send_bytes: u64,
     overflow_bytes: u64,
-    /// The payload of each socket's live messages in send logs.
+    /// Whether any message has been copied from one log to another.
+    has_copies: bool,
+    sessions: u64,
+    /// The payload of each socket's live messages that have never been parked.
     logged_bytes: BTreeMap<SocketId, u64>,
 }
 
@@ -29,12 +32,16 @@ impl Inventory {
             .expect("the stored overflow logs are sound");
         let send_logs: Vec<Log<Unacknowledged>> = state
             .sessions()
-            .map(|slot| Log::recover(&scratch, state.session(slot).log.load()))
+            .flat_map(|slot| [&state.session(slot).log, &state.session(slot).parked])
+            .map(|root| Log::recover(&scratch, root.load()))
             .collect::<Result<_, _>>()
             .expect("the stored send logs are sound");
+        let mut has_copies = false;
         for log in &send_logs {
             for record in log.records().filter(|record| !record.dead) {
-                if let Some(owner) = log.metadata(&record).envelope.owner {
+                let Unacknowledged { envelope, origin, .. } = log.metadata(&record);
+                has_copies |= origin != Origin::Sender;
+                if let (Some(owner), Origin::Sender) = (envelope.owner, origin) {
                     *logged_bytes.entry(owner).or_default() += record.length as u64;
                 }
             }
@@ -43,6 +50,8 @@ impl Inventory {
             blocks: scratch.pool.blocks_in_use().into_iter().collect(),
             send_bytes: scratch.pool.used_bytes(Purpose::Send),
             overflow_bytes: scratch.pool.used_bytes(Purpose::Overflow),
+            has_copies,
+            sessions: state.sessions().count() as u64,
             logged_bytes,
         };
         drop((overflows, send_logs));
@@ -96,12 +105,16 @@ impl Auditor {
     /// A reload may lower a limit below what is held, so only growth is held against it.
     fn check_growth(&self, node: &Node, before: &Inventory) {
         let (limits, now) = (&node.policy.limits, &self.inventory);
+        // However low a limit is, it admits one message, and one for each live link.
+        let send_limit = limits.send_bytes.max(MAX_RECORD_BYTES) + now.sessions * MAX_RECORD_BYTES;
+        // A message that moves is paid for twice, until the blocks of its old log are freed.
+        let send_limit =
+            if now.has_copies { 2 * send_limit.max(before.send_bytes) } else { send_limit };
         for (what, before, now, limit) in [
-            ("send", before.send_bytes, now.send_bytes, limits.send_bytes),
+            ("send", before.send_bytes, now.send_bytes, send_limit),
             ("overflow", before.overflow_bytes, now.overflow_bytes, limits.overflow_bytes),
         ] {
-            // However low a limit is, it admits one message.
-            let most = limit.max((MAX_RECORD_BLOCKS * BLOCK_BYTES) as u64).max(before);
+            let most = limit.max(MAX_RECORD_BYTES).max(before);
             assert!(now <= most, "{}: {what} logs grew to {now} bytes, over {limit}", node.host);
         }
     }

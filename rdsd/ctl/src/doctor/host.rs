@@ -8,7 +8,7 @@ use rds_proto::admin::Status;
 use rds_proto::wire::TCP_PORT;
 use rds_text::units::rounded_size;
 
-use super::Findings;
+use super::{Findings, SEPARATE_DAEMONS};
 
 const RAISE_MEMLOCK: &str = "set LimitMEMLOCK=infinity with `systemctl edit rdsd`, or `ulimit -l unlimited` where rdsd starts";
 /// What follows a device's name in the daemon's problem with it.
@@ -50,6 +50,8 @@ pub fn check(status: &Status, findings: &mut Findings) {
         let has = |words: &str| problem.to_lowercase().contains(words);
         if has("memlock") {
             findings.fail("memlock", problem, RAISE_MEMLOCK);
+        } else if has("another daemon") {
+            findings.fail("peer", problem, SEPARATE_DAEMONS);
         } else if is_about_a_held_port(problem) {
             let fix = format!(
                 "end what holds the port: `ss -tlnp sport = {TCP_PORT}` or `rdma resource show cm_id` \

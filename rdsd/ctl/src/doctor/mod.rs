@@ -13,6 +13,9 @@ use rds_text::terminal::escape_controls;
 use crate::daemon::{Daemon, Peer};
 use crate::{print, words};
 
+const SEPARATE_DAEMONS: &str = "give each daemon an address of its own as its peers see it, or let \
+                                the programs behind that address share one daemon";
+
 #[derive(Debug, clap::Args)]
 pub struct Flags {
     /// Also check the path to this host

@@ -9,7 +9,7 @@ use rds_proto::counters::Counter;
 use rds_proto::wire::TCP_PORT;
 use rds_text::units::rounded_size;
 
-use super::{Findings, Flags};
+use super::{Findings, Flags, SEPARATE_DAEMONS};
 use crate::daemon::{Daemon, Peer, Route};
 use crate::interrupt::Interrupt;
 use crate::ping::Pinger;
@@ -127,6 +127,8 @@ fn explain_silence(session: Option<Session>, route: Route, findings: &mut Findin
     let has = |phrases: &[&str]| phrases.iter().any(|phrase| why.to_lowercase().contains(phrase));
     let fix = if has(&["memlock"]) {
         "raise the memlock limit, as that says".into()
+    } else if has(&["another daemon"]) {
+        SEPARATE_DAEMONS.into()
     } else if by_rdma && has(&["nothing listens"]) {
         format!(
             "on {remote}, start rdsd or load rds_rdma; its address must not be listed under `tcp`"

@@ -21,7 +21,7 @@ pub use connection::{Client, Connection};
 pub use events::{EventLog, Severity, Topic};
 pub use link::{Admission, Capabilities, FrameSink, Link, LinkId, Peer};
 pub use link_error::{Decision, Fault, FaultKind, LinkError, Silence};
-pub use load::Load;
+pub use load::{Load, Outstanding};
 pub use outbox::{Outbox, Part};
 pub use policy::{Limits, MAX_BUDGET_BYTES, Policy, Timeouts};
 pub use remote::{

@@ -23,6 +23,14 @@ pub enum Peer {
     },
 }
 
+impl Peer {
+    /// Whether it is an rdsd whose hello has this `feature` bit.
+    #[inline]
+    pub fn has(self, feature: u32) -> bool {
+        matches!(self, Self::Rdsd { features } if features & feature != 0)
+    }
+}
+
 /// How a link differs from others, as far as its session is concerned.
 #[derive(Clone)]
 pub struct Capabilities {

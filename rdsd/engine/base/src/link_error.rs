@@ -32,7 +32,7 @@ impl<F: Fault> From<F> for LinkError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum Silence {
-    #[error("the peer connected but sent nothing")]
+    #[error("the peer connected but sent nothing, or did not finish its handshake")]
     NoGreeting,
     #[error("the peer stopped answering heartbeats")]
     NoHeartbeat,
@@ -62,6 +62,17 @@ pub enum Decision {
     NoTransport,
     #[error("the local address has lost its transport")]
     TransportLost,
+    #[error("a link over the local address's last transport has yet to end")]
+    OtherTransport,
+    #[error("the peer's address is now this host's")]
+    AddressArrived,
+    #[error("refused another daemon that has the same address as the peer, as happens behind NAT")]
+    Rival,
+    #[error(
+        "the peer refuses us, because it talks to another daemon that has the same address as \
+         this one, as happens behind NAT"
+    )]
+    AddressTaken,
 }
 
 /// A transport's own account of a failure.

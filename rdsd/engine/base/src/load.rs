@@ -52,3 +52,35 @@ impl Sum for Load {
         sum
     }
 }
+
+/// What a socket has in sessions, and is still to be acknowledged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Outstanding {
+    /// What fills its send buffer. A message that has been parked no longer does.
+    pub buffered: Load,
+    /// How many messages there are, parked ones included.
+    pub messages: u64,
+}
+
+impl From<Load> for Outstanding {
+    #[inline]
+    fn from(buffered: Load) -> Self {
+        Self { buffered, messages: buffered.messages }
+    }
+}
+
+impl AddAssign for Outstanding {
+    #[inline]
+    fn add_assign(&mut self, other: Self) {
+        self.buffered += other.buffered;
+        self.messages += other.messages;
+    }
+}
+
+impl SubAssign for Outstanding {
+    #[inline]
+    fn sub_assign(&mut self, other: Self) {
+        self.buffered -= other.buffered;
+        self.messages -= other.messages;
+    }
+}

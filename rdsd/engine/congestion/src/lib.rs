@@ -1,50 +1,121 @@
 //! Keeps the board, which tells clients what ports are congested here and at peers.
 //!
+//! Several sources can speak for one address, as when two links lead there or it has just moved.
+//! Each source's word is kept apart and ends with that source, and the board shows their union. So
+//! an old map cannot overwrite a newer one, or outlive its owner.
+//!
 //! Telling every peer of every change would cost a busy socket an 8 KiB map for each idle peer. So
 //! a map goes at once only to the peers that send to a congested port, or that were told of one. The
 //! rest hear of a stall once it has lasted.
 #![forbid(unsafe_code)]
 
+mod ports;
+mod rows;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use parking_lot::Mutex;
 use rds_proto::Host;
-use rds_proto::client::{BOARD_HOSTS, BOARD_MAGIC, Board};
+use rds_proto::client::{BOARD_MAGIC, Board};
 use rds_proto::wire::MAP_BYTES;
 use rdsd_base::StallSerial;
-use rdsd_store::{Damage, Memory, SessionSlot, SocketSlot, crash};
+use rdsd_store::{Damage, Memory, SessionSlot, SocketSlot};
+
+use crate::ports::{Ports, index_of};
+use crate::rows::Rows;
 
 /// Who must hear that a port is no longer congested.
 #[derive(Debug, Default, PartialEq, Eq)]
 #[must_use = "those who wait for the port would wait for ever"]
 pub struct Relief {
-    /// The sockets that wait for some port.
+    /// The sockets that may be waiting for it.
     pub sockets: BTreeSet<SocketSlot>,
     /// The sessions whose peers still take the port for congested.
     pub sessions: BTreeSet<SessionSlot>,
 }
 
-/// A host with at least one congested port.
-#[derive(Debug)]
-struct Listed {
-    /// Where its map is on the board.
-    index: usize,
-    ports: u32,
-    last_stall: StallSerial,
+/// Who says that ports of an address are congested.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    /// The sockets that are bound to it here.
+    Sockets,
+    /// The latest map on this session's link. It is kept even if it is empty.
+    Link(SessionSlot),
+    /// The last map of the last link to end, or what an earlier daemon left on the board.
+    Outdated,
+    /// This session, which is parking their messages.
+    Parked(SessionSlot),
 }
 
 #[derive(Debug, Default)]
 struct Directory {
-    listed: BTreeMap<Host, Listed>,
-    free_indices: Vec<usize>,
+    claims: BTreeMap<Host, BTreeMap<Source, Ports>>,
+    /// The addresses that have left this host with sockets still bound to them.
+    departed: BTreeSet<Host>,
+    rows: Rows,
     last_stall: StallSerial,
+    /// The latest stall of each local address that has a congested port.
+    stalls: BTreeMap<Host, StallSerial>,
     /// What `last_stall` was when [`Congestion::lasting_stalls`] was last called.
     reviewed_through: Option<StallSerial>,
     /// For each local address, the sessions whose last map had a congested port.
     told: BTreeMap<Host, BTreeSet<SessionSlot>>,
-    waiting: BTreeSet<SocketSlot>,
+}
+
+impl Directory {
+    /// Brings these words of a host's row up to date.
+    fn publish(
+        &mut self,
+        board: &Board,
+        host: Host,
+        indices: impl IntoIterator<Item = usize>,
+    ) -> Relief {
+        let (mut relief, is_departed) = (Relief::default(), self.departed.contains(&host));
+        let sources = self.claims.entry(host).or_default();
+        sources.retain(|source, ports| matches!(source, Source::Link(_)) || !ports.is_empty());
+        for index in indices {
+            let shown =
+                sources.iter().filter(|(source, _)| !is_departed || **source != Source::Sockets);
+            let word = shown.fold(0, |union, (_, ports)| union | ports.word(index));
+            self.rows.set_word(board, (host, index), word, &mut relief.sockets);
+        }
+        if sources.is_empty() {
+            self.claims.remove(&host);
+        }
+        relief
+    }
+
+    /// Changes what one source says of one port. Returns none if it said so already.
+    fn set(
+        &mut self,
+        board: &Board,
+        source: Source,
+        (host, port): (Host, u16),
+        is_congested: bool,
+    ) -> Option<Relief> {
+        let ports = self.claims.entry(host).or_default().entry(source).or_default();
+        let is_change = ports.set(port, is_congested);
+        Some(self.publish(board, host, [index_of(port)])).filter(|_| is_change)
+    }
+
+    /// Changes the sources of a host in any way.
+    fn change(
+        &mut self,
+        board: &Board,
+        host: Host,
+        change: impl FnOnce(&mut BTreeMap<Source, Ports>),
+    ) -> Relief {
+        let sources = self.claims.entry(host).or_default();
+        let mut indices: BTreeSet<usize> = sources.values().flat_map(Ports::indices).collect();
+        change(sources);
+        indices.extend(sources.values().flat_map(Ports::indices));
+        self.publish(board, host, indices)
+    }
+
+    fn own_ports(&self, host: Host) -> Option<&Ports> {
+        self.claims.get(&host)?.get(&Source::Sockets)
+    }
 }
 
 /// The daemon's side of the [`Board`].
@@ -62,32 +133,16 @@ impl Congestion {
         congestion
     }
 
-    /// Recovery: takes a stored board's maps as they are, and works its counts out again.
+    /// Recovery: takes all that a stored board says for outdated.
     pub fn recover(memory: Memory) -> Result<Self, Damage> {
         let board: &Board = memory.bytes().overlay(0);
         if board.magic.load(Relaxed) != BOARD_MAGIC {
             return Err(Damage::BoardLayout);
         }
-        let mut directory = Directory::default();
-        let mut hosts_by_port = vec![0u16; board.hosts_by_port.len()];
-        for index in 0..(board.hosts_used.load(Relaxed) as usize).min(BOARD_HOSTS) {
-            let marked = ports_of(&board.maps[index]);
-            let ports =
-                marked.inspect(|&port| hosts_by_port[usize::from(port)] += 1).count() as u32;
-            let host = Host::from_words(board.hosts[index].each_ref().map(|w| w.load(Relaxed)));
-            if ports == 0 {
-                directory.free_indices.push(index);
-            } else {
-                let last_stall = StallSerial::default();
-                directory.listed.insert(host, Listed { index, ports, last_stall });
-            }
-        }
-        for (stored, count) in board.hosts_by_port.iter().zip(hosts_by_port) {
-            stored.store(count, Relaxed);
-        }
-        board.congested_ports.store(directory.listed.values().map(|l| l.ports).sum(), Relaxed);
-        // The crash may have fallen between clearing a bit and counting the relief.
-        board.reliefs.iter().for_each(|count| _ = count.fetch_add(1, Release));
+        let (rows, found) = Rows::recover(board);
+        let claims =
+            found.into_iter().map(|(host, ports)| (host, [(Source::Outdated, ports)].into()));
+        let directory = Directory { claims: claims.collect(), rows, ..Directory::default() };
         Ok(Self { memory, directory: Mutex::new(directory) })
     }
 
@@ -99,124 +154,118 @@ impl Congestion {
 
     /// Marks a local port as congested.
     pub fn stall(&self, host: Host, port: u16) -> StallSerial {
-        let mut directory = self.directory.lock();
-        self.mark(&mut directory, host, port);
+        let directory = &mut *self.directory.lock();
+        directory.set(self.board(), Source::Sockets, (host, port), true);
+        directory.last_stall.0 += 1;
+        directory.stalls.insert(host, directory.last_stall);
         directory.last_stall
     }
 
     /// Marks a local port as clear.
     pub fn relieve(&self, host: Host, port: u16) -> Relief {
         let mut directory = self.directory.lock();
-        if !self.clear(&mut directory, host, port) {
+        let Some(relief) = directory.set(self.board(), Source::Sockets, (host, port), false) else {
             return Relief::default();
+        };
+        if directory.own_ports(host).is_none() {
+            directory.stalls.remove(&host);
         }
-        let sessions = directory.told.remove(&host).unwrap_or_default();
-        Relief { sockets: std::mem::take(&mut directory.waiting), sessions }
+        Relief { sessions: directory.told.remove(&host).unwrap_or_default(), ..relief }
     }
 
-    /// Puts a peer's map on the board, in place of its last.
-    pub fn replace(&self, host: Host, map: &[u8; MAP_BYTES]) -> Relief {
-        let mut directory = self.directory.lock();
-        let mut relieved = false;
-        let mut index = directory.listed.get(&host).map(|listed| listed.index);
-        for (word, bytes) in map.as_chunks().0.iter().enumerate() {
-            let old = index.map_or(0, |index| self.board().maps[index][word].load(Relaxed));
-            let new = u64::from_le_bytes(*bytes);
-            if old != new {
-                bits(word, new & !old).for_each(|port| self.mark(&mut directory, host, port));
-                bits(word, old & !new).for_each(|port| _ = self.clear(&mut directory, host, port));
-                relieved |= old & !new != 0;
-                index = directory.listed.get(&host).map(|listed| listed.index);
-            }
+    /// Takes the addresses that have left this host with sockets still bound to them. What those
+    /// sockets have not read is no reason to stop sending to the new owner.
+    pub fn set_departed(&self, departed: BTreeSet<Host>) -> Relief {
+        let (mut directory, mut relief) = (self.directory.lock(), Relief::default());
+        let changed: Vec<Host> =
+            departed.symmetric_difference(&directory.departed).copied().collect();
+        directory.departed = departed;
+        for host in changed {
+            relief.sockets.extend(directory.change(self.board(), host, |_| ()).sockets);
         }
-        let sockets =
-            if relieved { std::mem::take(&mut directory.waiting) } else { BTreeSet::new() };
-        Relief { sockets, sessions: BTreeSet::new() }
+        relief
+    }
+
+    /// Takes the map that `session`'s link has brought from `host`, in place of that link's last.
+    pub fn replace(&self, host: Host, session: SessionSlot, map: &[u8; MAP_BYTES]) -> Relief {
+        let ports = Ports::of_map(map);
+        self.directory.lock().change(self.board(), host, |sources| {
+            sources.remove(&Source::Outdated);
+            sources.insert(Source::Link(session), ports);
+        })
+    }
+
+    /// `session`'s link to `host` has ended. As in Linux its map stands meanwhile, but only until
+    /// any link brings another.
+    pub fn outdate(&self, host: Host, session: SessionSlot) -> Relief {
+        self.directory.lock().change(self.board(), host, |sources| {
+            let last = sources.remove(&Source::Link(session));
+            let has_link = sources.keys().any(|source| matches!(source, Source::Link(_)));
+            sources.extend(last.filter(|_| !has_link).map(|ports| (Source::Outdated, ports)));
+        })
+    }
+
+    /// Drops the outdated maps of the hosts that no link is going to bring another from.
+    pub fn forget_outdated(&self, is_gone: impl Fn(Host) -> bool) -> Relief {
+        let (mut directory, mut relief) = (self.directory.lock(), Relief::default());
+        let outdated = directory.claims.iter().filter(|(_, it)| it.contains_key(&Source::Outdated));
+        let gone: Vec<Host> =
+            outdated.map(|(&host, _)| host).filter(|&host| is_gone(host)).collect();
+        for host in gone {
+            let forget = |sources: &mut BTreeMap<_, _>| _ = sources.remove(&Source::Outdated);
+            relief.sockets.extend(directory.change(self.board(), host, forget).sockets);
+        }
+        relief
+    }
+
+    /// Says whether `session` is parking the messages for a port of `host`.
+    pub fn set_parked(
+        &self,
+        (host, port): (Host, u16),
+        session: SessionSlot,
+        is_parked: bool,
+    ) -> Relief {
+        let source = Source::Parked(session);
+        self.directory.lock().set(self.board(), source, (host, port), is_parked).unwrap_or_default()
+    }
+
+    /// `session`, which led to `host`, is about to be forgotten.
+    pub fn forget_parked(&self, host: Host, session: SessionSlot) -> Relief {
+        let forget = |sources: &mut BTreeMap<_, _>| _ = sources.remove(&Source::Parked(session));
+        self.directory.lock().change(self.board(), host, forget)
     }
 
     /// Appends the map of a local address for `session` to send, and returns the latest stall that
     /// the map accounts for.
     pub fn write_map(&self, host: Host, session: SessionSlot, out: &mut Vec<u8>) -> StallSerial {
-        let mut directory = self.directory.lock();
-        if let Some(listed) = directory.listed.get(&host) {
-            let words = self.board().maps[listed.index].iter();
-            out.extend(words.flat_map(|word| word.load(Relaxed).to_le_bytes()));
+        let (mut directory, start) = (self.directory.lock(), out.len());
+        out.resize(start + MAP_BYTES, 0);
+        if let Some(ports) = directory.own_ports(host) {
+            ports.write(&mut out[start..]);
             directory.told.entry(host).or_default().insert(session);
-        } else {
-            out.resize(out.len() + MAP_BYTES, 0);
         }
         directory.last_stall
     }
 
-    /// Has `socket` named in the next [`Relief`], whichever port that is for.
-    pub fn await_relief(&self, socket: SocketSlot) {
-        self.directory.lock().waiting.insert(socket);
+    /// Has `socket` named in the [`Relief`] of any port that is congested now, in one of the
+    /// `classes` whose bits are set.
+    pub fn await_relief(&self, socket: SocketSlot, classes: u64) {
+        self.directory.lock().rows.subscribe(socket, classes);
     }
 
     /// How many ports of `host` are congested.
     pub fn congested_ports(&self, host: Host) -> u32 {
-        self.directory.lock().listed.get(&host).map_or(0, |listed| listed.ports)
+        self.directory.lock().rows.congested_ports(host)
     }
 
-    /// Every congested port, with its host.
-    pub fn all_congested(&self) -> Vec<(Host, u16)> {
-        let directory = self.directory.lock();
-        let of_host = |(&host, listed): (&Host, &Listed)| {
-            ports_of(&self.board().maps[listed.index]).map(move |port| (host, port))
-        };
-        directory.listed.iter().flat_map(of_host).collect()
-    }
-
-    /// The latest stall of each host that is still congested and has had no new stall since the
-    /// last call.
+    /// The latest stall of each local address that is still congested and has had no new stall
+    /// since the last call.
     pub fn lasting_stalls(&self) -> BTreeMap<Host, StallSerial> {
         let directory = &mut *self.directory.lock();
         let reviewed_through = directory.reviewed_through.replace(directory.last_stall);
-        let stalls = directory.listed.iter().map(|(&host, listed)| (host, listed.last_stall));
+        let stalls = directory.stalls.iter().map(|(&host, &stall)| (host, stall));
         stalls.filter(|&(_, stall)| Some(stall) <= reviewed_through).collect()
     }
-
-    fn mark(&self, directory: &mut Directory, host: Host, port: u16) {
-        let board = self.board();
-        directory.last_stall.0 += 1;
-        let last_stall = directory.last_stall;
-        if !directory.listed.contains_key(&host) {
-            let used = board.hosts_used.load(Relaxed) as usize;
-            // If the board is full, the port goes unmarked. The overflow budget still bounds memory.
-            let unused = (used < BOARD_HOSTS).then_some(used);
-            let Some(index) = directory.free_indices.pop().or(unused) else { return };
-            board.assign(index, host);
-            directory.listed.insert(host, Listed { index, ports: 0, last_stall });
-        }
-        let listed = directory.listed.get_mut(&host).expect("listed above");
-        listed.last_stall = last_stall;
-        listed.ports += u32::from(board.mark(listed.index, port, crash::step));
-    }
-
-    /// Says whether the port was congested.
-    fn clear(&self, directory: &mut Directory, host: Host, port: u16) -> bool {
-        let Some(listed) = directory.listed.get_mut(&host) else { return false };
-        if !self.board().clear(listed.index, port, crash::step) {
-            return false;
-        }
-        listed.ports -= 1;
-        if listed.ports == 0 {
-            directory.free_indices.push(listed.index);
-            directory.listed.remove(&host);
-        }
-        true
-    }
-}
-
-/// The ports of the set bits in a map's `word`th word.
-fn bits(word: usize, value: u64) -> impl Iterator<Item = u16> {
-    let nonzero = |rest: u64| (rest != 0).then_some(rest);
-    std::iter::successors(nonzero(value), move |rest| nonzero(rest & (rest - 1)))
-        .map(move |rest| (word * 64) as u16 + rest.trailing_zeros() as u16)
-}
-
-fn ports_of(map: &[AtomicU64]) -> impl Iterator<Item = u16> {
-    map.iter().enumerate().flat_map(|(word, value)| bits(word, value.load(Relaxed)))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-use rds_proto::client::Verdict;
+use rds_proto::client::{BOARD_HOSTS, Verdict, port_class};
 use rds_proto::wire::CongestionMap;
 use rdsd_fakes::{host, zeroed};
 use rdsd_store::Slot;
@@ -41,7 +41,7 @@ fn a_relief_names_once_those_who_wait_and_those_who_were_told() {
     let (stall, mut map) = (congestion.stall(host(1), 4000), Vec::new());
     assert_eq!(congestion.write_map(host(1), slot(2), &mut map), stall);
     assert_eq!(map, map_of(&[4000]));
-    congestion.await_relief(slot(3));
+    congestion.await_relief(slot(3), 1 << port_class(4000));
 
     assert_eq!(congestion.relieve(host(1), 4001), Relief::default());
     let expected = Relief { sockets: [slot(3)].into(), sessions: [slot(2)].into() };
@@ -50,14 +50,63 @@ fn a_relief_names_once_those_who_wait_and_those_who_were_told() {
     assert_eq!(congestion.relieve(host(1), 4000), Relief::default());
 }
 
+fn congested(congestion: &Congestion, host: Host) -> Vec<u16> {
+    (0..=u16::MAX).filter(|&port| is_congested(congestion, host, port)).collect()
+}
+
 #[test]
 fn a_peers_map_replaces_its_last_and_wakes_waiters_only_if_it_clears_a_port() {
     let (congestion, _) = empty();
-    let _ = congestion.replace(host(2), &map_of(&[1]));
-    congestion.await_relief(slot(3));
-    assert_eq!(congestion.replace(host(2), &map_of(&[1, 64])), Relief::default());
-    assert_eq!(congestion.replace(host(2), &map_of(&[65_535])).sockets, [slot(3)].into());
-    assert_eq!(congestion.all_congested(), [(host(2), 65_535)]);
+    let replace = |ports: &[u16]| congestion.replace(host(2), slot(0), &map_of(ports));
+    let _ = replace(&[1]);
+    congestion.await_relief(slot(3), 1 << 1);
+    assert_eq!(replace(&[1, 64]), Relief::default());
+    assert_eq!(replace(&[65_535]).sockets, [slot(3)].into());
+    assert_eq!(congested(&congestion, host(2)), [65_535]);
+}
+
+#[test]
+fn a_busy_port_does_not_wake_those_who_wait_for_another() {
+    let (congestion, _) = empty();
+    congestion.stall(host(1), 4000);
+    congestion.await_relief(slot(3), 1 << port_class(4000));
+    for busy in [4001, 4064, 4064] {
+        congestion.stall(host(1), busy);
+        congestion.await_relief(slot(4), 1 << port_class(busy));
+        assert_eq!(congestion.relieve(host(1), busy).sockets, [slot(4)].into());
+    }
+    assert_eq!(congestion.relieve(host(1), 4000).sockets, [slot(3)].into());
+}
+
+#[test]
+fn a_map_belongs_to_its_link_and_outlives_it_only_until_another_comes() {
+    let (congestion, _) = empty();
+    let replace =
+        |session, ports: &[u16]| congestion.replace(host(2), slot(session), &map_of(ports));
+    let _ = (replace(0, &[7]), replace(1, &[8]), replace(1, &[]));
+    assert_eq!(congested(&congestion, host(2)), [7]);
+    let _ = (replace(1, &[9]), congestion.outdate(host(2), slot(0)));
+    assert_eq!(congested(&congestion, host(2)), [9]);
+    let _ = congestion.outdate(host(2), slot(1));
+    assert_eq!(congested(&congestion, host(2)), [9]);
+    let _ = replace(0, &[]);
+    assert_eq!(congested(&congestion, host(2)), [0; 0]);
+}
+
+#[test]
+fn the_sockets_of_a_departed_address_do_not_speak_for_its_new_owner_or_it_for_them() {
+    let (congestion, _) = empty();
+    congestion.stall(host(1), 7);
+    let _ = congestion.set_departed([host(1)].into());
+    let _ = congestion.replace(host(1), slot(0), &map_of(&[8]));
+    assert_eq!(congested(&congestion, host(1)), [8]);
+
+    let mut map = Vec::new();
+    let _ = congestion.set_departed([].into());
+    congestion.write_map(host(1), slot(1), &mut map);
+    assert_eq!(map, map_of(&[7]));
+    let _ = (congestion.outdate(host(1), slot(0)), congestion.forget_outdated(|_| true));
+    assert_eq!(congested(&congestion, host(1)), [7]);
 }
 
 #[test]
@@ -85,7 +134,7 @@ fn hosts_that_come_and_go_never_fill_the_board() {
 fn recovery_trusts_the_maps_and_counts_again() {
     let (congestion, memory) = empty();
     congestion.stall(host(1), 4000);
-    let _ = congestion.replace(host(2), &map_of(&[7, 4000]));
+    let _ = congestion.replace(host(2), slot(0), &map_of(&[7, 4000]));
     congestion.board().congested_ports.store(0, Relaxed);
     congestion.board().hosts_by_port.iter().for_each(|count| count.store(0, Relaxed));
 

@@ -4,24 +4,45 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rds_proto::Transport;
-use rds_proto::memory::View;
-use rds_proto::wire::Extensions;
-use rdsd_base::{Capabilities, EventLog, StallSerial, Timeouts};
-use rdsd_store::layout::{Account, Envelope, Unacknowledged};
-use rdsd_store::{Damage, Exhausted, Journal, SessionSlot, SocketId, Storage};
+use rds_proto::counters::Counter;
+use rds_proto::wire::{Extensions, Welcome};
+use rdsd_base::{Capabilities, EventLog, StallSerial, Timeouts, Topic};
+use rdsd_store::layout::{Account, BLOCK_BYTES, Envelope, SessionClass, SessionRecord};
+use rdsd_store::{
+    Allowance, Damage, Exhausted, Journal, SessionKey, SessionSlot, SocketId, Storage,
+};
 
-use crate::Sockets;
+use crate::handshake::Handshake;
+use crate::holds::Holds;
 use crate::machine::Machine;
-use crate::send_log::SendLog;
+use crate::parking::Parking;
+use crate::send_log::{Message, SendLog};
 use crate::transfers::Transfers;
+use crate::turns::Turns;
+use crate::{LocalHost, Session, Sockets};
+
+/// The most words that a commit changes in a session's record, and one for a killed message.
+const COMMIT_WORDS: usize = 13;
 
 /// What a session knows only for as long as one link lasts.
 pub struct LinkState {
     pub capabilities: Capabilities,
-    /// The socket that had no room for a message from the link.
+    pub handshake: Handshake,
+    /// The socket that had no room for a message from a peer that cannot park.
     pub blocked_on: Option<SocketId>,
+    /// The ports that had no room for a message from one that can.
+    pub holds: Holds,
+    /// The port of the peer's hold, until we have started over.
+    pub rewind_for: Option<u16>,
     /// What the peer's request for a transfer is owed.
     pub answer: Option<Answer>,
+}
+
+impl LinkState {
+    pub fn new(capabilities: Capabilities) -> Self {
+        let (handshake, blocked_on, holds, rewind_for, answer) = Default::default();
+        Self { capabilities, handshake, blocked_on, holds, rewind_for, answer }
+    }
 }
 
 /// The answer to a peer's request for a transfer.
@@ -33,16 +54,20 @@ pub struct Answer {
 pub struct Core {
     pub machine: Machine,
     pub log: SendLog,
+    pub parking: Parking,
+    pub turns: Turns,
     pub transfers: Transfers,
     pub link: Option<LinkState>,
+    /// When the peer's last link ended, or if this daemon has seen none, when it was first called.
+    pub linkless_since: Option<Instant>,
     /// That of the latest link, or before any, that of the local address.
     pub transport: Transport,
     /// The latest stall that the last map to be sent accounted for.
     pub told_stall: StallSerial,
-    /// The closed sockets that have messages in the log, and when those are to be given up.
+    /// The closed sockets that have messages here, and when those are to be given up.
     pub lingering: Vec<(SocketId, Instant)>,
     pub events: Arc<dyn EventLog>,
-    storage: Storage,
+    pub storage: Storage,
     slot: SessionSlot,
     erased: bool,
 }
@@ -56,11 +81,15 @@ impl Core {
     ) -> Result<Self, Damage> {
         let (stored, incarnation) =
             (storage.state.session(slot), &storage.state.root().incarnation);
+        let log = SendLog::recover(storage, stored.log.load())?;
         Ok(Self {
             machine: Machine::new(stored.numbering.load(), incarnation.load(), timeouts),
-            log: SendLog::recover(storage, stored.log.load())?,
+            parking: Parking::recover(storage, stored.parked.load(), &log)?,
+            log,
+            turns: Turns::default(),
             transfers: Transfers::new(stored.transferred_through.load()),
             link: None,
+            linkless_since: None,
             transport,
             told_stall: StallSerial::default(),
             lingering: Vec::new(),
@@ -71,26 +100,21 @@ impl Core {
         })
     }
 
-    /// Logs a message under the next sequence number. It takes effect with the next commit.
-    #[inline(always)]
-    pub fn append(
-        &mut self,
-        account: Account,
-        envelope: Envelope,
-        payload: View<'_>,
-    ) -> Result<(), Exhausted> {
-        let message = Unacknowledged { sequence: self.machine.numbering().next_sequence, envelope };
-        self.log.append(&self.storage, account, &message, payload)?;
-        self.machine.advance_sequence();
-        Ok(())
+    #[inline]
+    pub fn stored(&self) -> &SessionRecord {
+        self.storage.state.session(self.slot)
+    }
+
+    fn control_payer(&self) -> (Account, Allowance) {
+        (Account::Control(self.slot), Allowance::Whole)
     }
 
     /// Whether the session's budget for pings and pongs could pay for this many more blocks.
     pub fn has_control_room(&self, blocks: usize) -> bool {
-        self.storage.pool.check(Account::Control(self.slot), blocks).is_ok()
+        self.storage.pool.check(self.control_payer(), 0, (blocks * BLOCK_BYTES) as u64).is_ok()
     }
 
-    /// Logs a ping or a pong of the daemon's own.
+    /// Logs a ping or a pong of the daemon's own. It takes effect with the next commit.
     pub fn append_control(
         &mut self,
         (source_port, destination_port): (u16, u16),
@@ -98,12 +122,22 @@ impl Core {
     ) -> Result<(), Exhausted> {
         let envelope =
             Envelope { owner: None, source_port, destination_port, wants_ack: false, extensions };
-        self.append(Account::Control(self.slot), envelope, [].as_slice().into())
+        let (payer, message) = (self.control_payer(), self.machine.number(envelope));
+        self.log.append(&self.storage, payer, &message, [].as_slice().into())?;
+        self.machine.advance_sequence();
+        Ok(())
     }
 
     /// Whether a socket's message awaits sending or an ack. Pongs alone are not worth a link.
     pub fn has_messages(&self) -> bool {
-        self.log.messages().any(|message| message.envelope.owner.is_some())
+        self.parking.owners().next().is_some()
+            || self.log.messages().any(|message| message.envelope.owner.is_some())
+    }
+
+    /// Whether both logs are.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.log.is_empty() && self.parking.log.is_empty()
     }
 
     /// Commits the session together with whatever else the journal lists.
@@ -112,34 +146,110 @@ impl Core {
         self.commit_by(journal, Journal::commit);
     }
 
-    /// The same, where `commit` has more to list before it commits the journal.
+    /// Commits, unless the journal still has room for that after one more message is moved.
+    pub fn commit_if_full(&mut self, journal: &mut Journal) {
+        if journal.room_words() < COMMIT_WORDS {
+            self.commit(journal);
+        }
+    }
+
+    /// The same as `commit`, where `commit` has more to list before it commits the journal.
     #[inline]
     pub fn commit_by<T>(
         &mut self,
         journal: &mut Journal,
         commit: impl FnOnce(&mut Journal) -> T,
     ) -> T {
-        let stored = self.storage.state.session(self.slot);
+        let stored = self.stored();
         journal.set(&stored.numbering, *self.machine.numbering());
         journal.set(&stored.log, self.log.root());
+        journal.set(&stored.parked, self.parking.log.root());
         journal.set(&stored.transferred_through, self.transfers.succeeded_through());
         let result = commit(journal);
         self.log.release();
+        self.parking.log.release();
         if self.log.is_empty() {
-            self.lingering.clear();
             self.machine.log_emptied();
+        }
+        if self.is_empty() {
+            self.lingering.clear();
         }
         result
     }
 
-    /// Drops the `doomed` messages, commits that, and counts them.
-    pub fn cancel(&mut self, journal: &mut Journal, doomed: impl Fn(&Envelope) -> bool) -> u64 {
-        let count = self.log.cancel(&doomed);
-        self.transfers.cancel(doomed);
-        let replaced = self.log.compact(&self.storage);
+    /// Commits, and then frees the room of the messages that have been killed.
+    pub fn tidy(&mut self, journal: &mut Journal) {
+        self.commit(journal);
+        self.log.remove_dead();
+        self.parking.log.remove_dead();
+        let replaced = (self.log.compact(&self.storage), self.parking.compact(&self.storage));
         self.commit(journal);
         drop(replaced);
+    }
+
+    /// Lists the link's transport for the next commit, and says whether the peer last used another.
+    pub fn note_transport(&self, journal: &mut Journal) -> bool {
+        let before = self.stored().class.load();
+        let class = before.map(|class| SessionClass { transport: self.transport, ..class });
+        journal.set(&self.stored().class, class);
+        class != before
+    }
+
+    /// Kills the messages of the `owners` that go to `port`, or to any, and counts them.
+    pub fn cancel(&mut self, owners: impl Fn(SocketId) -> bool, port: Option<u16>) -> u64 {
+        let doomed = |it: &Envelope| {
+            it.owner.is_some_and(&owners) && port.is_none_or(|port| port == it.destination_port)
+        };
+        self.transfers.cancel(doomed);
+        let mut count = self.log.cancel(|message| doomed(&message.envelope));
+        // The parked log can be long, and is seldom concerned.
+        if self.parking.owners().any(&owners) {
+            count += self.parking.log.cancel(|message| doomed(&message.envelope));
+            self.parking.reindex();
+        }
         count
+    }
+
+    /// Kills the `lost` messages, so that their sockets' flushes fail.
+    pub fn drop_lost(
+        &mut self,
+        session: &Session,
+        sockets: &impl Sockets,
+        lost: impl Fn(&Message) -> bool,
+    ) {
+        let doomed = |it: &Message| lost(it) && (note_loss(sockets, it), true).1;
+        let parked = self.parking.log.cancel(doomed);
+        if parked > 0 {
+            self.parking.reindex();
+        }
+        session.counters.add(Counter::Abandoned, parked + self.log.cancel(doomed));
+    }
+
+    /// Gives up the messages up to number `last` with the next commit. They may have arrived, and
+    /// nobody is left who could tell if they came again.
+    pub fn abandon(&mut self, session: &Session, sockets: &impl Sockets, last: u64, cause: &str) {
+        let messages = self.log.messages().take_while(|message| message.sequence <= last);
+        messages.for_each(|message| note_loss(sockets, &message));
+        let dropped = self.log.remove_through(last);
+        session.counters.add(Counter::Abandoned, dropped);
+        let text = format_args!(
+            "{cause}; {dropped} messages that it had not acknowledged are not sent again, since they \
+             may have arrived"
+        );
+        self.events.warn(Topic::Link, session.key, text);
+    }
+
+    /// The same for what the peer may have delivered before it forgot this session.
+    pub fn abandon_forgotten(
+        &mut self,
+        session: &Session,
+        sockets: &impl Sockets,
+        welcome: &Welcome,
+    ) {
+        let last = self.machine.numbering().started.min(welcome.forgotten_below.saturating_sub(1));
+        if self.log.oldest().is_some_and(|oldest| oldest <= last) {
+            self.abandon(session, sockets, last, "the peer has forgotten this daemon");
+        }
     }
 
     /// After a commit: tells sockets of the transfers that have ended.
@@ -148,25 +258,48 @@ impl Core {
         self.transfers.take_ended().for_each(|(it, status)| sockets.end_transfer(it, status));
     }
 
-    /// The same, and frees the send buffers of the messages that have left the log.
+    /// The same, and tells sockets of the messages that have been parked or have left the session.
     #[inline]
     pub fn settle(&mut self, sockets: &impl Sockets) {
         self.report_transfers(sockets);
-        self.log.take_credits().for_each(|(socket, load)| sockets.credit(socket, load));
+        let credits = self.log.take_credits().chain(self.parking.log.take_credits());
+        credits.for_each(|(socket, outstanding)| sockets.credit(socket, outstanding));
     }
 
-    /// Frees the session's slot and its log.
-    pub fn erase(&mut self) {
+    /// All that must follow when messages were killed by something other than the link.
+    pub fn finish_removal(&mut self, host: &impl LocalHost, journal: &mut Journal) {
+        self.tidy(journal);
+        self.parking.review(&self.log, host);
+        self.settle(host);
+    }
+
+    /// Stores what is expected of the peer among the former peers, if it might resend any less.
+    pub fn remember_peer(&self, key: SessionKey) {
+        if !self.machine.is_forgettable() {
+            let numbering = self.machine.numbering();
+            self.storage.former_peers.remember(key, numbering.peer_identity, numbering.expected);
+        }
+    }
+
+    /// Frees the session's slot and its logs.
+    pub fn erase(&mut self, key: SessionKey) {
         self.erased = true;
-        let state = &self.storage.state;
-        state.root().sequence_floor.raise(self.machine.numbering().next_sequence);
-        state.session(self.slot).class.store(None);
-        self.log = SendLog::default();
+        self.remember_peer(key);
+        self.storage.state.root().sequence_floor.raise(self.machine.numbering().next_sequence);
+        self.stored().class.store(None);
+        (self.log, self.parking) = Default::default();
     }
 
     /// Whether the slot may be another session's by now, so that nothing must be committed.
     #[inline]
     pub fn is_erased(&self) -> bool {
         self.erased
+    }
+}
+
+/// Makes the flush of a message's socket fail.
+pub fn note_loss(sockets: &impl Sockets, message: &Message) {
+    if let Some(owner) = message.envelope.owner {
+        sockets.note_loss(owner);
     }
 }

@@ -2,7 +2,7 @@
 
 use rds_proto::client::{Incoming, Status};
 use rds_proto::wire::{MAP_BYTES, TransferRequest};
-use rdsd_base::{Load, OfferId, Operation, StallSerial};
+use rdsd_base::{OfferId, Operation, Outstanding, StallSerial};
 use rdsd_store::{Exhausted, Journal, SocketId};
 
 /// The sockets at the session's local address.
@@ -13,14 +13,22 @@ pub trait Sockets {
     /// The socket that has `port`.
     fn bound_to(&self, port: u16) -> Option<SocketId>;
 
-    /// Starts a delivery to the socket that has `port`, unless none is open there.
-    fn open_delivery(&self, port: u16) -> Option<Self::Delivery>;
+    /// Starts a delivery to the socket that has `port`, unless none is open there. A sender that
+    /// `can_park` is refused a little earlier, which leaves room for those that cannot.
+    fn open_delivery(&self, port: u16, can_park: bool) -> Option<Self::Delivery>;
 
     /// Whether a message that `socket` had no room for could be dealt with now.
-    fn has_room(&self, socket: SocketId) -> bool;
+    fn has_room(&self, socket: SocketId, can_park: bool) -> bool;
 
-    /// Frees the send buffer of messages that have left the log.
-    fn credit(&self, socket: SocketId, load: Load);
+    /// Tells a socket of messages that have been parked, or have left the session.
+    fn credit(&self, socket: SocketId, outstanding: Outstanding);
+
+    /// Makes a socket's next flush fail. It comes before the commit that drops the message, so that
+    /// no crash can hide the loss.
+    fn note_loss(&self, socket: SocketId);
+
+    /// Has a socket try again to log its next message.
+    fn wake(&self, socket: SocketId);
 
     /// Tells a transfer's socket how it ended. Nothing touches its memory any more.
     fn end_transfer(&self, operation: Operation, status: Status);
@@ -46,6 +54,12 @@ pub trait Maps {
 
     /// Takes the peer's map.
     fn replace_remote(&self, map: &[u8; MAP_BYTES]);
+
+    /// The link that brought the peer's map has ended.
+    fn outdate_remote(&self);
+
+    /// Has senders take the peer's `port` for congested, for as long as its messages are parked.
+    fn set_parked(&self, port: u16, is_parked: bool);
 
     /// Whether the peer has said that its `port` is congested.
     fn is_remote_congested(&self, port: u16) -> bool;

@@ -12,19 +12,20 @@ use rds_proto::client::{Cookie, Incoming};
 use rds_proto::counters::Counter;
 use rds_proto::wire::{
     Extension, Extensions, Header, PING_PORT, PROBE_PORT, Packed, TransferRequest, Unpacker,
-    Violation,
+    Violation, flag,
 };
 use rdsd_base::{FrameSink, Load, OfferId, Peer, Topic};
 use rdsd_store::{Journal, SocketId};
 
 use crate::core::{Answer, Core};
-use crate::machine::{Arrival, Content, Greeting};
+use crate::handshake::Greeter;
+use crate::machine::{Arrival, Content};
 use crate::{Delivery, LocalHost, Session};
 
 /// What a batch came to.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Outcome {
-    /// What the peer is, if the link's first frame was in the batch.
+    /// What the peer is, if the batch has ended the link's handshake.
     pub greeted_by: Option<Peer>,
     /// Whether the batch carried or acknowledged messages. Heartbeats and maps do not count.
     pub traffic: bool,
@@ -110,13 +111,14 @@ impl<H: LocalHost> Batch<'_, H> {
         payload: &[u8],
         now: Instant,
     ) -> Result<ControlFlow<()>, Violation> {
+        if self.core.machine.peer().is_none() && !self.greet(header, payload, now)? {
+            self.frames += 1;
+            return Ok(ControlFlow::Continue(()));
+        }
         let reaction = self.core.machine.handle_header(header, now)?;
         if self.core.machine.peer_never_resends() {
             // This may be the frame that was left unread, offered again.
             self.set_blocked_on(None);
-        }
-        if let Some(greeting) = reaction.greeting {
-            self.greet(greeting);
         }
         self.acknowledged = self.acknowledged.max(reaction.acknowledged.unwrap_or(0));
         let counters = &self.session.counters;
@@ -146,6 +148,8 @@ impl<H: LocalHost> Batch<'_, H> {
                 self.core.transfers.answered(allowed, payload)?;
                 self.report_transfers();
             }
+            Content::Hold(port) => self.take_hold(port),
+            Content::Release(port) => self.core.parking.release(port),
         }
         self.frames += 1;
         Ok(ControlFlow::Continue(()))
@@ -197,20 +201,37 @@ impl<H: LocalHost> Batch<'_, H> {
         (incoming, used)
     }
 
-    fn greet(&mut self, greeting: Greeting) {
-        self.outcome.greeted_by = Some(greeting.peer);
-        if let Some(last) = greeting.abandon_through {
-            let dropped = self.core.log.remove_through(last);
-            self.session.counters.add(Counter::PeerRestarts, 1);
-            self.session.counters.add(Counter::Abandoned, dropped);
-            let text = format_args!(
-                "the peer has lost its state; {dropped} messages that it had not acknowledged are \
-                 not sent again, since they may have arrived"
-            );
-            self.core.events.warn(Topic::Link, self.session.key, text);
+    /// Takes a frame of the handshake, and says whether it is also to be taken like any other.
+    #[cold]
+    fn greet(&mut self, header: &Header, payload: &[u8], now: Instant) -> Result<bool, Violation> {
+        let Some(mut link) = self.core.link.take() else { return Ok(false) };
+        let (session, host) = (self.session, self.host);
+        let mut greeter = Greeter { session, core: &mut self.core, host, journal: self.journal };
+        let greeted = greeter.frame(&mut link.handshake, (header, payload), now);
+        let is_refused = link.handshake.refusal.is_some();
+        self.core.link = Some(link);
+        let greeted = greeted?;
+        if let Some(peer) = greeted {
+            self.core.machine.greeted(peer, now);
+            self.outcome.greeted_by = Some(peer);
+            // The kernel's probe may have been waiting since an earlier link.
+            if self.core.machine.peer_never_resends() {
+                self.pong(PROBE_PORT);
+            }
         }
-        if greeting.owes_probe_reply {
-            self.pong(PROBE_PORT);
+        Ok(!is_refused && (header.flags == flag::CONGESTION_MAP || greeted == Some(Peer::Kernel)))
+    }
+
+    #[cold]
+    fn take_hold(&mut self, port: u16) {
+        self.commit_with_acks();
+        // The refused message is the oldest now. If it has been cancelled, nothing need be parked.
+        let oldest = self.core.log.messages().next();
+        if port != PING_PORT && oldest.is_some_and(|it| it.envelope.destination_port == port) {
+            self.core.parking.hold(port, self.host);
+        }
+        if let Some(link) = &mut self.core.link {
+            link.rewind_for = Some(port);
         }
     }
 
@@ -257,7 +278,7 @@ impl<H: LocalHost> Batch<'_, H> {
                 Some(delivery) => {
                     if delivery.push(source_port, incoming, payload).is_err() {
                         let socket = delivery.socket();
-                        return self.no_room(socket);
+                        return self.no_room(destination_port, socket);
                     }
                 }
                 None => self.session.counters.add(Counter::Unbound, 1),
@@ -278,8 +299,13 @@ impl<H: LocalHost> Batch<'_, H> {
         acknowledged.is_some() || port == PROBE_PORT
     }
 
-    fn no_room(&mut self, socket: SocketId) -> ControlFlow<()> {
-        self.set_blocked_on(Some(socket));
+    #[cold]
+    fn no_room(&mut self, port: u16, socket: SocketId) -> ControlFlow<()> {
+        let can_park = self.core.machine.peer_can_park();
+        match &mut self.core.link {
+            Some(link) if can_park => link.holds.hold(port, socket),
+            _ => self.set_blocked_on(Some(socket)),
+        }
         self.outcome.traffic = self.received.messages > 0;
         if self.core.machine.peer_never_resends() {
             return ControlFlow::Break(());
@@ -299,7 +325,8 @@ impl<H: LocalHost> Batch<'_, H> {
             if self.run.is_some() {
                 self.commit();
             }
-            self.run = Some((port, self.host.open_delivery(port)));
+            let can_park = self.core.machine.peer_can_park();
+            self.run = Some((port, self.host.open_delivery(port, can_park)));
         }
         self.run.as_mut()?.1.as_mut()
     }
@@ -315,13 +342,20 @@ impl<H: LocalHost> Batch<'_, H> {
         }
     }
 
-    fn finish(mut self) -> Outcome {
+    #[inline]
+    fn commit_with_acks(&mut self) {
         // The run is committed before the acks are dealt with, because a client is waiting for it.
         self.commit();
-        if self.acknowledged != 0 {
-            self.outcome.traffic |= self.core.log.remove_through(self.acknowledged) > 0;
+        let acknowledged = std::mem::take(&mut self.acknowledged);
+        if acknowledged != 0 {
+            self.outcome.traffic |= self.core.log.remove_through(acknowledged) > 0;
             self.core.commit(self.journal);
+            self.core.turns.firsts().for_each(|socket| self.host.wake(socket));
         }
+    }
+
+    fn finish(mut self) -> Outcome {
+        self.commit_with_acks();
         self.core.settle(self.host);
         let counters = &self.session.counters;
         counters.add(Counter::FramesReceived, self.frames);

@@ -1,23 +1,33 @@
 //! Sessions. A session is all that must outlive a link between one local and one remote address.
 //!
 //! `machine` makes the protocol's decisions, and `send_log` holds what is unacknowledged.
-//! `outbound` turns the log into frames, and `inbound` takes frames from the link. What lies beyond
-//! the session (sockets, congestion maps and offers) it reaches only through the traits of `host`.
+//! `outbound` turns the log into frames, and `inbound` takes frames from the link, starting with the
+//! `handshake`. When a port is full, `holds` tells the sender, whose `parking` sets its messages
+//! aside. `rerouting` moves messages whose way has changed. What lies beyond the session (sockets,
+//! congestion maps and offers) it reaches only through the traits of `host`.
 #![forbid(unsafe_code)]
 
+mod appender;
 mod core;
+mod handshake;
+mod holds;
 mod host;
 mod inbound;
 mod machine;
 mod outbound;
+mod parking;
+mod rerouting;
 mod send_log;
 mod session;
 mod transfers;
+mod turns;
 
+pub use appender::{Appender, Shortage};
+pub use handshake::{Caller, MIN_INCARNATION};
 pub use host::{Delivery, LocalHost, Maps, Offers, Sockets};
 pub use inbound::{Inbound, Outcome};
-pub use machine::{ACK_DELAY, MIN_INCARNATION};
-pub use session::{Appender, Session};
+pub use machine::ACK_DELAY;
+pub use session::Session;
 
 #[cfg(test)]
 mod tests;

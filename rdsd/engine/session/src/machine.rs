@@ -1,4 +1,4 @@
-//! The decisions of a session: sequence numbers, acks, the hello and liveness.
+//! The decisions of a session: sequence numbers, acks and liveness.
 //!
 //! The machine decides and its caller acts. The caller keeps the messages in a log, and rewinds to
 //! the oldest when a link comes up. It stores the [`Numbering`] together with each change that this
@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use rds_proto::client::MAX_TRANSFER_BYTES;
 use rds_proto::wire::{
-    Extension, Extensions, FEATURE_PACKING, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Header, Hello,
-    MAP_BYTES, PROBE_PORT, TransferRequest, Violation, flag,
+    Extension, Extensions, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING, FEATURE_TRANSFERS,
+    FEATURE_WIDE_SENDS, Header, Hello, MAP_BYTES, PROBE_PORT, TransferRequest, Violation, flag,
 };
 use rdsd_base::{Capabilities, Peer, Silence, Timeouts};
-use rdsd_store::layout::Numbering;
+use rdsd_store::layout::{Envelope, Numbering, Origin, Unacknowledged};
 
 /// How long an ack that nobody asked for waits for a message that could carry it. It can wait this
 /// long because an rdsd asks whenever it needs one, and it should because a lone ack wakes both ends.
@@ -23,26 +23,16 @@ pub const ACK_DELAY: Duration = Duration::from_millis(20);
 const KERNEL_ACK_DELAY: Duration = Duration::from_millis(2);
 /// The ports that ack pings come from. They are never given out as ephemeral ports.
 const ACK_PING_PORTS: RangeInclusive<u16> = 2..=1023;
-/// The lowest incarnation that a daemon may have.
-pub const MIN_INCARNATION: u64 = 2;
+const FEATURES: u32 =
+    FEATURE_PACKING | FEATURE_TRANSFERS | FEATURE_WIDE_SENDS | FEATURE_HANDSHAKE | FEATURE_HOLDS;
 
-const NO_INCARNATION: u64 = 0;
-const KERNEL_INCARNATION: u64 = 1;
+/// What [`Numbering::peer_identity`] is before any peer has spoken.
+pub const NO_IDENTITY: u64 = 0;
+/// What it is for every kernel.
+pub const KERNEL_IDENTITY: u64 = 1;
 const MAX_SEQUENCE: u64 = 1 << 63;
 const FIRST_ACK_PING_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_ACK_PINGS: usize = 16;
-
-/// What the first frame of a link showed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Greeting {
-    /// What the peer is.
-    pub peer: Peer,
-    /// If the peer has lost its state: drop the messages up to this number. Its predecessor may
-    /// have delivered them, and they must not arrive twice.
-    pub abandon_through: Option<u64>,
-    /// Log a reply to the kernel's probe now. It may have been waiting since an earlier link.
-    pub owes_probe_reply: bool,
-}
 
 /// What a frame carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,17 +45,19 @@ pub enum Content {
     Message,
     /// Several messages; see [`Unpacker`](rds_proto::wire::Unpacker).
     Packed,
-    /// A read or write of an offer. Answer it with a [`Machine::transfer_header`].
+    /// A read or write of an offer. Answer it with a [`Machine::control_header`].
     TransferRequest(TransferRequest),
     /// Whether the peer allowed our own request.
     TransferAnswer(bool),
+    /// This port of the peer is full, and nothing that the header does not acknowledge has arrived.
+    Hold(u16),
+    /// This port has room again.
+    Release(u16),
 }
 
 /// What to do about a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reaction {
-    /// Set for the first frame of a link.
-    pub greeting: Option<Greeting>,
     /// Messages up to this number have arrived.
     pub acknowledged: Option<u64>,
     /// What the payload is.
@@ -99,6 +91,8 @@ struct Link {
     ack_sent: u64,
     ack_due: Option<Instant>,
     deferring: bool,
+    /// Whether the peer is to be asked at once to show that it is alive.
+    probes: bool,
     /// The source port and number of each unanswered ack ping, oldest first.
     ack_pings: VecDeque<(u16, u64)>,
     ack_ping_due: Option<Instant>,
@@ -119,9 +113,11 @@ impl Link {
     }
 
     fn copies_transfers(&self) -> bool {
-        let agrees = |features| features & FEATURE_TRANSFERS != 0;
-        !self.makes_transfers
-            && matches!(self.peer, Some(Peer::Rdsd { features }) if agrees(features))
+        !self.makes_transfers && self.peer.is_some_and(|peer| peer.has(FEATURE_TRANSFERS))
+    }
+
+    fn has_holds(&self) -> bool {
+        self.peer.is_some_and(|peer| peer.has(FEATURE_HOLDS))
     }
 
     fn take_ack(&mut self, now: Instant) -> u64 {
@@ -163,6 +159,10 @@ impl Machine {
         &self.numbering
     }
 
+    pub fn timeouts(&self) -> Timeouts {
+        self.timeouts
+    }
+
     /// Changes the time-outs.
     pub fn set_timeouts(&mut self, timeouts: Timeouts) {
         self.timeouts = timeouts;
@@ -177,16 +177,22 @@ impl Machine {
     /// Whether the peer reads packed frames.
     #[inline]
     pub fn may_pack(&self) -> bool {
-        matches!(self.peer(), Some(Peer::Rdsd { features }) if features & FEATURE_PACKING != 0)
+        self.peer().is_some_and(|peer| peer.has(FEATURE_PACKING))
+    }
+
+    /// Whether the peer obeys a hold.
+    #[inline]
+    pub fn peer_can_park(&self) -> bool {
+        self.link.as_ref().is_some_and(Link::has_holds)
     }
 
     /// Whether the peer answers a [`TransferRequest`], if that is known. While there is no link, the
     /// peer is taken to be what it was.
     pub fn copies_transfers(&self) -> Option<bool> {
-        match (&self.link, self.numbering.peer_incarnation) {
+        match (&self.link, self.numbering.peer_identity) {
             (Some(link @ Link { peer: Some(_), .. }), _) => Some(link.copies_transfers()),
-            (_, NO_INCARNATION) => None,
-            (_, incarnation) => Some(incarnation != KERNEL_INCARNATION),
+            (_, NO_IDENTITY) => None,
+            (_, identity) => Some(identity != KERNEL_IDENTITY),
         }
     }
 
@@ -210,7 +216,13 @@ impl Machine {
 
     /// Whether no peer has ever spoken in this session.
     pub fn is_unanswered(&self) -> bool {
-        self.numbering.peer_incarnation == NO_INCARNATION
+        self.numbering.peer_identity == NO_IDENTITY
+    }
+
+    /// What to log with the next message.
+    #[inline(always)]
+    pub fn number(&self, envelope: Envelope) -> Unacknowledged {
+        Unacknowledged { sequence: self.numbering.next_sequence, envelope, origin: Origin::Sender }
     }
 
     /// A message has been logged under the next sequence number.
@@ -237,12 +249,43 @@ impl Machine {
             ack_sent: 0,
             ack_due: None,
             deferring: false,
+            probes: false,
             ack_pings: VecDeque::new(),
             ack_ping_due: None,
             heard: now,
             spoke: now,
             asked: now,
         });
+    }
+
+    /// The peer is who it was, under this name.
+    pub fn rename_peer(&mut self, identity: u64) {
+        self.numbering.peer_identity = identity;
+    }
+
+    /// Another peer has the address, and this number is `expected` of it.
+    pub fn change_peer(&mut self, identity: u64, expected: u64) {
+        (self.numbering.peer_identity, self.numbering.expected) = (identity, expected);
+        self.peer_floor = 0;
+    }
+
+    /// The handshake has ended.
+    pub fn greeted(&mut self, peer: Peer, now: Instant) {
+        if let Some(link) = &mut self.link {
+            (link.peer, link.heard) = (Some(peer), now);
+        }
+    }
+
+    /// Asks an rdsd peer for a sign of life.
+    pub fn probe(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.probes = true;
+        }
+    }
+
+    /// When the link last brought anything.
+    pub fn heard_at(&self) -> Option<Instant> {
+        self.link.as_ref().map(|link| link.heard)
     }
 
     /// The link is gone.
@@ -257,26 +300,25 @@ impl Machine {
         }
     }
 
-    /// Takes the header of a whole frame. Taking the same one again does no harm.
-    pub fn handle_header(&mut self, header: &Header, now: Instant) -> Result<Reaction, Violation> {
-        let mut reaction =
-            Reaction { greeting: None, acknowledged: None, content: Content::Nothing };
-        let Some(link) = &mut self.link else { return Ok(reaction) };
-        let (first, last) = link.sent.unwrap_or_default();
+    /// Fails if a header's sequence number or ack is impossible.
+    #[inline]
+    pub fn check_numbers(&self, header: &Header) -> Result<(), Violation> {
+        let (first, last) = self.link.as_ref().and_then(|link| link.sent).unwrap_or_default();
         if header.ack != 0 && !(first..=last).contains(&header.ack) {
             return Err(Violation::AckBeyondSent { ack: header.ack, sent: last });
         }
         if header.sequence >= MAX_SEQUENCE {
             return Err(Violation::Sequence(header.sequence));
         }
-        if link.peer.is_none() {
-            let greeting = greet(&mut self.numbering, link, header)?;
-            if greeting.abandon_through.is_some() {
-                self.peer_floor = 0;
-            }
-            reaction.greeting = Some(greeting);
-        }
-        link.heard = now;
+        Ok(())
+    }
+
+    /// Takes the header of a whole frame. Taking the same one again does no harm.
+    pub fn handle_header(&mut self, header: &Header, now: Instant) -> Result<Reaction, Violation> {
+        self.check_numbers(header)?;
+        self.handle_activity(now);
+        let mut reaction = Reaction { acknowledged: None, content: Content::Nothing };
+        let Some(link) = &mut self.link else { return Ok(reaction) };
         if header.ack != 0 && !link.uses_ack_pings() {
             reaction.acknowledged = Some(header.ack);
         }
@@ -296,8 +338,14 @@ impl Machine {
             return Ok(Reaction { content, ..reaction });
         }
         if header.is_ack_only() {
-            if let Some(Extension::Floor(floor)) = header.extensions.iter().next() {
-                self.peer_floor = floor;
+            match (header.extensions.first(), link.has_holds()) {
+                (Some(Extension::Floor(floor)), _) => self.peer_floor = floor,
+                (Some(Extension::Hold { port }), true) => reaction.content = Content::Hold(port),
+                (Some(Extension::Release { port }), true) => {
+                    reaction.content = Content::Release(port)
+                }
+                (Some(Extension::Rewound), true) => link.deferring = false,
+                _ => {}
             }
             return Ok(reaction);
         }
@@ -333,7 +381,7 @@ impl Machine {
     }
 
     /// There is no room for a fresh message. Acks and maps go on, but no message is taken until
-    /// the caller resets the link, which makes the peer resend.
+    /// the peer starts over: in answer to a hold if it can park, and otherwise on a new link.
     pub fn defer(&mut self) {
         if let Some(link) = &mut self.link {
             link.deferring = true;
@@ -361,21 +409,27 @@ impl Machine {
     /// The header of a map. It repeats the last ack instead of carrying a newer one, because a kernel
     /// would act on the ack first, and send more to a port that the map is about to mark.
     pub fn map_header(&mut self) -> Header {
-        let mut header =
-            Header { length: MAP_BYTES as u32, flags: flag::CONGESTION_MAP, ..Header::default() };
-        if let Some(link) = &mut self.link {
-            header.ack = link.ack_sent;
-            if !std::mem::replace(&mut link.hello_sent, true) {
-                let features = FEATURE_PACKING | FEATURE_TRANSFERS | FEATURE_WIDE_SENDS;
-                let hello = Hello { features, incarnation: self.incarnation };
-                header.extensions = Extensions::of([Extension::Hello(hello)]);
-            }
+        let hello = self.hello_header();
+        let Some(link) = &mut self.link else { return hello };
+        if !std::mem::replace(&mut link.hello_sent, true) {
+            return hello;
         }
-        header
+        Header { ack: link.ack_sent, extensions: Extensions::default(), ..hello }
     }
 
-    /// The header of a transfer's request or answer, which has no number and is never sent again.
-    pub fn transfer_header(&mut self, extension: Extension, length: u32, now: Instant) -> Header {
+    /// The header of the map that opens a link.
+    pub fn hello_header(&self) -> Header {
+        let hello = Hello { features: FEATURES, incarnation: self.incarnation };
+        Header {
+            length: MAP_BYTES as u32,
+            flags: flag::CONGESTION_MAP,
+            extensions: Extensions::of([Extension::Hello(hello)]),
+            ..Header::default()
+        }
+    }
+
+    /// The header of a frame between rdsd ends that has no number and is never sent again.
+    pub fn control_header(&mut self, extension: Extension, length: u32, now: Instant) -> Header {
         let ack = self.link.as_mut().map_or(0, |link| link.take_ack(now));
         Header { ack, length, extensions: Extensions::of([extension]), ..Header::default() }
     }
@@ -455,7 +509,8 @@ impl Machine {
         let is_sent = |awaited: &mut u64| link.sent.is_some_and(|(_, last)| *awaited <= last);
         let hastens = self.ask_after.take_if(is_sent).is_some();
         let is_silent = now >= link.heard.max(link.asked) + interval;
-        let asks = link.has_heartbeats() && (hastens || is_silent);
+        let asks =
+            link.has_heartbeats() && (std::mem::take(&mut link.probes) || hastens || is_silent);
         // A peer in the middle of a long message cannot ask for a heartbeat, so it gets one unasked.
         let reassures = link.has_heartbeats() && now >= link.spoke + interval;
         if !(asks || reassures || link.ack_due.is_some_and(|due| now >= due)) {
@@ -500,7 +555,7 @@ impl Machine {
 }
 
 fn transfer_content(header: &Header) -> Result<Option<Content>, Violation> {
-    Ok(match header.extensions.iter().next() {
+    Ok(match header.extensions.first() {
         Some(Extension::TransferRequest(request)) => {
             let payload_bytes = if request.writes { request.length } else { 0 };
             if header.length != payload_bytes || request.length as usize > MAX_TRANSFER_BYTES {
@@ -511,28 +566,4 @@ fn transfer_content(header: &Header) -> Result<Option<Content>, Violation> {
         Some(Extension::TransferAnswer { allowed }) => Some(Content::TransferAnswer(allowed)),
         _ => None,
     })
-}
-
-fn greet(
-    numbering: &mut Numbering,
-    link: &mut Link,
-    header: &Header,
-) -> Result<Greeting, Violation> {
-    let (peer, incarnation) = match header.extensions.iter().next() {
-        Some(Extension::Hello(hello)) if hello.incarnation < MIN_INCARNATION => {
-            return Err(Violation::Incarnation);
-        }
-        Some(Extension::Hello(Hello { features, incarnation })) => {
-            (Peer::Rdsd { features }, incarnation)
-        }
-        _ => (Peer::Kernel, KERNEL_INCARNATION),
-    };
-    let before = std::mem::replace(&mut numbering.peer_incarnation, incarnation);
-    let restarted = before != NO_INCARNATION && before != incarnation;
-    if restarted {
-        numbering.expected = 0;
-    }
-    link.peer = Some(peer);
-    let abandon_through = restarted.then_some(numbering.started);
-    Ok(Greeting { peer, abandon_through, owes_probe_reply: link.uses_ack_pings() })
 }

@@ -10,14 +10,18 @@ use rds_proto::wire::{
 };
 use rdsd_base::{Load, Outbox, Topic};
 use rdsd_store::Journal;
+use rdsd_store::layout::Origin;
 
-use crate::core::{Answer, Core};
+use crate::core::{Answer, Core, note_loss};
+use crate::parking::Parking;
 use crate::send_log::{Message, SendLog};
 use crate::transfers::{Method, Turn};
-use crate::{LocalHost, Session, Sockets};
+use crate::{LocalHost, Session};
 
 /// How much a link is given at a time. Acks and maps overtake all that it has not been given yet.
 const BATCH_BYTES: usize = 256 << 10;
+/// How much is parked or unparked at a time, so that the worker's other links are not kept waiting.
+const MOVE_BYTES: u64 = 1 << 20;
 /// A payload up to this size is cheaper to copy than to point at, and is packed where it can be.
 const SMALL_BYTES: usize = 2000;
 
@@ -37,8 +41,11 @@ pub fn fill(
         tally: Tally { started: core.machine.numbering().started, ..Tally::default() },
         session,
         core,
+        host,
+        journal,
         outbox,
         now,
+        moved_bytes: 0,
         frames: 0,
         transferred: false,
     };
@@ -49,17 +56,26 @@ pub fn fill(
         batch.core.told_stall = batch.outbox.stage(|out| host.write_local(out));
         session.counters.add(Counter::MapsSent, 1);
     }
+    batch.handshake();
     if batch.core.machine.peer().is_some() {
-        batch.log_ack_ping(host);
+        batch.log_ack_ping();
         batch.answer();
-        batch.messages();
+        batch.holds(map_due);
+        if batch.rewind() {
+            batch.unpark();
+            batch.messages();
+        }
         batch.ack();
     }
-    let Batch { core, frames, tally: Tally { resent, sent, .. }, transferred, .. } = batch;
-    if transferred {
-        core.log.remove_dead();
-        core.commit(journal);
+    let Batch { core, journal, frames, tally, transferred, moved_bytes, .. } = batch;
+    let Tally { resent, sent, .. } = tally;
+    if transferred || moved_bytes > 0 {
+        core.tidy(journal);
         core.settle(host);
+    }
+    if moved_bytes > 0 {
+        // There may be more to move, although no frame has come of it.
+        session.waker.wake();
     }
     if frames > 0 {
         core.commit(journal);
@@ -68,17 +84,21 @@ pub fn fill(
         session.counters.add(Counter::MessagesSent, sent.messages);
         session.counters.add(Counter::BytesSent, sent.bytes);
     }
-    resent + sent.messages > 0 || transferred
+    resent + sent.messages + moved_bytes > 0 || transferred
 }
 
 /// One filling of an outbox.
-struct Batch<'a> {
+struct Batch<'a, H> {
     session: &'a Session,
     core: &'a mut Core,
+    host: &'a H,
+    journal: &'a mut Journal,
     outbox: &'a mut Outbox,
     now: Instant,
     checksums: bool,
     pack_bytes: usize,
+    /// What has been parked or unparked.
+    moved_bytes: u64,
     frames: u64,
     tally: Tally,
     /// Whether a transfer was started, ended or answered.
@@ -116,11 +136,17 @@ fn is_packable(message: &Message) -> bool {
     is_small(message) && message.envelope.extensions.is_empty()
 }
 
-fn encode(header: &Header, with_checksum: bool) -> [u8; HEADER_BYTES] {
+/// Whether the message is to be parked instead of sent.
+#[inline(always)]
+fn is_diverted(parking: &Parking, message: &Message) -> bool {
+    parking.diverts(message.envelope.destination_port) && message.origin != Origin::ParkedLog
+}
+
+pub fn encode(header: &Header, with_checksum: bool) -> [u8; HEADER_BYTES] {
     if with_checksum { header.encode_with_checksum() } else { header.encode() }
 }
 
-impl Batch<'_> {
+impl<H: LocalHost> Batch<'_, H> {
     fn header(&mut self, header: &Header) {
         let bytes = encode(header, self.checksums);
         self.outbox.stage(|out| out.extend_from_slice(&bytes));
@@ -129,8 +155,8 @@ impl Batch<'_> {
 
     /// Where the peer sends no acks: follows the logged messages with a ping, whose pong frees them.
     #[inline]
-    fn log_ack_ping(&mut self, sockets: &impl Sockets) {
-        let is_bound = |port| sockets.bound_to(port).is_some();
+    fn log_ack_ping(&mut self) {
+        let is_bound = |port| self.host.bound_to(port).is_some();
         if !self.core.log.is_empty()
             && let Some(port) = self.core.machine.poll_ack_ping(self.now, is_bound)
             && self.core.append_control((port, PING_PORT), Extensions::default()).is_err()
@@ -150,16 +176,100 @@ impl Batch<'_> {
         }
     }
 
-    fn transfer_header(&mut self, extension: Extension, payload_bytes: u32) {
-        let header = self.core.machine.transfer_header(extension, payload_bytes, self.now);
+    fn control_header(&mut self, extension: Extension, payload_bytes: u32) {
+        let header = self.core.machine.control_header(extension, payload_bytes, self.now);
         self.header(&header);
+    }
+
+    fn transfer_header(&mut self, extension: Extension, payload_bytes: u32) {
+        self.control_header(extension, payload_bytes);
         self.transferred = true;
+    }
+
+    #[inline]
+    fn handshake(&mut self) {
+        let Some(link) = self.core.link.as_mut().filter(|it| !it.handshake.due.is_empty()) else {
+            return;
+        };
+        for (extension, payload) in std::mem::take(&mut link.handshake.due) {
+            self.control_header(extension, payload.len() as u32);
+            self.outbox.stage(|out| out.extend_from_slice(&payload));
+        }
+    }
+
+    /// Tells the peer of the local ports that are full, and of those that have room again.
+    #[inline]
+    fn holds(&mut self, was_relieved: bool) {
+        let Some(link) = self.core.link.as_mut().filter(|it| !it.holds.is_idle()) else { return };
+        for extension in link.holds.poll(self.host, was_relieved, self.now) {
+            let is_hold = matches!(extension, Extension::Hold { .. });
+            self.session.counters.add(Counter::HoldsSent, is_hold.into());
+            self.control_header(extension, 0);
+        }
+    }
+
+    /// Answers the peer's hold by starting over. Says whether messages may be sent.
+    #[inline]
+    fn rewind(&mut self) -> bool {
+        let Some(port) = self.core.link.as_ref().and_then(|link| link.rewind_for) else {
+            return true;
+        };
+        // A message whose transfer is under way could be neither sent again nor parked.
+        if self.core.transfers.any_under_way() {
+            return false;
+        }
+        let goes_back =
+            |it: &Message| it.origin == Origin::ParkedLog && it.envelope.destination_port == port;
+        let unparked: Vec<Message> = self.core.log.messages().filter(goes_back).collect();
+        let are_parked = unparked.iter().rev().all(|message| self.park(message));
+        self.core.commit(self.journal);
+        if let Some(link) = self.core.link.as_mut().filter(|_| are_parked) {
+            link.rewind_for = None;
+            self.core.log.rewind();
+            self.control_header(Extension::Rewound, 0);
+        }
+        are_parked
+    }
+
+    /// Says whether the pool had room for it.
+    #[cold]
+    fn park(&mut self, message: &Message) -> bool {
+        self.core.commit_if_full(self.journal);
+        let Core { parking, log, storage, .. } = &mut *self.core;
+        let is_parked = parking.park((storage, self.journal), log, message).is_ok();
+        if is_parked {
+            self.moved_bytes += Load::of(message.record.length).real_bytes();
+            self.session
+                .counters
+                .add(Counter::Parked, (message.origin != Origin::ParkedLog).into());
+        }
+        is_parked
+    }
+
+    /// Brings back the parked messages whose turn has come.
+    #[inline]
+    fn unpark(&mut self) {
+        if self.core.parking.is_idle() {
+            return;
+        }
+        for port in self.core.parking.review(&self.core.log, self.host) {
+            // Only half, so that parking is never starved.
+            while self.moved_bytes < MOVE_BYTES / 2 {
+                self.core.commit_if_full(self.journal);
+                let Core { parking, log, machine, storage, .. } = &mut *self.core;
+                let Some(bytes) = parking.unpark((storage, self.journal), (log, machine), port)
+                else {
+                    break;
+                };
+                self.moved_bytes += bytes;
+            }
+        }
     }
 
     #[inline]
     fn ack(&mut self) {
         let Core { machine, log, .. } = &mut *self.core;
-        let oldest = || log.messages().next().map(|message| message.sequence);
+        let oldest = || log.oldest();
         if let Some(header) = machine.poll_ack(self.now, oldest) {
             self.header(&header);
             self.session.counters.add(Counter::AcksSent, 1);
@@ -180,6 +290,14 @@ impl Batch<'_> {
                     }
                 }
             }
+            if is_diverted(&self.core.parking, &message) {
+                if self.moved_bytes >= MOVE_BYTES || !self.park(&message) {
+                    break;
+                }
+                self.core.log.skip(&message);
+                next = self.core.log.next_unsent();
+                continue;
+            }
             // Only messages that are in the log already are packed. None waits for others to come.
             next = if may_pack && self.core.log.has_more_after(&message) && is_packable(&message) {
                 self.pack(message)
@@ -191,7 +309,9 @@ impl Batch<'_> {
 
     #[cold]
     fn start_transfer(&mut self, message: &Message) -> Gate {
-        let Core { link, machine, transfers, .. } = &mut *self.core;
+        let Core { link, machine, transfers, parking, .. } = &mut *self.core;
+        // A message is parked only once its transfer has succeeded.
+        let after_post = if is_diverted(parking, message) { Gate::Closed } else { Gate::Open };
         let method = match link.as_ref().and_then(|link| link.capabilities.registrar.as_ref()) {
             Some(registrar) => Method::Posted(registrar),
             None if machine.copies_transfers() == Some(true) => Method::Requested,
@@ -200,14 +320,17 @@ impl Batch<'_> {
         let turn = transfers.start(message, method);
         let is_left_out = transfers.newest().is_some_and(|started| started.transfer.silent)
             && message.record.length == 0
-            && !message.has_offer();
+            && message.offer().is_none();
+        if matches!(turn, Turn::Drop | Turn::Fail(_)) {
+            note_loss(self.host, message);
+        }
         let (gate, is_dropped) = match turn {
             Turn::Send => (Gate::Open, false),
             Turn::Wait => (Gate::Closed, false),
             Turn::Drop => (Gate::LookAgain, true),
             Turn::Post(request) => {
                 self.outbox.push_transfer(request);
-                (Gate::Open, is_left_out)
+                (after_post, is_left_out)
             }
             Turn::Ask(request) => {
                 let payload_bytes = if request.writes { request.length } else { 0 };
@@ -233,7 +356,7 @@ impl Batch<'_> {
 
     fn single(&mut self, message: Message) -> Option<Message> {
         let next = self.tally.advance(&mut self.core.log, &message);
-        let Message { record, sequence, envelope } = message;
+        let Message { record, sequence, envelope, .. } = message;
         let mut header = Header {
             sequence,
             length: record.length as u32,
@@ -281,6 +404,7 @@ impl Batch<'_> {
                     Some(next)
                         if next.sequence == message.sequence + 1
                             && is_packable(&next)
+                            && !is_diverted(&core.parking, &next)
                             && used_bytes + next.record.length <= self.pack_bytes =>
                     {
                         message = next;

@@ -6,20 +6,20 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use rds_proto::counters::{Counter, Counters, Scope};
-use rds_proto::memory::View;
+use rds_proto::wire::{Extension, Extensions, Header, MAP_BYTES};
 use rds_proto::{Transport, admin};
 use rdsd_base::{
-    Capabilities, Decision, EventLog, LinkError, Load, Operation, Outbox, Peer, StallSerial,
-    Timeouts, Topic, Waker,
+    Capabilities, Decision, EventLog, LinkError, Outbox, Outstanding, Peer, StallSerial, Timeouts,
+    Topic, Waker,
 };
-use rdsd_store::layout::{Account, Envelope};
-use rdsd_store::{Damage, Exhausted, Journal, SessionKey, SessionSlot, SocketId, Storage, Uid};
+use rdsd_store::{Damage, Journal, SessionKey, SessionSlot, SocketId, Storage, Uid};
 
 use crate::core::{Core, LinkState};
 use crate::send_log::Message;
-use crate::{Inbound, LocalHost, Sockets, outbound};
+use crate::turns::Turns;
+use crate::{Appender, Caller, Inbound, LocalHost, Sockets, outbound};
 
 /// How often a link that has met a full socket looks whether there is room again.
 const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(10);
@@ -64,11 +64,11 @@ impl Session {
         })
     }
 
-    /// Recovery: frees the cancelled messages that a crash has left at the start of the log.
-    pub fn finish_cancel(&self, journal: &mut Journal) {
+    /// Recovery: frees the dead messages that a crash has left, and marks the diverted ports.
+    pub fn finish_recovery(&self, host: &impl LocalHost, journal: &mut Journal) {
         let mut core = self.core.lock();
-        core.log.remove_dead();
-        core.commit(journal);
+        core.tidy(journal);
+        core.parking.diverted_ports().for_each(|port| host.set_parked(port, true));
     }
 
     /// Changes the time-outs.
@@ -84,7 +84,7 @@ impl Session {
         if core.has_messages() {
             return false;
         }
-        core.erase();
+        core.erase(self.key);
         unlist();
         true
     }
@@ -103,19 +103,28 @@ impl Session {
         (!core.is_erased()).then_some(Appender { session: self, core })
     }
 
-    /// Drops the `doomed` messages, credits their sockets, and counts them.
+    /// A socket no longer waits for its turn.
+    pub fn leave_line(&self, waiter: (Uid, SocketId), sockets: &impl Sockets) {
+        if let Some(next) = self.core.lock().turns.leave(waiter) {
+            sockets.wake(next);
+        }
+    }
+
+    /// Drops the messages of the `owners` that go to `port`, or to any. Credits their sockets, and
+    /// counts them.
     pub fn cancel(
         &self,
-        sockets: &impl Sockets,
+        host: &impl LocalHost,
         journal: &mut Journal,
-        doomed: impl Fn(&Envelope) -> bool,
+        owners: impl Fn(SocketId) -> bool,
+        port: Option<u16>,
     ) -> u64 {
         let mut core = self.core.lock();
         if core.is_erased() {
             return 0;
         }
-        let count = core.cancel(journal, doomed);
-        core.settle(sockets);
+        let count = core.cancel(owners, port);
+        core.finish_removal(host, journal);
         drop(core);
         // A message that others waited behind may be gone.
         self.waker.wake();
@@ -135,32 +144,31 @@ impl Session {
     /// Gives a closed socket's messages until `deadline` to arrive.
     pub fn linger(&self, socket: SocketId, deadline: Instant) {
         let mut core = self.core.lock();
-        if !core.log.is_empty() {
+        if !core.is_empty() {
             core.lingering.push((socket, deadline));
         }
     }
 
-    /// Gives up the messages whose linger time has ended, and the transfers that have waited for
-    /// `connect_timeout` without a link.
-    pub fn expire(
-        &self,
-        sockets: &impl Sockets,
-        journal: &mut Journal,
-        now: Instant,
-        connect_timeout: Duration,
-    ) {
+    /// Gives up the messages whose linger time has ended, and the transfers that have waited too
+    /// long without a link. The time does not run while a live peer's reader is all that is awaited.
+    pub fn expire(&self, host: &impl LocalHost, journal: &mut Journal, now: Instant) {
         let expired: BTreeSet<SocketId> = {
-            let lingering = &mut self.core.lock().lingering;
+            let Core { lingering, parking, machine, .. } = &mut *self.core.lock();
+            for (socket, deadline) in lingering.iter_mut() {
+                if machine.peer().is_some() && parking.has_messages_of(*socket) {
+                    *deadline = now + machine.timeouts().linger;
+                }
+            }
             lingering.extract_if(.., |(_, deadline)| *deadline <= now).map(|(id, _)| id).collect()
         };
         if !expired.is_empty() {
-            let doomed = |it: &Envelope| it.owner.is_some_and(|id| expired.contains(&id));
-            self.counters.add(Counter::Cancelled, self.cancel(sockets, journal, doomed));
+            let count = self.cancel(host, journal, |id| expired.contains(&id), None);
+            self.counters.add(Counter::Cancelled, count);
         }
-        let mut core = self.core.lock();
+        let core = &mut *self.core.lock();
         if core.machine.peer().is_none() {
-            core.transfers.expire(now, connect_timeout);
-            core.report_transfers(sockets);
+            core.transfers.expire(now, core.machine.timeouts().connect);
+            core.report_transfers(host);
         }
     }
 
@@ -185,21 +193,66 @@ impl Session {
         core.transport = capabilities.transport;
         core.machine.link_up(&capabilities, now);
         core.log.rewind();
-        core.link = Some(LinkState { capabilities, blocked_on: None, answer: None });
+        core.link = Some(LinkState::new(capabilities));
     }
 
     /// The link is gone, and touches no memory any more. If the peer `refused` its oldest transfer,
-    /// that is why.
-    pub fn link_down(&self, refused: bool, sockets: &impl Sockets) {
-        let mut core = self.core.lock();
+    /// that is why. If the handshake ended in a refusal, returns that.
+    pub fn link_down(
+        &self,
+        refused: bool,
+        host: &impl LocalHost,
+        now: Instant,
+    ) -> Option<Decision> {
+        let core = &mut *self.core.lock();
+        if core.machine.peer().is_some() {
+            core.linkless_since = Some(now);
+        }
         core.machine.link_down();
-        core.link = None;
+        core.parking.link_down();
+        core.parking.review(&core.log, host);
+        core.turns = Turns::default();
+        host.outdate_remote();
         if refused {
             let text = "the peer refused a READ or WRITE, which resets the link";
             core.events.warn(Topic::Link, self.key, text);
         }
         core.transfers.link_down(refused);
-        core.report_transfers(sockets);
+        core.report_transfers(host);
+        core.link.take()?.handshake.refusal
+    }
+
+    /// Another link wants to carry the session. Asks the present one for a sign of life.
+    pub fn probe(&self) {
+        self.core.lock().machine.probe();
+        self.waker.wake();
+    }
+
+    /// Whether the link has brought anything after `time`.
+    pub fn has_heard_since(&self, time: Instant) -> bool {
+        self.core.lock().machine.heard_at() > Some(time)
+    }
+
+    /// Whether `caller` is the daemon at the other end of the present link.
+    pub fn is_linked_to(&self, caller: Caller) -> bool {
+        let present = self.core.lock().link.as_ref().and_then(|link| link.handshake.caller);
+        present.map(Caller::incarnation) == Some(caller.incarnation())
+    }
+
+    /// Refuses the `caller` on another link, which has these `capabilities`. Returns the frames that
+    /// tell it why, if it can be told.
+    pub fn refuse(&self, caller: Caller, capabilities: &Capabilities) -> Option<Outbox> {
+        let is_peer = self.is_linked_to(caller);
+        let (core, mut outbox) = (self.core.lock(), Outbox::default());
+        if !is_peer {
+            core.stored().rival.store(caller.incarnation());
+        }
+        let taken =
+            Header { extensions: Extensions::of([Extension::AddressTaken]), ..Header::default() };
+        let [hello, taken] = [core.machine.hello_header(), taken]
+            .map(|header| outbound::encode(&header, capabilities.checksums_headers));
+        outbox.stage(|out| out.extend([&hello[..], &[0; MAP_BYTES], &taken].concat()));
+        caller.shakes_hands().then_some(outbox)
     }
 
     /// Puts the frames that are due into the empty `outbox`. Says whether any of them is a message
@@ -244,12 +297,16 @@ impl Session {
     ) -> Result<Option<Instant>, LinkError> {
         let core = self.core.lock();
         core.machine.check_silence(now)?;
-        let blocked_on = core.link.as_ref().and_then(|link| link.blocked_on);
-        if blocked_on.is_some_and(|id| sockets.has_room(id)) && !core.machine.peer_never_resends() {
+        let Some(link) = &core.link else { return Ok(None) };
+        link.handshake.check()?;
+        let has_room = link.blocked_on.is_some_and(|id| sockets.has_room(id, false));
+        if has_room && !core.machine.peer_never_resends() {
             return Err(Decision::Resend.into());
         }
-        let room_check = blocked_on.map(|_| now + ROOM_CHECK_INTERVAL);
-        Ok([core.machine.next_deadline(!backlogged), room_check].into_iter().flatten().min())
+        let room_check = link.blocked_on.map(|_| now + ROOM_CHECK_INTERVAL);
+        let release_check = link.holds.next_deadline().filter(|_| !backlogged);
+        let deadlines = [core.machine.next_deadline(!backlogged), room_check, release_check];
+        Ok(deadlines.into_iter().flatten().min())
     }
 
     // What is known about it.
@@ -279,33 +336,29 @@ impl Session {
         self.core.lock().machine.is_unanswered()
     }
 
-    /// Whether the peer is known to have seen every ack, so that forgetting the session can let no
-    /// duplicate through.
-    pub fn is_forgettable(&self) -> bool {
-        self.core.lock().machine.is_forgettable()
-    }
-
     /// Whether a socket's message awaits sending or an ack.
     pub fn has_messages(&self) -> bool {
         self.core.lock().has_messages()
     }
 
-    /// What the log holds of each socket.
-    pub fn loads_by_socket(&self) -> BTreeMap<SocketId, Load> {
-        let mut loads = BTreeMap::new();
-        for Message { envelope, record, .. } in self.core.lock().log.messages() {
-            if let Some(socket) = envelope.owner {
-                *loads.entry(socket).or_default() += Load::of(record.length);
+    /// What the session holds of each socket.
+    pub fn outstanding_by_socket(&self) -> BTreeMap<SocketId, Outstanding> {
+        let (core, mut sums) = (self.core.lock(), BTreeMap::new());
+        for message in core.log.messages().chain(core.parking.log.messages()) {
+            if let Some(socket) = message.envelope.owner {
+                *sums.entry(socket).or_default() += message.outstanding();
             }
         }
-        loads
+        sums
     }
 
     /// The session as status shows it, without what it cannot know: how its dialling stands, and
     /// how many of the peer's ports are congested.
     pub fn status(&self) -> admin::Session {
         let core = self.core.lock();
-        let ((queued, unacknowledged), numbering) = (core.log.loads(), core.machine.numbering());
+        let ((mut queued, unacknowledged), numbering) =
+            (core.log.loads(), core.machine.numbering());
+        queued += core.parking.log.loads().0;
         let peer = core.machine.peer().map(|it| if it == Peer::Kernel { "kernel" } else { "rdsd" });
         admin::Session {
             local: self.key.local.ip(),
@@ -331,7 +384,10 @@ impl Session {
     /// The oldest messages that are unsent, or that are unacknowledged.
     pub fn messages(&self, queue: admin::Queue, most: usize) -> Vec<admin::Message> {
         let core = self.core.lock();
-        let messages = core.log.messages_where(queue == admin::Queue::Unacknowledged).take(most);
+        let is_sent = queue == admin::Queue::Unacknowledged;
+        let parked =
+            core.parking.log.messages_where(is_sent).map(|it| Message { sequence: 0, ..it });
+        let messages = parked.chain(core.log.messages_where(is_sent)).take(most);
         let describe = |message: Message| admin::Message {
             sequence: message.sequence,
             length: message.record.length as u32,
@@ -342,40 +398,5 @@ impl Session {
             tos: self.key.tos,
         };
         messages.map(describe).collect()
-    }
-}
-
-/// A session that is locked for a run of messages from one socket. [`Appender::commit`] must follow.
-pub struct Appender<'a> {
-    session: &'a Session,
-    core: MutexGuard<'a, Core>,
-}
-
-impl Appender<'_> {
-    /// Logs a message, if `user`'s budget has room for it.
-    #[inline(always)]
-    pub fn append(
-        &mut self,
-        user: Uid,
-        envelope: Envelope,
-        payload: View<'_>,
-    ) -> Result<(), Exhausted> {
-        self.core.append(Account::Send(user), envelope, payload)
-    }
-
-    /// Puts a transfer ahead of the message that was just appended with `envelope`.
-    pub fn attach_transfer(&mut self, operation: Operation, envelope: Envelope, now: Instant) {
-        let sequence = self.core.machine.numbering().next_sequence - 1;
-        self.core.transfers.queue(operation, sequence, envelope, now);
-    }
-
-    /// Commits the run together with whatever the journal lists, and has it sent. `committed` is
-    /// called before any of it can be acknowledged.
-    #[inline]
-    pub fn commit(mut self, journal: &mut Journal, committed: impl FnOnce()) {
-        self.core.commit(journal);
-        committed();
-        drop(self.core);
-        self.session.waker.wake();
     }
 }

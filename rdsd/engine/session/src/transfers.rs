@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use rds_proto::client::{Direction, Status, Transfer};
 use rds_proto::wire::{TransferRequest, Violation};
 use rdsd_base::{Operation, Registrar, RegistrationError, WorkRequest};
-use rdsd_store::layout::Envelope;
+use rdsd_store::layout::{Envelope, Origin};
 
 use crate::send_log::Message;
 
@@ -95,7 +95,7 @@ impl Transfers {
 
     /// Starts the transfer that `message` follows, if it can.
     pub fn start(&mut self, message: &Message, method: Method<'_>) -> Turn {
-        if message.sequence <= self.succeeded_through {
+        if message.origin != Origin::Sender || message.sequence <= self.succeeded_through {
             return Turn::Send;
         }
         let is_its = |queued: &Queued| queued.sequence == message.sequence;
@@ -120,6 +120,11 @@ impl Transfers {
         let bytes: usize = self.started.iter().map(|queued| queued.operation.bytes().len()).sum();
         let most = if matches!(method, Method::Posted(_)) { WINDOW_TRANSFERS } else { 1 };
         self.started.len() < most && bytes < WINDOW_BYTES
+    }
+
+    /// Whether any has been started and has not ended.
+    pub fn any_under_way(&self) -> bool {
+        !self.started.is_empty()
     }
 
     /// The transfer that was started last.
@@ -171,6 +176,11 @@ impl Transfers {
     /// Gives up the transfers that have waited for `timeout`.
     pub fn expire(&mut self, now: Instant, timeout: Duration) {
         self.end_waiting(Status::Dropped, |queued| now >= queued.since + timeout);
+    }
+
+    /// Gives up the transfers that have not begun.
+    pub fn drop_waiting(&mut self) {
+        self.end_waiting(Status::Dropped, |_| true);
     }
 
     fn end_waiting(&mut self, status: Status, ends: impl Fn(&Queued) -> bool) {

@@ -24,7 +24,10 @@ pub enum Stop {
     Fault(Fault),
     /// The socket has all the unacknowledged messages that it may, or is ignoring congestion.
     Full,
-    /// A limit of the daemon's has no room for the next message.
+    /// A limit has no room for the next message just now. Its destination is alive and will make
+    /// room, so the socket waits as it would for its send buffer.
+    Wait(Refusal),
+    /// A limit has no room for the next message, and nothing says that it ever will.
     Limit(Refusal),
 }
 
@@ -201,7 +204,7 @@ impl<'a> Drain<'a> {
     }
 
     /// Drops a message as a run of its own, and ends its transfer with `status` unless that has
-    /// ended already.
+    /// ended already. Unless it was cancelled, the socket's next flush fails.
     pub fn discard(
         &mut self,
         journal: &mut Journal,
@@ -209,6 +212,9 @@ impl<'a> Drain<'a> {
         attached: &Outgoing,
         status: Status,
     ) {
+        if status != Status::Cancelled {
+            self.buffer.note_loss_before(entry.next);
+        }
         if let Some((_, ticket)) = attached.transfer {
             self.transfers.refuse(ticket, status);
         }

@@ -24,7 +24,7 @@ pub enum Fault {
     Ring(#[from] RingError),
     #[error("it sent a message before binding")]
     Unbound,
-    #[error("it sent a packet of {0} bytes, which is neither a bell nor a plug")]
+    #[error("it sent a packet that is neither a bell nor a plug ({0} bytes, or descriptors)")]
     Packet(usize),
     #[error("it has more transfers under way than there are tickets")]
     Tickets,

@@ -1,7 +1,7 @@
 //! Holds back a client that writes to its ring whatever the board says.
 //!
 //! The library refuses sends to a congested port. A client that went ahead regardless could fill the
-//! receiver's overflow budget, which would hold up the link for everyone.
+//! receiver's overflow budget, which other ports need.
 
 use std::collections::BTreeMap;
 

@@ -15,7 +15,7 @@ use rds_proto::memory::View;
 use rds_proto::{Host, admin};
 use rdsd_base::{Load, StallSerial};
 use rdsd_store::layout::{Account, LogRoot, Overflowed, ReceiveCursor};
-use rdsd_store::{Damage, Exhausted, Journal, Log, MAX_RECORD_BLOCKS, SocketId, crash};
+use rdsd_store::{Allowance, Damage, Exhausted, Journal, Log, MAX_RECORD_BYTES, SocketId, crash};
 
 use crate::Endpoint;
 use crate::endpoint::KEPT_RING_BYTES;
@@ -111,6 +111,7 @@ impl ReceiveHalf {
         (!self.is_closed() && queue.reload_read()).then(|| Delivery {
             queue,
             arrived_micros,
+            allowance: Allowance::Whole,
             delivered: Load::default(),
         })
     }
@@ -139,15 +140,17 @@ impl ReceiveHalf {
         delivery.commit(stalls, journal);
     }
 
-    /// Whether a message that found no room could be dealt with now, whatever its size.
-    pub fn has_room(&self) -> bool {
+    /// Whether a message that found no room could be dealt with now, whatever its size. A sender
+    /// that `can_park` waits for more than that, so that it is not refused again at once.
+    pub fn has_room(&self, can_park: bool) -> bool {
+        let allowance = if can_park { Allowance::Half } else { Allowance::Whole };
         let queue = self.queue.lock();
         let (tail, pool) = (queue.cursor.tail, &queue.endpoint.storage().pool);
         let ring_is_free = queue.overflow.is_empty()
             && tail.used_bytes(queue.claimed_read().min(tail.position)) < RING_BYTES as u64 / 4;
         self.is_closed()
             || ring_is_free
-            || pool.check(queue.account(), 2 * MAX_RECORD_BLOCKS).is_ok()
+            || pool.check((queue.account(), allowance), 0, 2 * MAX_RECORD_BYTES).is_ok()
     }
 
     /// Drops what the client has not read, and takes no more. Any thread may call this, and again.
@@ -177,6 +180,11 @@ impl ReceiveHalf {
             queue.endpoint.notifier.send_token(header.delivered.tail.next_token(position));
         }
         self.flags.awaits_reader.store(true, SeqCst);
+    }
+
+    /// Whether the port is congested.
+    pub fn is_congested(&self) -> bool {
+        self.queue.lock().stall.is_some()
     }
 
     /// The size of the buffer, the payload that is unread, and whether the port is congested.
@@ -209,6 +217,14 @@ impl ReceiveHalf {
         records.filter(|record| record.kind == Kind::Message).take(most).map(describe).collect()
     }
 
+    /// Gives back the pages of a closed socket's ring. Its client may keep the mapping for ever.
+    pub(crate) fn discard(&self) {
+        let queue = self.queue.lock();
+        if queue.cursor.tail.position > KEPT_RING_BYTES as u64 {
+            queue.endpoint.discard_ring(RECEIVE_RING_OFFSET);
+        }
+    }
+
     /// Gives back the ring's pages if it has lain empty since the last call.
     pub(crate) fn trim(&self) {
         let Some(mut queue) = self.queue.try_lock() else { return };
@@ -226,6 +242,7 @@ impl ReceiveHalf {
 pub struct Delivery {
     queue: ArcMutexGuard<RawMutex, Queue>,
     arrived_micros: u64,
+    allowance: Allowance,
     delivered: Load,
 }
 
@@ -239,6 +256,15 @@ impl Delivery {
     /// The socket that is being delivered to.
     pub fn socket(&self) -> SocketId {
         self.queue.endpoint.id
+    }
+
+    /// The sender can keep its messages without holding up any others. So a congested port leaves
+    /// part of the overflow budget to other ports, and to senders that cannot.
+    #[inline]
+    pub fn spare_budget(&mut self) {
+        if self.queue.stall.is_some() {
+            self.allowance = Allowance::ThreeQuarters;
+        }
     }
 
     /// Adds a message from `host` and `port`, unless it needs overflow room that is not there.
@@ -263,7 +289,7 @@ impl Delivery {
                 placed.payload.copy_from(payload);
                 queue.cursor.tail = placed.tail;
             }
-            None => queue.overflow(Overflowed { record, incoming }, payload)?,
+            None => queue.overflow(self.allowance, Overflowed { record, incoming }, payload)?,
         }
         self.delivered += Load::of(payload.len());
         Ok(())
@@ -335,9 +361,14 @@ impl Queue {
         self.cursor.delivered_bytes.saturating_sub(read_bytes)
     }
 
-    fn overflow(&mut self, message: Overflowed, payload: View<'_>) -> Result<(), Exhausted> {
-        let account = self.account();
-        self.overflow.append(self.endpoint.storage(), account, &message, payload)?;
+    fn overflow(
+        &mut self,
+        allowance: Allowance,
+        message: Overflowed,
+        payload: View<'_>,
+    ) -> Result<(), Exhausted> {
+        let payer = (self.account(), allowance);
+        self.overflow.append(self.endpoint.storage(), payer, &message, payload)?;
         self.overflow_ring_bytes += message.record.ring_bytes() as u64;
         self.endpoint.counters.add(Counter::Overflowed, 1);
         Ok(())

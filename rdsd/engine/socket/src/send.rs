@@ -16,7 +16,8 @@ use crate::{Drain, Endpoint, SendBuffer, Stop, Transfers};
 
 /// How much of its ring each busy socket has drained before the next one gets a turn.
 const SHARE_BYTES: u64 = 256 << 10;
-/// Once a limit has held the ring up for this long, it is no passing peak, and new sends fail.
+/// Once a limit has held the ring up for this long, it is no passing peak. The operator is told,
+/// and if the destination has no link, new sends fail.
 const THROTTLE_AFTER: Duration = Duration::from_secs(1);
 
 /// How much of a ring to drain.
@@ -51,6 +52,10 @@ pub struct Drained {
     pub activity: Activity,
     /// Whether the socket is waiting for acks, so that its peers should be asked for them now.
     pub wants_acks: bool,
+    /// Why it stopped short, if it did.
+    pub stop: Option<Stop>,
+    /// Whether new sends have been failing, and no longer do.
+    pub ended_throttle: bool,
 }
 
 struct State {
@@ -59,6 +64,8 @@ struct State {
     asked_at: u64,
     /// Since when a limit has kept the ring from being drained at all.
     limited_since: Option<Instant>,
+    /// Whether the operator has been told of that.
+    has_warned: bool,
     /// Whether the client has been told to fail new sends because of that.
     throttled: bool,
     /// Where the ring ended when the socket was closed.
@@ -86,6 +93,7 @@ impl SendHalf {
             consumer: Consumer::new(cursor),
             asked_at: 0,
             limited_since: None,
+            has_warned: false,
             throttled: false,
             final_tail: None,
             is_left_blocked: false,
@@ -121,7 +129,7 @@ impl SendHalf {
     ) -> Drained {
         let state = &mut *self.state.lock();
         let (tail, start) = (self.tail(state), state.consumer.cursor.read);
-        let mut result = Ok(());
+        let (mut result, was_throttled) = (Ok(()), state.throttled);
         let activity = if tail.position == start || self.endpoint.is_cut_off() {
             Activity::Idle
         } else if share == Share::Nothing {
@@ -142,37 +150,48 @@ impl SendHalf {
         state.is_left_blocked |= state.final_tail.is_some() && result.is_err();
         let read = state.consumer.cursor.read;
         let flushing = self.endpoint.header().sending.flushing.load(Acquire);
-        let waits = matches!(result, Err(Stop::Full | Stop::Limit(_)))
+        let waits = matches!(result, Err(Stop::Full | Stop::Wait(_) | Stop::Limit(_)))
             || state.asked_at < flushing && flushing <= read;
         // Asking again is of use only once more has been taken, so no client can make it repeat.
         let wants_acks = waits
             && std::mem::replace(&mut state.asked_at, read) != read
             && self.buffer.logged().messages > 0;
-        Drained { activity, wants_acks }
+        let ended_throttle = was_throttled && !state.throttled;
+        Drained { activity, wants_acks, stop: result.err(), ended_throttle }
     }
 
     /// Acts on how a drain that began at position `start` has ended.
     fn review(&self, state: &mut State, start: u64, result: Result<(), Stop>, now: Instant) {
-        let identity = &self.endpoint.header().identity;
         if state.consumer.cursor.read != start {
-            state.limited_since = None;
-            if std::mem::take(&mut state.throttled) {
-                identity.set_throttle(Ok(()));
-            }
+            (state.limited_since, state.has_warned) = (None, false);
         }
+        let mut throttle = Ok(());
         match result {
             Err(Stop::Fault(fault)) => self.endpoint.cut_off(fault),
-            Err(Stop::Limit(limit)) => {
-                let limited_for = now - *state.limited_since.get_or_insert(now);
-                if limited_for >= THROTTLE_AFTER && !std::mem::replace(&mut state.throttled, true) {
+            Err(stop @ (Stop::Wait(limit) | Stop::Limit(limit))) => {
+                let has_lasted = now - *state.limited_since.get_or_insert(now) >= THROTTLE_AFTER;
+                if has_lasted && !std::mem::replace(&mut state.has_warned, true) {
                     self.endpoint.counters.add(Counter::QuotaHits, 1);
                     self.endpoint.warn(limit);
-                    identity.set_throttle(Err(limit));
-                    self.endpoint.notifier.wake_senders();
+                }
+                if has_lasted && stop == Stop::Limit(limit) {
+                    throttle = Err(limit);
                 }
             }
             Err(Stop::Full) | Ok(()) => {}
         }
+        if std::mem::replace(&mut state.throttled, throttle.is_err()) != throttle.is_err() {
+            self.endpoint.header().identity.set_throttle(throttle);
+            self.endpoint.notifier.wake_senders();
+        }
+    }
+
+    /// Whether the client could send anything at all.
+    pub(crate) fn has_room(&self) -> bool {
+        let header = self.endpoint.header();
+        self.buffer.has_room()
+            && header.identity.throttle().is_ok()
+            && !header.tickets.awaits_vacancy()
     }
 
     /// The socket is closed. Its client may still have the mapping, but nothing that it writes from
@@ -191,6 +210,20 @@ impl SendHalf {
     /// Of a closed socket: whether its ring holds messages, and nothing has held them up so far.
     pub(crate) fn is_being_drained(&self) -> bool {
         !self.is_drained() && !self.state.lock().is_left_blocked
+    }
+
+    /// Of a closed socket whose ring is held up: whether that is for a destination with no link.
+    pub fn is_left_throttled(&self) -> Option<bool> {
+        let is_drained = self.is_drained();
+        let state = self.state.lock();
+        (state.is_left_blocked && !is_drained).then_some(state.throttled)
+    }
+
+    /// Drops what a closed socket has left in its ring.
+    pub fn give_up(&self) {
+        let mut state = self.state.lock();
+        state.final_tail = Some(Tail { position: state.consumer.cursor.read, ..self.tail(&state) });
+        self.endpoint.notifier.wake_worker();
     }
 
     /// Has the messages for a destination that are still in the ring dropped when their turn comes.

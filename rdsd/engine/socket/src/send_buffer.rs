@@ -1,14 +1,15 @@
 //! A socket's send buffer, which is no memory but a pair of counters: the bytes that the client has
 //! sent, and the bytes that it has been credited.
 //!
-//! Credit is not stored. It is what was taken from the ring, less what is still in the logs.
+//! Credit is not stored. It is what was taken from the ring, less what is still in the logs
+//! and has never been parked.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rds_proto::client::{MAX_BUFFER_BYTES, RING_BYTES};
-use rdsd_base::Load;
+use rdsd_base::{Load, Outstanding};
 use rdsd_store::crash;
 use rdsd_store::layout::SendCursor;
 
@@ -18,13 +19,13 @@ use crate::Endpoint;
 struct Credit {
     /// How far the draining of the ring is committed.
     taken: SendCursor,
-    /// What the logs hold of that.
-    logged: Load,
+    /// What the sessions hold of that.
+    logged: Outstanding,
 }
 
 impl Credit {
     fn credited_bytes(&self) -> u64 {
-        self.taken.taken_bytes.wrapping_sub(self.logged.bytes)
+        self.taken.taken_bytes.wrapping_sub(self.logged.buffered.bytes)
     }
 }
 
@@ -36,7 +37,7 @@ pub struct SendBuffer {
 
 impl SendBuffer {
     pub(crate) fn new(endpoint: Arc<Endpoint>, taken: SendCursor) -> Self {
-        Self { endpoint, credit: Mutex::new(Credit { taken, logged: Load::default() }) }
+        Self { endpoint, credit: Mutex::new(Credit { taken, logged: Outstanding::default() }) }
     }
 
     /// The size that the client has asked for.
@@ -46,20 +47,31 @@ impl SendBuffer {
         asked.min(MAX_BUFFER_BYTES).into()
     }
 
-    /// What the logs hold of this socket's messages.
+    /// What the sessions hold of this socket's messages.
     #[inline]
-    pub fn logged(&self) -> Load {
+    pub fn logged(&self) -> Outstanding {
         self.credit.lock().logged
     }
 
     /// Recovery: counts messages that were found in a log.
-    pub fn charge(&self, load: Load) {
-        self.credit.lock().logged += load;
+    pub fn charge(&self, found: Outstanding) {
+        self.credit.lock().logged += found;
     }
 
-    /// Frees the room of messages that were acknowledged or cancelled.
-    pub fn credit(&self, load: Load) {
-        self.update(|credit| credit.logged -= load);
+    /// Makes the next flush fail, since a message that has been taken is about to be dropped.
+    pub fn note_loss(&self) {
+        self.note_loss_before(self.credit.lock().taken.read);
+    }
+
+    /// The same for a message that lies before this `position` of the ring.
+    pub(crate) fn note_loss_before(&self, position: u64) {
+        self.endpoint.header().drained.lost_before.fetch_max(position, Relaxed);
+        crash::step();
+    }
+
+    /// Takes account of messages that were acknowledged, parked, cancelled or dropped.
+    pub fn credit(&self, settled: Outstanding) {
+        self.update(|credit| credit.logged -= settled);
         if self.endpoint.notifier.is_plugged() {
             self.endpoint.notifier.wake_worker();
         }
@@ -71,7 +83,7 @@ impl SendBuffer {
     pub(crate) fn publish_taken(&self, taken: SendCursor, logged: Load) {
         self.update(|credit| {
             credit.taken = taken;
-            credit.logged += logged;
+            credit.logged += logged.into();
         });
     }
 

@@ -84,8 +84,9 @@ impl Socket {
         self.endpoint.stored().answered.store(true);
     }
 
-    /// Frees the socket's slot in the state.
+    /// Frees the socket's slot in the state, and what its client has left unread.
     pub fn erase(&self) {
+        self.receive.discard();
         self.endpoint.stored().id.store(None);
     }
 
@@ -119,7 +120,7 @@ impl Socket {
 
     /// Reads bells and plugs from the connection, and says whether more may be waiting.
     pub fn read_connection(&self) -> bool {
-        let read = self.endpoint.notifier.read_packets(|| self.send.buffer.has_room());
+        let read = self.endpoint.notifier.read_packets(|| self.send.has_room());
         read.unwrap_or_else(|StrangePacket(length)| {
             self.endpoint.cut_off(Fault::Packet(length));
             false
@@ -129,7 +130,7 @@ impl Socket {
     /// Gives the client `POLLOUT` back if it was plugged and has room now.
     #[inline]
     pub fn unplug_if_room(&self) {
-        if self.endpoint.notifier.may_be_plugged() && self.send.buffer.has_room() {
+        if self.endpoint.notifier.may_be_plugged() && self.send.has_room() {
             // The client may have been killed between claiming the plug and sending it.
             self.endpoint.notifier.clear_plug_claim();
             self.read_connection();

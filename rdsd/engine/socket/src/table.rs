@@ -79,6 +79,11 @@ impl SocketTable {
         self.ports.read().contains_key(&host)
     }
 
+    /// The addresses that sockets are bound to.
+    pub fn hosts(&self) -> Vec<Host> {
+        self.ports.read().keys().copied().collect()
+    }
+
     /// Gives `socket` a port of `host`. For port 0 that is a free one, looked for from a place that
     /// `random` chooses. `commit` is called before anyone can find the socket there.
     pub fn bind(

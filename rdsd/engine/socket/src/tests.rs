@@ -111,10 +111,9 @@ impl Rig {
     }
 
     /// Looks at the ring while a limit admits nothing.
-    fn drain_against(&mut self, limit: Refusal, now: Instant) -> Activity {
+    fn drain_against(&mut self, stop: Stop, now: Instant) -> Activity {
         let shared = (self.board.bytes().overlay(0), &mut self.journal);
-        let refuse = Err(Stop::Limit(limit));
-        self.socket.send.drain(shared, Share::Fair, now, |_, _, _, _| refuse).activity
+        self.socket.send.drain(shared, Share::Fair, now, |_, _, _, _| Err(stop)).activity
     }
 
     /// Delivers a message that consists of `name`.
@@ -156,7 +155,7 @@ fn the_send_buffer_is_freed_by_credit_and_not_by_draining() {
     assert!(rig.send(1, 3000).is_err());
     let writable = &rig.client.mapping().header.signals.writable;
     rig.client.sleep_on(writable);
-    rig.socket.send.buffer.credit(Load::of(3000));
+    rig.socket.send.buffer.credit(Load::of(3000).into());
     assert!(!rig.client.is_asleep_on(writable));
     assert_eq!(rig.send(1, 3000), Ok(()));
 }
@@ -176,10 +175,24 @@ fn a_limit_fails_new_sends_only_while_it_lasts() {
     let (mut rig, now, limit) = (Rig::new(), start_time(), Refusal::UserSessions);
     let throttle = |rig: &Rig| rig.client.mapping().header.identity.throttle();
     rig.send(1, 10).unwrap();
-    assert_eq!((rig.drain_against(limit, now), throttle(&rig)), (Activity::Blocked, Ok(())));
-    rig.drain_against(limit, now + Duration::from_secs(1));
+    assert_eq!(
+        (rig.drain_against(Stop::Limit(limit), now), throttle(&rig)),
+        (Activity::Blocked, Ok(()))
+    );
+    rig.drain_against(Stop::Limit(limit), now + Duration::from_secs(1));
     assert_eq!((throttle(&rig), rig.recorder.take_events().len()), (Err(limit), 1));
+    assert!(!rig.socket.send.has_room(), "poll would spin");
     assert_eq!((rig.drain(), throttle(&rig)), (vec![(1, 1)], Ok(())));
+    assert!(rig.socket.send.has_room());
+}
+
+#[test]
+fn a_wait_for_a_live_destination_fails_no_send_however_long_it_is() {
+    let (mut rig, now, wait) = (Rig::new(), start_time(), Stop::Wait(Refusal::UserSendBytes));
+    rig.send(1, 10).unwrap();
+    [0, 1, 60].into_iter().for_each(|s| _ = rig.drain_against(wait, now + Duration::from_secs(s)));
+    assert_eq!(rig.client.mapping().header.identity.throttle(), Ok(()));
+    assert_eq!(rig.recorder.take_events().len(), 1);
 }
 
 #[test]
@@ -234,9 +247,9 @@ fn a_full_socket_takes_no_more_and_gives_all_back_when_it_closes() {
     let mut rig = Rig::new();
     rig.limit_overflow(4 << 20);
     assert!((0..20).any(|name| rig.deliver(name, MAX_MESSAGE_BYTES).is_err()));
-    assert!(!rig.socket.receive.has_room());
+    assert!(!rig.socket.receive.has_room(false));
     rig.socket.receive.close(&rig.changes, &mut rig.journal);
-    assert!(rig.socket.receive.has_room() && rig.socket.receive.open_delivery(|| 0).is_none());
+    assert!(rig.socket.receive.has_room(false) && rig.socket.receive.open_delivery(|| 0).is_none());
     assert_eq!(rig.changes.0.take(), [true, false]);
     assert_eq!(rig.storage.pool.used_bytes(Purpose::Overflow), 0);
 }

@@ -60,6 +60,9 @@ impl Transfers {
             self.nudge_due.store(true, SeqCst);
             notifier.wake_readers();
             notifier.wake_worker();
+        } else if notifier.is_plugged() {
+            // Its ticket is free, which may be all that the client waits for.
+            notifier.wake_worker();
         }
         notifier.wake_senders();
     }

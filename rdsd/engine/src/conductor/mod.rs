@@ -2,6 +2,7 @@
 
 mod peers;
 mod recovery;
+mod rerouting;
 mod status;
 
 use std::collections::BTreeMap;
@@ -22,6 +23,7 @@ use rdsd_store::{
     Budget, Journal, Memory, Pool, Slot, SocketSlot, State, Storage, Uid, Unusable, WorkerId, crash,
 };
 
+use self::rerouting::Rerouting;
 use crate::router::{Router, SessionHost};
 use crate::runtime::{CommandKind, ReportKind};
 use crate::{Addresses, Command, Report, Runtime, Worker};
@@ -48,6 +50,7 @@ pub struct NewSocket(Arc<Socket>);
 pub struct Conductor {
     /// What the transports talk to.
     pub peers: Peers,
+    rerouting: Rerouting,
     router: Arc<Router>,
     storage: Storage,
     journal: Journal,
@@ -104,7 +107,8 @@ impl Conductor {
         let Router { sessions, network, backpressure, .. } = &*router;
         let peers = Peers::new(sessions.clone(), network.clone(), backpressure.clone(), runtime);
         let (journal, counters) = (storage.state.conductor_journal(), Counters::default());
-        let conductor = Self { peers, router, storage, journal, workers, counters };
+        let rerouting = Rerouting::default();
+        let conductor = Self { peers, rerouting, router, storage, journal, workers, counters };
         conductor.apply(policy);
         conductor
     }
@@ -135,10 +139,15 @@ impl Conductor {
     pub fn handle(&mut self, Report(report): Report, now: Instant) -> Option<SocketSlot> {
         match report {
             ReportKind::SessionOpened(session) => self.peers.session_opened(session, now),
-            ReportKind::Greeted { key, id, peer } => self.peers.greeted(key, id, peer, now),
+            ReportKind::Greeted { key, id, peer } => {
+                self.peers.greeted(key, id, peer, now);
+                self.reroute(now);
+            }
+            ReportKind::ReroutingDue => self.reroute(now),
             ReportKind::LinkEnded { key, id, link, reason } => {
                 drop(link);
                 self.peers.link_ended(key, id, reason, now);
+                self.reroute(now);
             }
             ReportKind::SocketFinished { socket, regions } => {
                 drop(regions);
@@ -148,14 +157,19 @@ impl Conductor {
         None
     }
 
+    fn reroute(&mut self, now: Instant) {
+        self.rerouting.advance((&self.router, &self.peers), &mut self.journal, now);
+    }
+
     /// Does what is due about once a second.
     pub fn tick(&mut self, now: Instant) {
+        self.rerouting.survey(&self.router, now);
+        self.reroute(now);
         self.peers.reap_idle(now);
         let (router, timeouts) = (&*self.router, self.router.network.policy().timeouts);
         let lasting_stalls = router.backpressure.congestion.lasting_stalls();
         for session in router.sessions.all() {
-            let sockets = SessionHost::new(router, &session);
-            session.expire(&sockets, &mut self.journal, now, timeouts.connect);
+            session.expire(&SessionHost::new(router, &session), &mut self.journal, now);
             // The peers that send to a congested port were told at once. This tells the rest.
             if let Some(&stall) = lasting_stalls.get(&session.key.local) {
                 session.send_map_with(stall);
@@ -208,6 +222,8 @@ impl Conductor {
         }
         self.router.network.set_addresses(addresses);
         self.peers.review_links(now);
+        self.rerouting.survey(&self.router, now);
+        self.reroute(now);
     }
 
     /// Takes the HCA of each address that one serves.
@@ -228,6 +244,22 @@ impl Conductor {
         self.router.sockets.all().iter().any(|socket| {
             socket.endpoint.owner.uid == user && socket.has_hung_up() && socket.send.is_drained()
         })
+    }
+
+    /// Drops what is left in the ring of one of `user`'s closed sockets, so that its slot is soon
+    /// free for a new one. Those that wait for a dead peer go first. Says whether there was one.
+    pub fn evict_closed_socket(&self, user: Uid) -> bool {
+        let sockets =
+            self.router.sockets.all().into_iter().filter(|it| it.endpoint.owner.uid == user);
+        let held_up = sockets.filter_map(|socket| Some((socket.send.is_left_throttled()?, socket)));
+        let chosen = held_up.min_by_key(|(is_throttled, socket)| (!is_throttled, socket.id()));
+        chosen.inspect(|(_, socket)| {
+            let text = "it is closed, and what a limit has held up in its ring is dropped to make \
+                        room for a new socket";
+            socket.endpoint.warn(text);
+            socket.send.give_up();
+        })
+        .is_some()
     }
 
     /// Records that a limit has refused a process a socket.

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use rds_proto::admin::{self, SessionState};
 use rds_proto::client::Refusal;
 use rds_proto::counters::{Counter, Counters};
-use rds_proto::wire::{MAP_BYTES, Violation};
+use rds_proto::wire::Violation;
 use rds_proto::{Host, Transport};
 use rdsd_base::{Admission, Decision, EventLog, Link, LinkError, LinkId, Peer, Topic};
 use rdsd_session::Session;
 use rdsd_store::{SessionKey, WorkerId};
 
+use super::rerouting::Displacement;
 use crate::backpressure::Backpressure;
 use crate::network::Network;
 use crate::runtime::CommandKind;
@@ -26,6 +27,10 @@ const FIRST_PAUSE: Duration = Duration::from_millis(4);
 const WORKING_LINK_AGE: Duration = Duration::from_millis(10);
 /// How long an idle session is kept while a limit on sessions is reached.
 const CROWDED_IDLE_TIME: Duration = Duration::from_secs(1);
+/// How long two daemons behind one address are shown as a problem, after one was last refused.
+const CLASH_SHOWN_FOR: Duration = Duration::from_secs(60);
+/// How the event begins that tells of a working link's end.
+const DOWN: &str = "down";
 
 /// A link that a transport is to make.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +70,8 @@ struct Attached {
 /// How the connecting of one session stands.
 struct Entry {
     session: Arc<Session>,
-    link: Option<Attached>,
+    /// Oldest first. There are several only until the worker has chosen between them.
+    links: Vec<Attached>,
     dialling: bool,
     has_dialled: bool,
     dial_at: Option<Instant>,
@@ -74,6 +80,14 @@ struct Entry {
     last_error: Option<LinkError>,
     /// When it last had a working link or a message to send.
     wanted_at: Instant,
+    /// Which end last refused the other for having a third daemon's address, and when.
+    clash: Option<(Decision, Instant)>,
+}
+
+impl Entry {
+    fn greeted_link(&self) -> Option<&Attached> {
+        self.links.iter().find(|link| link.greeted.is_some())
+    }
 }
 
 /// Decides when sessions are dialled, which peers are admitted, and when a session is forgotten. The
@@ -125,6 +139,10 @@ impl Peers {
         loop {
             let &(_, key) = self.due.first().filter(|(at, _)| *at <= now)?;
             self.schedule(key, None);
+            // A change of the addresses has every session dialled again.
+            if Displacement::of(key, &self.network.addresses()).is_some() {
+                continue;
+            }
             let entry = self.entries.get_mut(&key)?;
             entry.dialling = true;
             let is_redial = std::mem::replace(&mut entry.has_dialled, true);
@@ -155,15 +173,29 @@ impl Peers {
         }
     }
 
-    /// Takes a link that can send. It replaces any that the session has.
+    /// Takes a link that can send. It replaces any that the session has, unless that leads to an
+    /// rdsd and still answers.
     pub fn established(&mut self, key: SessionKey, id: LinkId, link: Box<dyn Link>, now: Instant) {
-        if self.stale_attempts.contains(&key) {
-            return self.failed(key, Decision::Stale.into(), now);
+        let (transport, device) = (link.capabilities().transport, link.device().map(str::to_owned));
+        let siblings = || self.entries.range(key.siblings()).filter(|(other, _)| **other != key);
+        let mut siblings_links = siblings().flat_map(|(_, entry)| &entry.links);
+        let objection = if self.stale_attempts.contains(&key) {
+            Some(Decision::Stale)
+        } else if siblings_links.any(|link| link.transport != transport) {
+            // The welcome on a TCP link says what has arrived by RDMA, so no more must.
+            Some(Decision::OtherTransport)
+        } else {
+            self.objection(key, transport)
+        };
+        if let Some(decision) = objection {
+            return self.failed(key, decision.into(), now);
+        }
+        if transport == Transport::Tcp {
+            siblings().for_each(|(_, entry)| entry.session.publish_expected());
         }
         self.schedule(key, None);
         let Some(entry) = self.entries.get_mut(&key) else { return };
-        let (transport, device) = (link.capabilities().transport, link.device().map(str::to_owned));
-        entry.link = Some(Attached { id, transport, device, greeted: None });
+        entry.links.push(Attached { id, transport, device, greeted: None });
         (entry.dialling, entry.has_dialled) = (false, true);
         let (session, worker) = (Arc::clone(&entry.session), entry.session.waker.worker());
         self.runtime.command(worker, Command(CommandKind::Attach { session, id, link }));
@@ -172,10 +204,10 @@ impl Peers {
     /// A dial or an admitted request has come to nothing.
     pub fn failed(&mut self, key: SessionKey, error: LinkError, now: Instant) {
         self.stale_attempts.remove(&key);
-        match self.entries.get(&key).and_then(|entry| entry.link.as_ref()) {
-            None => self.retry(key, error, false, now),
-            Some(Attached { greeted: Some(_), .. }) => _ = self.handshakes.remove(&key),
-            Some(_) => {}
+        if !self.has_link(key) {
+            self.retry(key, error, false, now);
+        } else if self.peer(key).is_some() {
+            self.handshakes.remove(&key);
         }
     }
 
@@ -192,7 +224,7 @@ impl Peers {
         self.handshakes.remove(&key);
         match self.entries.get(&key) {
             // Any frame will do as a test: a peer that has lost the link answers it with a reset.
-            Some(Entry { link: Some(_), session, .. }) => session.send_map(),
+            Some(Entry { links, session, .. }) if !links.is_empty() => session.send_map(),
             _ => self.schedule(key, Some(now)),
         }
     }
@@ -205,13 +237,17 @@ impl Peers {
 
     /// What is at the other end of the session's link, if it has one on which the peer has spoken.
     pub fn peer(&self, key: SessionKey) -> Option<Peer> {
-        Some(self.entries.get(&key)?.link.as_ref()?.greeted?.0)
+        Some(self.entries.get(&key)?.greeted_link()?.greeted?.0)
+    }
+
+    pub(super) fn has_link(&self, key: SessionKey) -> bool {
+        self.entries.get(&key).is_some_and(|entry| !entry.links.is_empty())
     }
 
     /// Drops and redials every link to `peer`, and returns how many sessions there are with it.
     pub fn reset(&mut self, peer: IpAddr, now: Instant) -> usize {
         let is_meant = |key: SessionKey| key.remote.ip() == peer.to_canonical();
-        self.redial(now, is_meant, |_, _| Some(Decision::Reset));
+        self.redial(now, is_meant, |_, _, _| Some(Decision::Reset));
         self.entries.keys().filter(|&&key| is_meant(key)).count()
     }
 
@@ -225,7 +261,8 @@ impl Peers {
 
     pub(super) fn greeted(&mut self, key: SessionKey, id: LinkId, peer: Peer, now: Instant) {
         let Some(entry) = self.entries.get_mut(&key) else { return };
-        let Some(link) = entry.link.as_mut().filter(|link| link.id == id) else { return };
+        let Some(link) = entry.links.iter_mut().find(|link| link.id == id) else { return };
+        entry.clash.take_if(|(decision, _)| *decision == Decision::AddressTaken);
         link.greeted = Some((peer, now));
         self.handshakes.remove(&key);
         entry.session.counters.add(Counter::LinksUp, 1);
@@ -242,51 +279,75 @@ impl Peers {
         now: Instant,
     ) {
         let Some(entry) = self.entries.get_mut(&key) else { return };
-        entry.session.counters.add(Counter::LinkErrors, 1);
-        let Some(link) = entry.link.take_if(|link| link.id == id) else { return };
+        let Some(link) = entry.links.extract_if(.., |link| link.id == id).next() else { return };
+        let decision =
+            if let LinkError::Decision(decision) = reason { Some(decision) } else { None };
+        if let Some(clash @ (Decision::Rival | Decision::AddressTaken)) = decision {
+            entry.session.counters.add(Counter::LinksRefused, 1);
+            entry.clash = Some((clash, now));
+        } else if link.greeted.is_some() || entry.greeted_link().is_none() {
+            entry.session.counters.add(Counter::LinkErrors, 1);
+        }
         if let Some((_, since)) = link.greeted {
             entry.wanted_at = now;
             if now - since >= WORKING_LINK_AGE && !matches!(reason, LinkError::Violation(_)) {
                 entry.failures = 0;
             }
         }
-        self.retry(key, reason, link.greeted.is_some(), now);
+        if entry.links.is_empty() {
+            return self.retry(key, reason, link.greeted.is_some(), now);
+        }
+        if decision != Some(Decision::Replaced) {
+            self.tell(key, reason, if link.greeted.is_some() { DOWN } else { "no second link" });
+        }
+        if self.peer(key).is_some() {
+            self.handshakes.remove(&key);
+        }
     }
 
     /// The addresses or the allow-list have changed.
     pub(super) fn review_links(&mut self, now: Instant) {
-        let (policy, addresses) = (self.network.policy(), self.network.addresses().clone());
-        let objection = |key: SessionKey, link: &Attached| {
-            if !policy.allows(key.remote.ip()) {
-                return Some(Decision::NoLongerAllowed);
-            }
-            let has_moved = addresses.transport(key.local) != Some(link.transport);
-            has_moved.then_some(Decision::TransportLost)
-        };
-        self.redial(now, |_| true, objection);
+        self.redial(now, |_| true, |peers, key, link| peers.objection(key, link.transport));
+    }
+
+    /// Why a session must not have a link over `transport`.
+    fn objection(&self, key: SessionKey, transport: Transport) -> Option<Decision> {
+        let (policy, addresses) = (self.network.policy(), self.network.addresses());
+        if !policy.allows(key.remote.ip()) {
+            Some(Decision::NoLongerAllowed)
+        } else if addresses.transport(key.local) != Some(transport) {
+            Some(Decision::TransportLost)
+        } else {
+            addresses.transport(key.remote).map(|_| Decision::AddressArrived)
+        }
     }
 
     /// Forgets the sessions that have long had no link and nothing to send.
-    ///
-    /// One whose peer may not have seen our last ack is kept and redialled, since forgetting it
-    /// could let a duplicate through. Only a limit on sessions overrides that.
     pub(super) fn reap_idle(&mut self, now: Instant) {
-        let policy = self.network.policy();
-        let mut idle = Vec::new();
-        for (&key, entry) in self.entries.iter_mut().filter(|(_, entry)| entry.link.is_none()) {
+        let (policy, mut idle) = (self.network.policy(), Vec::new());
+        for (&key, entry) in &mut self.entries {
+            entry.clash.take_if(|(_, at)| now >= *at + CLASH_SHOWN_FOR);
+            if !entry.links.is_empty() {
+                continue;
+            }
             if entry.session.has_messages() {
                 entry.wanted_at = now;
             }
             let idle_for = now.saturating_duration_since(entry.wanted_at);
             let is_crowded = self.sessions.is_full(entry.session.opener, &policy.limits);
-            let is_forgettable = entry.session.is_forgettable();
-            if idle_for >= policy.timeouts.idle_session && (is_crowded || is_forgettable)
-                || idle_for >= CROWDED_IDLE_TIME && is_crowded && is_forgettable
+            if idle_for >= policy.timeouts.idle_session
+                || idle_for >= CROWDED_IDLE_TIME && is_crowded
             {
                 idle.push(key);
             }
         }
-        idle.into_iter().for_each(|key| _ = self.reap(key));
+        self.reap(&idle);
+    }
+
+    /// What status shows as wrong with the peers.
+    pub(super) fn problems(&self) -> impl Iterator<Item = String> {
+        let clashes = self.entries.iter().filter_map(|(key, entry)| Some((key, entry.clash?.0)));
+        clashes.map(|(key, clash)| format!("{key}: {clash}"))
     }
 
     /// A session as status shows it.
@@ -294,10 +355,10 @@ impl Peers {
         let mut status = session.status();
         status.congested_ports = self.backpressure.congestion.congested_ports(session.key.remote);
         if let Some(entry) = self.entries.get(&session.key) {
-            if status.state == SessionState::Down && (entry.dialling || entry.link.is_some()) {
+            if status.state == SessionState::Down && (entry.dialling || !entry.links.is_empty()) {
                 status.state = SessionState::Connecting;
             }
-            status.device = entry.link.as_ref().and_then(|link| link.device.clone());
+            status.device = entry.links.first().and_then(|link| link.device.clone());
             status.last_error = entry.last_error.as_ref().map(LinkError::to_string);
         }
         status
@@ -310,13 +371,14 @@ impl Peers {
     fn entry_for(&mut self, session: Arc<Session>, now: Instant) -> &mut Entry {
         self.entries.entry(session.key).or_insert(Entry {
             session,
-            link: None,
+            links: Vec::new(),
             dialling: false,
             has_dialled: false,
             dial_at: None,
             failures: 0,
             last_error: None,
             wanted_at: now,
+            clash: None,
         })
     }
 
@@ -348,25 +410,31 @@ impl Peers {
         Ok(self.sessions.open(key, transport, None)?)
     }
 
-    /// Notes why a session has no link, and plans the next dial.
-    fn retry(&mut self, key: SessionKey, reason: LinkError, was_up: bool, now: Instant) {
-        self.handshakes.remove(&key);
+    /// Notes why a link has ended or was not made, and tells the operator unless it is old news.
+    fn tell(&mut self, key: SessionKey, reason: LinkError, state: &str) {
         let Some(entry) = self.entries.get_mut(&key) else { return };
         let is_violation = matches!(reason, LinkError::Violation(_));
         self.counters.add(Counter::PeerViolations, is_violation.into());
         let text = reason.to_string();
         let is_news = entry.last_error.replace(reason).is_none_or(|last| last.to_string() != text);
+        if state == DOWN || is_violation || is_news {
+            self.events().warn(Topic::Link, key, format_args!("{state}: {text}"));
+        }
+    }
+
+    /// Notes why a session has no link, and plans the next dial.
+    fn retry(&mut self, key: SessionKey, reason: LinkError, was_up: bool, now: Instant) {
+        self.handshakes.remove(&key);
+        self.tell(key, reason, if was_up { DOWN } else { "no link" });
+        let Some(entry) = self.entries.get_mut(&key) else { return };
         entry.dialling = false;
         // Something that connected and never spoke RDS is no peer, and is not called back.
         let is_stranger = entry.session.opener.is_none() && entry.session.is_unanswered();
         let failures = entry.failures;
         entry.failures = failures.saturating_add(1);
-        if was_up || is_violation || is_news {
-            let state = if was_up { "down" } else { "no link" };
-            self.events().warn(Topic::Link, key, format_args!("{state}: {text}"));
-        }
-        if !(is_stranger && self.reap(key)) {
-            self.schedule(key, Some(now + self.pause_after(failures)));
+        self.schedule(key, Some(now + self.pause_after(failures)));
+        if is_stranger {
+            self.reap(&[key]);
         }
     }
 
@@ -384,35 +452,42 @@ impl Peers {
         &mut self,
         now: Instant,
         affected: impl Fn(SessionKey) -> bool,
-        objection: impl Fn(SessionKey, &Attached) -> Option<Decision>,
+        objection: impl Fn(&Self, SessionKey, &Attached) -> Option<Decision>,
     ) {
         for key in self.entries.keys().copied().filter(|&key| affected(key)).collect::<Vec<_>>() {
-            match &self.entries[&key].link {
-                Some(link) => {
-                    if let Some(decision) = objection(key, link) {
-                        self.lost(key, link.id, decision.into());
-                    }
+            // Newest first, or it would take over from the older one.
+            for link in self.entries[&key].links.iter().rev() {
+                if let Some(decision) = objection(self, key, link) {
+                    self.lost(key, link.id, decision.into());
                 }
-                None => self.schedule(key, Some(now)),
+            }
+            if !self.has_link(key) {
+                self.schedule(key, Some(now));
             }
         }
     }
 
-    fn reap(&mut self, key: SessionKey) -> bool {
-        if !self.entries.get(&key).is_some_and(|entry| self.sessions.reap(&entry.session)) {
-            return false;
+    /// Forgets these sessions, unless a socket has a message in them.
+    fn reap(&mut self, keys: &[SessionKey]) {
+        let mut gone = BTreeSet::new();
+        for &key in keys {
+            let Some(Entry { session, dialling, .. }) = self.entries.get(&key) else { continue };
+            let (slot, was_dialling) = (session.slot, *dialling);
+            let unmark = || self.backpressure.change(|it| it.forget_parked(key.remote, slot));
+            if self.sessions.reap(session, unmark) {
+                self.schedule(key, None);
+                self.entries.remove(&key);
+                if self.handshakes.remove(&key) || was_dialling {
+                    self.stale_attempts.insert(key);
+                }
+                gone.insert(key.remote);
+            }
         }
-        self.schedule(key, None);
-        let was_dialling = self.entries.remove(&key).is_some_and(|entry| entry.dialling);
-        if self.handshakes.remove(&key) || was_dialling {
-            self.stale_attempts.insert(key);
+        // If no session is left to bring a newer map, the last one must not stand for ever.
+        gone.retain(|&host| self.backpressure.congestion.congested_ports(host) > 0);
+        if !gone.is_empty() {
+            self.entries.keys().for_each(|key| _ = gone.remove(&key.remote));
+            self.backpressure.change(|it| it.forget_outdated(|host| gone.contains(&host)));
         }
-        // No session is left to bring a newer map, so the last one must not stand for ever.
-        if self.backpressure.congestion.congested_ports(key.remote) > 0
-            && !self.entries.keys().any(|other| other.remote == key.remote)
-        {
-            self.backpressure.replace(key.remote, &[0; MAP_BYTES]);
-        }
-        true
     }
 }

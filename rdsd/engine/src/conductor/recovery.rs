@@ -11,7 +11,7 @@ use rdsd_session::Session;
 use rdsd_socket::{Socket, Stalls};
 use rdsd_store::{Damage, SocketId, SocketSlot, Storage, Unusable};
 
-use crate::router::Router;
+use crate::router::{Router, SessionHost};
 
 /// A socket, and the sessions that hold messages of it.
 type Recovered = (Arc<Socket>, Vec<Arc<Session>>);
@@ -39,7 +39,9 @@ pub(super) fn run(
     router.sessions.recover()?;
     storage.pool.finish_recovery();
     let journal = &mut storage.state.conductor_journal();
-    router.sessions.all().iter().for_each(|session| session.finish_cancel(journal));
+    for session in router.sessions.all() {
+        session.finish_recovery(&SessionHost::new(router, &session), journal);
+    }
     charge_sockets(router, &mut sockets, now);
     relieve_orphans(router);
     Ok(sockets.into_values().collect())
@@ -52,6 +54,9 @@ fn list(router: &Router, socket: &Arc<Socket>) -> Result<(), Damage> {
         router.sockets.unbind(socket);
         return Ok(());
     };
+    if socket.receive.is_congested() {
+        router.backpressure.stall(binding.host, binding.port);
+    }
     let bound = router.sockets.bind(socket, (binding.host, binding.port), || 0, drop);
     bound.map_err(|_| Damage::SharedPort)
 }
@@ -60,10 +65,10 @@ fn list(router: &Router, socket: &Arc<Socket>) -> Result<(), Damage> {
 fn charge_sockets(router: &Router, sockets: &mut BTreeMap<SocketId, Recovered>, now: Instant) {
     let linger_until = now + router.network.policy().timeouts.linger;
     for session in router.sessions.all() {
-        for (socket, load) in session.loads_by_socket() {
+        for (socket, outstanding) in session.outstanding_by_socket() {
             match sockets.get_mut(&socket) {
                 Some((socket, sessions)) => {
-                    socket.send.buffer.charge(load);
+                    socket.send.buffer.charge(outstanding);
                     sessions.push(Arc::clone(&session));
                 }
                 None => session.linger(socket, linger_until),
@@ -72,12 +77,8 @@ fn charge_sockets(router: &Router, sockets: &mut BTreeMap<SocketId, Recovered>, 
     }
 }
 
-/// Clears the congested ports that neither a socket nor a peer is left to clear.
+/// Clears what the board says of addresses that no peer is left to speak for.
 fn relieve_orphans(router: &Router) {
     let peers: BTreeSet<_> = router.sessions.all().iter().map(|it| it.key.remote).collect();
-    for (host, port) in router.backpressure.congestion.all_congested() {
-        if !peers.contains(&host) && router.sockets.bound_to(host, port).is_none() {
-            router.backpressure.relieve(host, port);
-        }
-    }
+    router.backpressure.change(|it| it.forget_outdated(|host| !peers.contains(&host)));
 }

@@ -30,6 +30,7 @@ pub(super) fn report(
         limit_bytes,
     }));
 
+    status.problems.extend(peers.problems());
     for counters in [&peers.counters, &router.sessions.counters, &router.local_pairs.unlisted] {
         totals.absorb(counters);
     }

@@ -231,12 +231,12 @@ fn a_stranger_that_never_spoke_is_forgotten_and_not_called_back() {
 fn only_a_session_with_no_link_and_no_message_is_reaped() {
     let (mut rig, idle) = (Rig::new(Limits::default()), Policy::default().timeouts.idle_session);
     let [with_message, ..] = [2, 3, 4].map(|peer| rig.open(peer, USER).unwrap());
-    let (owner, extensions) =
-        (SocketSlot::new(0).map(|it| SocketId::new(1, it)), Extensions::default());
+    let socket = SocketId::new(1, SocketSlot::new(0).unwrap());
+    let (owner, extensions) = (Some(socket), Extensions::default());
     let envelope =
         Envelope { owner, source_port: 9, destination_port: 9, wants_ack: false, extensions };
     let mut appender = with_message.appender().unwrap();
-    appender.append(USER, envelope, [].as_slice().into()).unwrap();
+    appender.append((USER, socket), envelope, [].as_slice().into()).unwrap();
     appender.commit(&mut rig.conductor.journal, || ());
     rig.link_up(3);
     assert_eq!(rig.peers_after(idle - MILLISECOND), [2, 3, 4].map(host));

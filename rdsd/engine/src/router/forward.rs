@@ -1,5 +1,6 @@
 //! The way of outgoing messages: from a send ring to a session's log, or to a socket of this host.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
@@ -12,7 +13,7 @@ use rds_proto::counters::{Counter, Counters};
 use rds_proto::wire::{Extension, Extensions, PING_PORT};
 use rdsd_base::{Load, Operation};
 use rdsd_remote::Regions;
-use rdsd_session::Session;
+use rdsd_session::{Appender, Session, Shortage};
 use rdsd_socket::{Delivery, Drain, Socket, Stop};
 use rdsd_store::layout::Envelope;
 use rdsd_store::{Exhausted, Journal, SessionSlot};
@@ -61,6 +62,8 @@ pub(super) struct Forwarder<'a> {
     pub regions: &'a mut Regions,
     pub pacer: &'a mut AckPacer,
     pub now: Instant,
+    /// Set to the session in whose line the socket waits, if the drain ends for that reason.
+    pub line: Option<Arc<Session>>,
 }
 
 impl Forwarder<'_> {
@@ -85,21 +88,30 @@ impl Forwarder<'_> {
         };
         let (endpoint, Record { host, tos, .. }) = (&self.socket.endpoint, first.record);
         let incoming = Incoming { offer: attached.offer, used_serial: 0 };
-        match (
-            self.routes.find(self.router, (drain.binding(), endpoint.owner.uid), host, tos),
-            operation,
-        ) {
-            (Ok(Route::Remote(session)), operation) => {
-                self.log_run((drain, journal), first, (&attached, operation), &session)
+        let route = self.routes.find(self.router, (self.socket, drain.binding()), host, tos);
+        match (&route, operation) {
+            (Ok(Route::Remote(session) | Route::Former(session)), operation) => {
+                let is_former = matches!(route, Ok(Route::Former(_)));
+                let is_used = |it: &Appender<'_>| !is_former || it.has_messages_of(endpoint.id);
+                let Some(appender) = session.appender().filter(is_used) else {
+                    self.routes.forget_latest();
+                    return Ok(());
+                };
+                let run = (&attached, operation);
+                let logged = self.log_run((drain, journal), first, run, (session, appender));
+                if is_former {
+                    self.router.prompt_rerouting();
+                }
+                logged
             }
             (Ok(Route::Local(pair)), None) => {
-                self.deliver_run((drain, journal), first, incoming, &pair)
+                self.deliver_run((drain, journal), first, incoming, pair)
             }
             (Ok(Route::Local(pair)), Some(operation)) => {
-                self.copy((drain, journal), first, (incoming, operation), &pair)
+                self.copy((drain, journal), first, (incoming, operation), pair)
             }
             (Err(limit @ (Refusal::UserSessions | Refusal::DaemonSessions)), _) => {
-                Err(Stop::Limit(limit))
+                Err(Stop::Limit(*limit))
             }
             // The library asks for a route before its first send to a host, so this one has
             // stopped being reachable since then.
@@ -134,14 +146,10 @@ impl Forwarder<'_> {
         (drain, journal): (&mut Drain<'r>, &mut Journal),
         first: Entry<'r>,
         (attached, mut operation): (&Outgoing, Option<Operation>),
-        session: &Session,
+        (session, mut appender): (&Arc<Session>, Appender<'_>),
     ) -> Result<(), Stop> {
-        let Some(mut appender) = session.appender() else {
-            self.routes.forget_latest();
-            return Ok(());
-        };
         let Socket { endpoint, send, .. } = self.socket;
-        let (logged, buffer_bytes) = (send.buffer.logged(), send.buffer.capacity_bytes());
+        let (logged, buffer_bytes) = (send.buffer.logged().buffered, send.buffer.capacity_bytes());
         if logged.real_bytes() > buffer_bytes + LOGGED_SLACK_BYTES {
             return Err(Stop::Full);
         }
@@ -160,7 +168,7 @@ impl Forwarder<'_> {
             let wants_ack = self.pacer.asks(entry.payload.len(), buffer_bytes);
             let destination_port = entry.record.port;
             let envelope = Envelope { owner, source_port, destination_port, wants_ack, extensions };
-            result = appender.append(user, envelope, entry.payload.view());
+            result = appender.append((user, endpoint.id), envelope, entry.payload.view());
             if result.is_err() {
                 break;
             }
@@ -173,9 +181,13 @@ impl Forwarder<'_> {
         }
         let run = drain.end_run(journal);
         appender.commit(journal, || drain.publish(run));
-        result.map_err(|exhausted| match exhausted {
-            Exhausted::Account => Stop::Limit(Refusal::UserSendBytes),
-            Exhausted::Total => Stop::Limit(Refusal::DaemonSendBytes),
+        result.map_err(|shortage| match shortage {
+            Shortage::Turn(limit) => {
+                self.line = Some(Arc::clone(session));
+                Stop::Wait(refusal(limit))
+            }
+            Shortage::Parked(limit) => Stop::Wait(refusal(limit)),
+            Shortage::NoLink(limit) => Stop::Limit(refusal(limit)),
         })
     }
 
@@ -297,7 +309,14 @@ fn push(
         Some(delivery) => delivery.push((from.host, from.port), incoming, entry.payload.view()),
         None => Ok(()),
     };
-    pushed.map_err(|_| Stop::Limit(Refusal::OverflowBytes))
+    pushed.map_err(|_| Stop::Wait(Refusal::OverflowBytes))
+}
+
+fn refusal(send_limit: Exhausted) -> Refusal {
+    match send_limit {
+        Exhausted::Account => Refusal::UserSendBytes,
+        Exhausted::Total => Refusal::DaemonSendBytes,
+    }
 }
 
 /// A transfer's extension goes first, because that is where the session looks for it.

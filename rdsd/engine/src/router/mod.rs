@@ -13,6 +13,7 @@ mod session_host;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rds_proto::Host;
 use rds_proto::client::Direction;
@@ -23,11 +24,12 @@ use rdsd_store::{Journal, Storage};
 pub(crate) use resident::{Resident, Visit};
 pub(crate) use session_host::SessionHost;
 
-use crate::Runtime;
 use crate::backpressure::Backpressure;
 use crate::local_pairs::LocalPairs;
 use crate::network::Network;
+use crate::runtime::ReportKind;
 use crate::sessions::SessionTable;
+use crate::{Report, Runtime};
 
 /// The parts of the engine that the conductor and all workers share.
 pub(crate) struct Router {
@@ -40,6 +42,8 @@ pub(crate) struct Router {
     pub quota: Arc<Quota>,
     /// Set while stopping for a restart, so that messages wait in their rings for the next daemon.
     pub intake_closed: AtomicBool,
+    /// Set while the conductor has messages to reroute, and wants to hear when they might go on.
+    pub awaits_rerouting: AtomicBool,
     offers: Offers,
 }
 
@@ -67,7 +71,25 @@ impl Router {
             local_pairs: LocalPairs::default(),
             quota: Arc::default(),
             intake_closed: AtomicBool::new(false),
+            awaits_rerouting: AtomicBool::new(false),
             offers: Offers::default(),
+        }
+    }
+
+    /// Whether messages for `host` are delivered here. Sockets still reach each other while their
+    /// address has lost its transport, but not once it has left the host.
+    pub fn is_local(&self, host: Host) -> bool {
+        let (is_served, is_here) = {
+            let addresses = self.network.addresses();
+            (addresses.transport(host).is_some(), addresses.is_here(host))
+        };
+        is_served || is_here && self.sockets.has_host(host)
+    }
+
+    /// Has the conductor look at the messages that it is to reroute, if there are any.
+    fn prompt_rerouting(&self) {
+        if self.awaits_rerouting.swap(false, SeqCst) {
+            self.runtime.report(Report(ReportKind::ReroutingDue));
         }
     }
 
@@ -98,7 +120,7 @@ impl Router {
         self.offers.revoke_all(socket.id());
         self.sockets.unbind(socket);
         if socket.endpoint.binding().is_some_and(|binding| !self.sockets.has_host(binding.host)) {
-            // If the address has left this host, it is now free to be a peer's.
+            // If the address has no transport, only its sockets made it local.
             self.network.invalidate_routes();
         }
         socket.endpoint.notifier.hang_up();

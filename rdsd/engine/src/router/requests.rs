@@ -13,7 +13,6 @@ use rdsd_base::OfferId;
 use rdsd_remote::Regions;
 use rdsd_socket::Socket;
 use rdsd_store::Journal;
-use rdsd_store::layout::Envelope;
 
 use super::regions::SocketRegions;
 use super::routes::{Route, Routes};
@@ -67,7 +66,10 @@ impl Requests<'_> {
     }
 
     fn route(&mut self, binding: Binding, host: Host, tos: u8) -> Result<Route, Refusal> {
-        self.routes.find(self.router, (binding, self.socket.endpoint.owner.uid), host, tos)
+        let route = self.routes.find(self.router, (self.socket, binding), host, tos);
+        self.routes.awaits_vacancy |=
+            matches!(route, Err(Refusal::UserSessions | Refusal::DaemonSessions));
+        route
     }
 
     fn bind(
@@ -89,7 +91,9 @@ impl Requests<'_> {
             router.close(&holder, self.journal);
         }
         let commit = |port| endpoint.bind(Binding { host, port, transport }, number, self.journal);
-        router.sockets.bind(self.socket, (host, port), || router.runtime.random(), commit)
+        router.sockets.bind(self.socket, (host, port), || router.runtime.random(), commit)?;
+        router.prompt_rerouting();
+        Ok(())
     }
 
     /// Drops what the socket has queued for a destination. Its ring has been drained as far as it
@@ -98,11 +102,10 @@ impl Requests<'_> {
         let Socket { endpoint, send, .. } = &**self.socket;
         send.cancel_untaken(host, port)?;
         if send.buffer.logged().messages > 0 {
-            let doomed =
-                |it: &Envelope| it.owner == Some(endpoint.id) && it.destination_port == port;
-            for session in self.routes.sessions().filter(|it| it.key.remote.ip() == host.ip()) {
-                let sockets = SessionHost::new(self.router, &session);
-                let count = session.cancel(&sockets, self.journal, doomed);
+            let sessions = self.routes.sessions(self.router);
+            for session in sessions.filter(|it| it.key.remote.ip() == host.ip()) {
+                let host = SessionHost::new(self.router, &session);
+                let count = session.cancel(&host, self.journal, |id| id == endpoint.id, Some(port));
                 endpoint.counters.add(Counter::Cancelled, count);
             }
         }

@@ -6,13 +6,13 @@ use std::time::Instant;
 
 use rdsd_remote::Regions;
 use rdsd_session::Session;
-use rdsd_socket::{Activity, Share, Socket};
+use rdsd_socket::{Activity, Drained, Share, Socket, Stop};
 use rdsd_store::Journal;
 
-use super::Router;
 use super::forward::{AckPacer, Forwarder};
 use super::requests::Requests;
 use super::routes::Routes;
+use super::{Router, SessionHost};
 
 /// What came of a visit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,16 +29,18 @@ pub(crate) struct Resident {
     pub regions: Regions,
     routes: Routes,
     pacer: AckPacer,
+    /// The session in whose line it waits for room.
+    line: Option<Arc<Session>>,
     /// Once the socket is closed: when to give up its messages.
     linger_until: Option<Instant>,
 }
 
 impl Resident {
     /// `sessions` are those that hold messages which the socket sent under an earlier daemon.
-    pub fn new(socket: Arc<Socket>, sessions: &[Arc<Session>]) -> Self {
+    pub fn new(router: &Router, socket: Arc<Socket>, sessions: &[Arc<Session>]) -> Self {
         let (mut routes, regions, pacer): (Routes, _, _) = Default::default();
-        sessions.iter().for_each(|session| routes.remember(session));
-        Self { socket, routes, regions, pacer, linger_until: None }
+        sessions.iter().for_each(|session| routes.remember(router, session.key));
+        Self { socket, routes, regions, pacer, line: None, linger_until: None }
     }
 
     /// Does a bounded share of whatever the socket needs.
@@ -49,7 +51,8 @@ impl Resident {
         }
         // The mailbox is looked at first, so that the drain includes every send before the request.
         let request = self.socket.pending_request();
-        let activity = self.drain(router, journal, now, request.is_some());
+        let Drained { activity, ended_throttle, .. } =
+            self.drain(router, journal, now, request.is_some());
         let Self { socket, routes, regions, .. } = self;
         let backpressure = &*router.backpressure;
         let mut busy = request.is_some();
@@ -60,28 +63,56 @@ impl Resident {
             let mut requests = Requests { router, socket, routes, regions, journal };
             socket.answer(number, |request| requests.carry_out(request, number));
         }
-        let subscribe = || backpressure.congestion.await_relief(socket.id().slot());
+        let subscribe = |classes| backpressure.congestion.await_relief(socket.id().slot(), classes);
         let mut nudge = || socket.receive.nudge(backpressure, journal);
+        let user = Some(socket.endpoint.owner.uid);
+        let found_vacancy = routes.awaits_vacancy
+            && !router.sessions.is_full(user, &router.network.policy().limits);
+        routes.awaits_vacancy &= !found_vacancy;
+        if ended_throttle || found_vacancy {
+            socket.reliefs.end_all_waits(&mut nudge);
+        }
         busy |= socket.reliefs.settle(backpressure.board(), subscribe, &mut nudge);
         busy |= socket.send.transfers.announce_completions(nudge);
         socket.unplug_if_room();
-        Visit::Made(if busy && activity != Activity::Behind { Activity::Busy } else { activity })
+        Visit::Made(match activity {
+            Activity::Behind => Activity::Behind,
+            _ if busy => Activity::Busy,
+            Activity::Idle if routes.awaits_vacancy => Activity::Blocked,
+            other => other,
+        })
     }
 
     /// Drains what a closed socket has left in its ring, for as long as it may linger.
     fn visit_closed(&mut self, router: &Router, journal: &mut Journal, now: Instant) -> Visit {
-        let deadline = *self.linger_until.get_or_insert_with(|| {
+        let renewed = now + router.network.policy().timeouts.linger;
+        if self.linger_until.is_none() {
             self.socket.send.seal();
-            now + router.network.policy().timeouts.linger
-        });
-        let activity = self.drain(router, journal, now, false);
+        }
+        let Drained { activity, stop, .. } = self.drain(router, journal, now, false);
+        // The time does not run while the ring waits for a destination that is alive.
+        let running = self.linger_until.filter(|_| !matches!(stop, Some(Stop::Wait(_))));
+        let deadline = *self.linger_until.insert(running.unwrap_or(renewed));
         if activity != Activity::Idle && !self.socket.send.is_drained() && now < deadline {
             return Visit::Made(activity);
         }
+        self.join_line(router, None);
         if self.socket.send.buffer.logged().messages > 0 {
-            self.routes.sessions().for_each(|session| session.linger(self.socket.id(), deadline));
+            let sessions = self.routes.sessions(router);
+            sessions.for_each(|session| session.linger(self.socket.id(), deadline));
         }
         Visit::Finished
+    }
+
+    /// Notes where the socket waits in line now, and leaves any other line.
+    #[inline]
+    fn join_line(&mut self, router: &Router, line: Option<Arc<Session>>) {
+        if let Some(left) = std::mem::replace(&mut self.line, line)
+            && self.line.as_ref().is_none_or(|line| !Arc::ptr_eq(line, &left))
+        {
+            let waiter = (self.socket.endpoint.owner.uid, self.socket.id());
+            left.leave_line(waiter, &SessionHost::new(router, &left));
+        }
     }
 
     #[inline]
@@ -91,23 +122,25 @@ impl Resident {
         journal: &mut Journal,
         now: Instant,
         whole: bool,
-    ) -> Activity {
+    ) -> Drained {
         let share = match (whole, router.intake_closed.load(Relaxed)) {
             (true, _) => Share::Whole,
             (false, false) => Share::Fair,
             (false, true) => Share::Nothing,
         };
         let Self { socket, routes, regions, pacer, .. } = self;
-        let mut forwarder = Forwarder { router, socket, routes, regions, pacer, now };
+        let mut forwarder = Forwarder { router, socket, routes, regions, pacer, now, line: None };
         let drained = socket.send.drain(
             (router.backpressure.board(), journal),
             share,
             now,
             |drain, journal, first, attached| forwarder.forward(drain, journal, first, attached),
         );
+        let line = forwarder.line;
         if drained.wants_acks {
-            routes.sessions().for_each(|session| session.hasten_ack());
+            routes.sessions(router).for_each(|session| session.hasten_ack());
         }
-        drained.activity
+        self.join_line(router, line);
+        drained
     }
 }

@@ -3,9 +3,9 @@
 use rds_proto::Host;
 use rds_proto::client::{Direction, Incoming, Status, Verdict};
 use rds_proto::wire::{MAP_BYTES, TransferRequest};
-use rdsd_base::{Load, OfferId, Operation, StallSerial};
+use rdsd_base::{OfferId, Operation, Outstanding, StallSerial};
 use rdsd_session::{Maps, Offers, Session, Sockets};
-use rdsd_store::{Exhausted, Journal, SocketId};
+use rdsd_store::{Exhausted, Journal, SessionKey, SessionSlot, SocketId};
 
 use super::Router;
 use crate::backpressure::Backpressure;
@@ -13,13 +13,20 @@ use crate::backpressure::Backpressure;
 /// The sockets, congestion maps and offers that one session may reach.
 pub(crate) struct SessionHost<'a> {
     router: &'a Router,
-    session: &'a Session,
+    key: SessionKey,
+    slot: SessionSlot,
 }
 
 impl<'a> SessionHost<'a> {
     #[inline]
-    pub fn new(router: &'a Router, session: &'a Session) -> Self {
-        Self { router, session }
+    pub fn new(router: &'a Router, session: &Session) -> Self {
+        Self { router, key: session.key, slot: session.slot }
+    }
+
+    /// What the session finds at its remote address, once that has moved to this host.
+    pub fn reversed(&self) -> Self {
+        let key = SessionKey { local: self.key.remote, remote: self.key.local, ..self.key };
+        Self { key, ..*self }
     }
 }
 
@@ -50,23 +57,38 @@ impl<'a> Sockets for SessionHost<'a> {
     type Delivery = PeerDelivery<'a>;
 
     fn bound_to(&self, port: u16) -> Option<SocketId> {
-        self.router.sockets.bound_to(self.session.key.local, port).map(|socket| socket.id())
+        self.router.sockets.bound_to(self.key.local, port).map(|socket| socket.id())
     }
 
     #[inline]
-    fn open_delivery(&self, port: u16) -> Option<PeerDelivery<'a>> {
-        let (router, key) = (self.router, self.session.key);
-        let delivery = router.open_delivery(key.local, port)?;
+    fn open_delivery(&self, port: u16, can_park: bool) -> Option<PeerDelivery<'a>> {
+        let Self { router, key, .. } = *self;
+        let mut delivery = router.open_delivery(key.local, port)?;
+        if can_park {
+            delivery.spare_budget();
+        }
         Some(PeerDelivery { delivery, from: key.remote, backpressure: &router.backpressure })
     }
 
-    fn has_room(&self, socket: SocketId) -> bool {
-        self.router.sockets.get(socket).is_none_or(|socket| socket.receive.has_room())
+    fn has_room(&self, socket: SocketId, can_park: bool) -> bool {
+        self.router.sockets.get(socket).is_none_or(|socket| socket.receive.has_room(can_park))
     }
 
-    fn credit(&self, socket: SocketId, load: Load) {
+    fn credit(&self, socket: SocketId, outstanding: Outstanding) {
         if let Some(socket) = self.router.sockets.get(socket) {
-            socket.send.buffer.credit(load);
+            socket.send.buffer.credit(outstanding);
+        }
+    }
+
+    fn note_loss(&self, socket: SocketId) {
+        if let Some(socket) = self.router.sockets.get(socket) {
+            socket.send.buffer.note_loss();
+        }
+    }
+
+    fn wake(&self, socket: SocketId) {
+        if let Some(socket) = self.router.sockets.get(socket) {
+            socket.endpoint.notifier.wake_worker();
         }
     }
 
@@ -82,16 +104,24 @@ impl<'a> Sockets for SessionHost<'a> {
 
 impl Maps for SessionHost<'_> {
     fn write_local(&self, out: &mut Vec<u8>) -> StallSerial {
-        let Session { key, slot, .. } = self.session;
-        self.router.backpressure.congestion.write_map(key.local, *slot, out)
+        self.router.backpressure.congestion.write_map(self.key.local, self.slot, out)
     }
 
     fn replace_remote(&self, map: &[u8; MAP_BYTES]) {
-        self.router.backpressure.replace(self.session.key.remote, map);
+        self.router.backpressure.change(|it| it.replace(self.key.remote, self.slot, map));
+    }
+
+    fn outdate_remote(&self) {
+        self.router.backpressure.change(|it| it.outdate(self.key.remote, self.slot));
+    }
+
+    fn set_parked(&self, port: u16, is_parked: bool) {
+        let destination = (self.key.remote, port);
+        self.router.backpressure.change(|it| it.set_parked(destination, self.slot, is_parked));
     }
 
     fn is_remote_congested(&self, port: u16) -> bool {
-        self.router.backpressure.board().check(self.session.key.remote, port) != Verdict::Clear
+        self.router.backpressure.board().check(self.key.remote, port) != Verdict::Clear
     }
 }
 
@@ -99,7 +129,7 @@ impl Offers for SessionHost<'_> {
     fn serve(&self, request: TransferRequest, written: &[u8]) -> Option<Vec<u8>> {
         let TransferRequest { writes, key, address, length } = request;
         let direction = if writes { Direction::Write } else { Direction::Read };
-        let name = (self.session.key.local, key);
+        let name = (self.key.local, key);
         let offer = self.router.open_offer(name, direction, (address.into(), length))?;
         let mut read = Vec::new();
         match direction {
@@ -110,7 +140,7 @@ impl Offers for SessionHost<'_> {
     }
 
     fn find_use_once(&self, key: u32) -> Option<OfferId> {
-        self.router.offers.find_use_once(self.session.key.local, key)
+        self.router.offers.find_use_once(self.key.local, key)
     }
 
     fn revoke(&self, offer: OfferId) {

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdsd_base::{Decision, Link, LinkError, LinkId, Outbox, Silence};
+use rds_proto::counters::Counters;
+use rdsd_base::{Decision, FrameSink, Link, LinkError, LinkId, Outbox, Peer, Silence};
 use rdsd_session::Session;
 use rdsd_store::SessionSlot;
 
 use super::Context;
+use super::contender::{Contender, Frames, Standing};
 use super::roster::{Next, Roster};
 use crate::Report;
 use crate::router::SessionHost;
@@ -35,6 +37,18 @@ struct Entry {
     check_at: Instant,
     /// Once it is half closed: when to stop reading, and why the link is ending.
     closing: Option<(Instant, LinkError)>,
+    contender: Option<Contender>,
+}
+
+/// Passes a link that is out of use to the conductor.
+fn hand_back(
+    session: &Session,
+    (id, link): (LinkId, Box<dyn Link>),
+    reason: LinkError,
+    context: &Context,
+) {
+    let ended = ReportKind::LinkEnded { key: session.key, id, link, reason };
+    context.router.runtime.report(Report(ended));
 }
 
 impl Entry {
@@ -63,10 +77,20 @@ impl Entry {
     }
 
     fn receive(&mut self, context: &mut Context) -> Result<bool, LinkError> {
+        self.receive_by(context, |link, sink, counters| link.receive(sink, counters))
+    }
+
+    /// Gives the session the frames that `read` finds.
+    #[inline]
+    fn receive_by(
+        &mut self,
+        context: &mut Context,
+        read: impl FnOnce(&mut dyn Link, &mut dyn FrameSink, &Counters) -> Result<bool, LinkError>,
+    ) -> Result<bool, LinkError> {
         let Context { router, journal, now, .. } = context;
         let host = SessionHost::new(router, &self.session);
         let mut inbound = self.session.inbound(&host, journal, *now);
-        let arrived = self.link.receive(&mut inbound, &self.session.counters);
+        let arrived = read(&mut *self.link, &mut inbound, &self.session.counters);
         let outcome = inbound.finish(matches!(arrived, Ok(true)));
         if outcome.traffic {
             self.busy_at = Some(*now);
@@ -111,31 +135,53 @@ impl Entry {
     }
 
     /// Fails if the link's time is up, and otherwise says when to look again.
-    fn check(&self, context: &Context) -> Result<Option<Instant>, LinkError> {
+    fn check(&mut self, context: &Context) -> Result<Option<Instant>, LinkError> {
         match self.closing {
             Some((deadline, _)) if context.now < deadline => Ok(Some(deadline)),
             Some(_) => Err(Silence::NoClose.into()),
             None => {
                 let host = SessionHost::new(&context.router, &self.session);
-                self.session.check_link(&host, !self.outbox.is_empty(), context.now)
+                let due = self.session.check_link(&host, !self.outbox.is_empty(), context.now)?;
+                Ok([due, self.check_contender(context)?].into_iter().flatten().min())
             }
         }
     }
 
-    /// Takes the link from its session, and passes it to the conductor.
-    fn end(mut self, reason: LinkError, context: &mut Context) {
+    fn check_contender(&mut self, context: &Context) -> Result<Option<Instant>, Decision> {
+        match self.contender.as_mut().map(|contender| contender.serve(&self.session, context)) {
+            Some(Ok(Standing::Waits(until))) => return Ok(Some(until)),
+            Some(Ok(Standing::Wins)) => return Err(Decision::Replaced),
+            Some(Err(reason)) => self.dismiss_contender(reason, context),
+            None => {}
+        }
+        Ok(None)
+    }
+
+    fn dismiss_contender(&mut self, reason: LinkError, context: &Context) {
+        if let Some(contender) = self.contender.take() {
+            let reason = if contender.is_refused() { Decision::Rival.into() } else { reason };
+            hand_back(&self.session, (contender.id, contender.link), reason, context);
+        }
+    }
+
+    /// Takes the link from its session, and passes it to the conductor. Returns the next in line.
+    fn end(mut self, reason: LinkError, context: &mut Context) -> Option<Contender> {
+        if self.contender.as_ref().is_some_and(Contender::is_refused) {
+            self.dismiss_contender(Decision::Rival.into(), context);
+        }
         if !matches!(reason, LinkError::Violation(_)) && self.session.peer_may_never_resend() {
             let _ = (0..LAST_READS).all(|_| matches!(self.receive(context), Ok(true)));
         }
         let refused = self.link.stop_transfers();
         self.collect_transfers(context);
-        let Self { session, id, mut link, closing, .. } = self;
+        let Self { session, id, mut link, closing, contender, .. } = self;
         link.unwatch(context.id);
         session.waker.set_polled(true);
-        session.link_down(refused, &SessionHost::new(&context.router, &session));
-        let reason = closing.map_or(reason, |(_, chosen)| chosen);
-        let ended = ReportKind::LinkEnded { key: session.key, id, link, reason };
-        context.router.runtime.report(Report(ended));
+        let host = SessionHost::new(&context.router, &session);
+        let refusal = session.link_down(refused, &host, context.now).map(LinkError::from);
+        let reason = refusal.or(closing.map(|(_, chosen)| chosen)).unwrap_or(reason);
+        hand_back(&session, (id, link), reason, context);
+        contender
     }
 }
 
@@ -167,14 +213,28 @@ impl Links {
         &mut self,
         session: Arc<Session>,
         id: LinkId,
-        mut link: Box<dyn Link>,
+        link: Box<dyn Link>,
         context: &mut Context,
     ) {
-        let slot = session.slot;
-        self.end(slot, Decision::Replaced.into(), context);
+        let (slot, contender) = (session.slot, Contender::new(id, link, context.now));
+        let Some(present) = self.roster.get_mut(slot) else {
+            return self.start(session, contender, context);
+        };
+        present.dismiss_contender(Decision::Replaced.into(), context);
+        present.contender = Some(contender);
+        match session.peer() {
+            Some(Peer::Rdsd { .. }) => self.roster.activate(slot),
+            _ => self.end(slot, Decision::Replaced.into(), context),
+        }
+    }
+
+    /// Gives a session that has no link this one.
+    fn start(&mut self, session: Arc<Session>, contender: Contender, context: &mut Context) {
+        let (slot, Contender { id, mut link, frames: Frames(early), .. }) =
+            (session.slot, contender);
         session.link_up(link.capabilities(), context.now);
         let watched = link.watch(context.id, slot);
-        let entry = Entry {
+        let mut entry = Entry {
             session,
             id,
             link,
@@ -183,10 +243,19 @@ impl Links {
             polled: false,
             check_at: context.now,
             closing: None,
+            contender: None,
         };
-        match watched {
-            Ok(()) => self.roster.insert(slot, entry),
-            Err(reason) => entry.end(reason, context),
+        let replay = |_: &mut dyn Link, sink: &mut dyn FrameSink, _: &Counters| {
+            for (header, payload) in &early {
+                if sink.frame(header, payload)?.is_break() {
+                    return Err(Decision::Resend.into());
+                }
+            }
+            Ok(false)
+        };
+        match watched.and_then(|()| entry.receive_by(context, replay)) {
+            Ok(_) => self.roster.insert(slot, entry),
+            Err(reason) => _ = entry.end(reason, context),
         }
     }
 
@@ -197,13 +266,20 @@ impl Links {
         reason: LinkError,
         context: &mut Context,
     ) {
-        if self.roster.get_mut(slot).is_some_and(|entry| entry.id == id) {
-            self.close(slot, reason, context);
+        match self.roster.get_mut(slot) {
+            Some(entry) if entry.id == id => self.close(slot, reason, context),
+            Some(entry) if entry.contender.as_ref().is_some_and(|it| it.id == id) => {
+                entry.dismiss_contender(reason, context);
+            }
+            _ => {}
         }
     }
 
     pub fn detach_all(&mut self, context: &mut Context) {
         for slot in self.roster.slots().collect::<Vec<_>>() {
+            if let Some(entry) = self.roster.get_mut(slot) {
+                entry.dismiss_contender(Decision::Stopping.into(), context);
+            }
             self.close(slot, Decision::Stopping.into(), context);
         }
     }
@@ -221,8 +297,10 @@ impl Links {
     }
 
     fn end(&mut self, slot: SessionSlot, reason: LinkError, context: &mut Context) {
-        if let Some(entry) = self.roster.remove(slot) {
-            entry.end(reason, context);
+        let Some(entry) = self.roster.remove(slot) else { return };
+        let session = Arc::clone(&entry.session);
+        if let Some(contender) = entry.end(reason, context) {
+            self.start(session, contender, context);
         }
     }
 

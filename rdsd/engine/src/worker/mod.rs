@@ -1,5 +1,6 @@
 //! The logic of a worker, which carries the traffic of its share of the sockets and links.
 
+mod contender;
 mod links;
 mod roster;
 mod sockets;
@@ -74,7 +75,7 @@ impl Worker {
         let context = &mut self.context;
         match command {
             CommandKind::Adopt { socket, sessions } => {
-                self.sockets.adopt(Resident::new(socket, &sessions), context);
+                self.sockets.adopt(Resident::new(&context.router, socket, &sessions), context);
             }
             CommandKind::Attach { session, id, link } => {
                 self.links.attach(session, id, link, context);

@@ -180,13 +180,27 @@ pub struct Envelope {
     pub extensions: Extensions,
 }
 
-/// The metadata of a message in a send log.
+/// The metadata of a message in a send log or a parked log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Unacknowledged {
-    /// Its sequence number.
+    /// Its sequence number. In a parked log, its rank among the messages for its port.
     pub sequence: u64,
     /// How it is to be sent.
     pub envelope: Envelope,
+    /// How it came to be in this log.
+    pub origin: Origin,
+}
+
+/// Where a logged message has come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// Straight from its sender. Only such a message fills a send buffer, or may still have a
+    /// transfer to be made.
+    Sender = 0,
+    /// From a send log.
+    SendLog = 1,
+    /// From the parked log. It is older than whatever is still parked for its port.
+    ParkedLog = 2,
 }
 
 impl Metadata for Unacknowledged {
@@ -196,8 +210,8 @@ impl Metadata for Unacknowledged {
     fn to_words(&self) -> (Self::Words, usize) {
         let Envelope { owner, source_port, destination_port, wants_ack, extensions } =
             self.envelope;
-        let fields =
-            u64::from(source_port) | u64::from(destination_port) << 16 | u64::from(wants_ack) << 32;
+        let ports = u64::from(source_port) | u64::from(destination_port) << 16;
+        let fields = ports | u64::from(wants_ack) << 32 | (self.origin as u64) << 33;
         let ([owner], area) = (owner.to_words(), u128::from_le_bytes(extensions.0));
         let words = [self.sequence, owner, fields, area as u64, (area >> 64) as u64];
         (words, if extensions.is_empty() { 3 } else { 5 })
@@ -219,7 +233,13 @@ impl Metadata for Unacknowledged {
             wants_ack: fields >> 32 & 1 != 0,
             extensions: Extensions(area.to_le_bytes()),
         };
-        Some(Self { sequence, envelope })
+        let origin = match fields >> 33 {
+            0 => Origin::Sender,
+            1 => Origin::SendLog,
+            2 => Origin::ParkedLog,
+            _ => return None,
+        };
+        Some(Self { sequence, envelope, origin })
     }
 }
 

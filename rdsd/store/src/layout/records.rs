@@ -25,6 +25,10 @@ pub struct Root {
     pub(crate) session_slots_used: Field<u64, 1>,
     /// This is above every sequence number of every session that has been forgotten.
     pub sequence_floor: Field<u64, 1>,
+    /// How many [`FormerPeer`] records have ever been filled. They are used in a circle.
+    pub(crate) former_peers: Field<u64, 1>,
+    /// This is above every number that was delivered from a former peer whose record is gone.
+    pub(crate) forgotten_below: Field<u64, 1>,
 }
 
 /// The words that one thread is changing as one. See [`Journal`](crate::Journal).
@@ -83,7 +87,22 @@ pub struct SessionRecord {
     pub log: Field<LogRoot, 3>,
     /// The number of the last message whose transfer succeeded.
     pub transferred_through: Field<u64, 1>,
-    _spare: [AtomicU64; 15],
+    /// The messages that wait, without a sequence number, for a port of the peer to have room.
+    pub parked: Field<LogRoot, 3>,
+    /// The incarnation of the last daemon that was refused because the peer has its address, or 0.
+    pub rival: Field<u64, 1>,
+    _spare: [AtomicU64; 11],
+}
+
+/// What a session expected of a peer when it ended, or when another peer took the address.
+#[repr(C)]
+pub struct FormerPeer {
+    /// What [`Numbering::peer_identity`] was. It is 0 in a free record.
+    pub(crate) identity: Field<u64, 1>,
+    /// A hash of the session's addresses, with its ToS in the lowest byte.
+    pub(crate) place: Field<u64, 1>,
+    /// What [`Numbering::expected`] was.
+    pub(crate) expected: Field<u64, 1>,
 }
 
 impl Encoding<1> for Option<SocketId> {
@@ -200,7 +219,7 @@ impl Encoding<3> for ReceiveCursor {
 /// What kind of traffic a session carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SessionClass {
-    /// The transport of its local address when it was opened.
+    /// The transport on which its peer last spoke, or before that, that of its local address.
     pub transport: Transport,
     /// The type of service.
     pub tos: u8,
@@ -226,8 +245,9 @@ pub struct Numbering {
     pub started: u64,
     /// One more than the number of the last message delivered, or 0 before the first.
     pub expected: u64,
-    /// The incarnation of the peer that sent that message.
-    pub peer_incarnation: u64,
+    /// Names the peer that sent that message: its incarnation, mixed with its address if it has
+    /// stated that.
+    pub peer_identity: u64,
     /// Counts ack pings, so that a pong left over from before a crash matches no new one.
     pub ack_pings: u64,
 }
@@ -235,11 +255,11 @@ pub struct Numbering {
 impl Encoding<5> for Numbering {
     #[inline]
     fn to_words(self) -> [u64; 5] {
-        [self.next_sequence, self.started, self.expected, self.peer_incarnation, self.ack_pings]
+        [self.next_sequence, self.started, self.expected, self.peer_identity, self.ack_pings]
     }
 
     fn from_words(words: [u64; 5]) -> Self {
-        let [next_sequence, started, expected, peer_incarnation, ack_pings] = words;
-        Self { next_sequence, started, expected, peer_incarnation, ack_pings }
+        let [next_sequence, started, expected, peer_identity, ack_pings] = words;
+        Self { next_sequence, started, expected, peer_identity, ack_pings }
     }
 }

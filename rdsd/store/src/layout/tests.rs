@@ -1,4 +1,4 @@
-//! Pins layout 1 as it was released. If one of these fails, the layout has changed, and that takes
+//! Pins the layout. If one of these fails, the layout has changed, and that takes
 //! a new version and a migration.
 
 use std::fmt::Debug;
@@ -46,7 +46,8 @@ fn the_parts_keep_their_places() {
     let offsets = [REDO_OFFSET, SOCKETS_OFFSET, SESSIONS_OFFSET, BLOCK_LINKS_OFFSET, BLOCKS_OFFSET];
     assert_eq!(offsets, [0x2000, 0x10_0000, 0x80_0000, 0x200_0000, 0x400_0000]);
     assert_eq!((STATE_BYTES, BLOCK_BYTES), (0x4_0400_0000, 0x1_0000));
-    assert_eq!((MAGIC.to_le_bytes(), VERSION), (*b"rdsdstat", 1));
+    assert_eq!((MAGIC.to_le_bytes(), VERSION), (*b"rdsdstat", 2));
+    assert_eq!((FORMER_PEERS_OFFSET, size_of::<FormerPeerRecords>()), (0x180_0000, 24 << 14));
     assert_eq!((size_of::<RedoRecord>(), size_of::<RedoRecords>()), (1024, 65 * 1024));
     assert_eq!(size_of::<RecordWords>(), 256);
 }
@@ -54,12 +55,14 @@ fn the_parts_keep_their_places() {
 #[test]
 fn every_field_keeps_its_offset() {
     assert_word_offsets!(Root: magic 0, version 1, incarnation 2, failed_recoveries 3,
-        socket_generation 4, socket_slots_used 5, session_slots_used 6, sequence_floor 7);
+        socket_generation 4, socket_slots_used 5, session_slots_used 6, sequence_floor 7,
+        former_peers 8, forgotten_below 9);
     assert_word_offsets!(RedoRecord: count 0, changes 1);
     assert_word_offsets!(SocketRecord: id 0, answered 1, closed 2, owner 3, binding 8, bound_by 12,
         send_cursor 13, receive_cursor 15, overflow 18);
     assert_word_offsets!(SessionRecord: class 0, local 1, remote 4, opener 7, numbering 8, log 13,
-        transferred_through 16);
+        transferred_through 16, parked 17, rival 20);
+    assert_word_offsets!(FormerPeer: identity 0, place 1, expected 2);
 }
 
 #[test]
@@ -87,7 +90,7 @@ fn the_fields_of_a_session_keep_their_encodings() {
     assert_stored(Some(Uid(0)), [1]);
     assert_stored(None::<Uid>, [0]);
     let numbering =
-        Numbering { next_sequence: 1, started: 2, expected: 3, peer_incarnation: 4, ack_pings: 5 };
+        Numbering { next_sequence: 1, started: 2, expected: 3, peer_identity: 4, ack_pings: 5 };
     assert_stored(numbering, [1, 2, 3, 4, 5]);
 }
 
@@ -121,11 +124,14 @@ fn logged_messages_keep_their_metadata() {
         wants_ack: true,
         extensions: Extensions::default(),
     };
-    assert_logged(Unacknowledged { sequence: 8, envelope }, 0, &[8, 0x5_0003, 0x1_2222_1111]);
+    let logged = |envelope, origin| Unacknowledged { sequence: 8, envelope, origin };
+    assert_logged(logged(envelope, Origin::Sender), 0, &[8, 0x5_0003, 0x1_2222_1111]);
+    assert_logged(logged(envelope, Origin::SendLog), 0, &[8, 0x5_0003, 0x3_2222_1111]);
+    assert_logged(logged(envelope, Origin::ParkedLog), 0, &[8, 0x5_0003, 0x5_2222_1111]);
     let extensions = Extensions(std::array::from_fn(|index| index as u8 + 1));
     let envelope = Envelope { owner: None, wants_ack: false, extensions, ..envelope };
     let words = [8, 0, 0x2222_1111, 0x0807_0605_0403_0201, 0x100f_0e0d_0c0b_0a09];
-    assert_logged(Unacknowledged { sequence: 8, envelope }, 0, &words);
+    assert_logged(logged(envelope, Origin::Sender), 0, &words);
 
     let record = RingRecord { attachment_words: 2, ..RingRecord::message(host(), 0x3333, 5) };
     let incoming = Incoming { offer: Some(Cookie::new(6, 7)), used_serial: 8 };

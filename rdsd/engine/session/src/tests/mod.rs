@@ -1,5 +1,7 @@
 //! Single rules of the protocol, each with its exact frames. The simulator tries them together.
 
+mod flow;
+mod identity;
 mod rig;
 
 use std::ops::ControlFlow;
@@ -7,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rds_proto::Transport;
 use rds_proto::wire::{Header, MAP_BYTES, PING_PORT, Violation, flag};
-use rdsd_base::{Decision, LinkError, Silence, StallSerial, Timeouts};
+use rdsd_base::{LinkError, Silence, StallSerial, Timeouts};
 use rdsd_fakes::start_time;
 use rig::{End, Frame, PORT};
 
@@ -31,7 +33,7 @@ fn from_kernel(sequence: u64, flags: u8, name: u8) -> Frame {
 /// Carries frames both ways until none is due, and counts them.
 fn converse(ends: &mut [End; 2], now: Instant) -> usize {
     let mut count = 0;
-    for side in [0, 1, 0, 1] {
+    for side in [0, 1].repeat(6) {
         for frame in ends[side].frames(now) {
             ends[1 - side].receive(&frame, now);
             count += 1;
@@ -184,6 +186,7 @@ fn a_peer_that_has_lost_its_state_gets_only_what_never_left() {
     ends[1] = End::new(4, 1);
     relink(&mut ends, now);
     assert_eq!((ends[1].delivered(), ends[0].socket.credited.get()), (vec![1], 1));
+    assert_eq!(ends[0].socket.losses.get(), 1);
 }
 
 #[test]
@@ -195,23 +198,6 @@ fn a_cancel_drops_and_credits_only_its_destination_for_good() {
     ends[0].crash();
     relink(&mut ends, now);
     assert_eq!((ends[1].delivered(), ends[0].unacknowledged()), (vec![3], 2));
-}
-
-#[test]
-fn a_message_with_no_room_holds_back_the_rest_until_a_reset_brings_it_again() {
-    let (mut ends, now) = linked();
-    for (name, is_full) in [(0, true), (1, false)] {
-        ends[1].socket.is_full.set(is_full);
-        ends[0].send(name);
-        ends[0].session.hasten_ack();
-        converse(&mut ends, now);
-        let is_reset =
-            matches!(ends[1].check_link(now), Err(LinkError::Decision(Decision::Resend)));
-        assert_eq!(is_reset, !is_full);
-    }
-    assert_eq!((ends[1].delivered(), ends[0].unacknowledged()), (vec![], 2));
-    relink(&mut ends, now);
-    assert_eq!(ends[1].delivered(), [0, 1]);
 }
 
 #[test]
@@ -249,16 +235,4 @@ fn the_map_leaves_before_the_ack_of_the_message_that_congested_a_port() {
     };
     assert_eq!(answers(1), [(flag::CONGESTION_MAP, 0), (0, 1)]);
     assert_eq!(answers(2), [(0, 2)], "the peer has been told already");
-}
-
-#[test]
-fn a_session_may_be_forgotten_only_once_its_peer_has_seen_the_last_ack() {
-    let (mut ends, now) = linked();
-    ends[0].send(0);
-    converse(&mut ends, now);
-    assert!(!ends[0].session.erase(|| unreachable!("it has a message")));
-    converse(&mut ends, now + ACK_DELAY);
-    assert!(!ends[1].session.is_forgettable());
-    converse(&mut ends, now + Timeouts::default().peer / 2);
-    assert!(ends[1].session.is_forgettable());
 }

@@ -1,6 +1,7 @@
 //! One end of a session, with a host that only remembers what it is told.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use rds_proto::Transport;
 use rds_proto::client::{Incoming, Status};
 use rds_proto::wire::{Extensions, Header, MAP_BYTES, StreamBuffer, TransferRequest, Violation};
 use rdsd_base::{
-    Capabilities, FrameSink, LinkError, Load, OfferId, Operation, Outbox, StallSerial, Task,
+    Capabilities, FrameSink, LinkError, OfferId, Operation, Outbox, Outstanding, StallSerial, Task,
     Timeouts, Waker,
 };
 use rdsd_fakes::{FakeHca, Recorder, host};
@@ -24,6 +25,8 @@ use crate::{Delivery, Maps, Offers, Session, Sockets};
 
 /// The port of the one socket at each end.
 pub const PORT: u16 = 4000;
+/// A second port of that socket, which is never full.
+pub const OTHER_PORT: u16 = 4002;
 
 pub type Frame = (Header, Vec<u8>);
 
@@ -36,12 +39,15 @@ fn socket() -> SocketId {
 pub struct Socket {
     pub delivered: RefCell<Vec<u8>>,
     pub is_full: Cell<bool>,
+    /// How many messages have left the send buffer.
     pub credited: Cell<u64>,
+    pub losses: Cell<u64>,
+    pub parked_ports: RefCell<BTreeSet<u16>>,
     /// If set, a delivery finds the port congested.
     pub stall: Cell<Option<StallSerial>>,
 }
 
-pub struct Run(Rc<Socket>, Vec<u8>);
+pub struct Run(Rc<Socket>, Vec<u8>, u16);
 
 impl Delivery for Run {
     fn socket(&self) -> SocketId {
@@ -49,7 +55,7 @@ impl Delivery for Run {
     }
 
     fn push(&mut self, _: u16, _: Incoming, payload: &[u8]) -> Result<(), Exhausted> {
-        if self.0.is_full.get() {
+        if self.0.is_full.get() && self.2 == PORT {
             return Err(Exhausted::Account);
         }
         self.1.extend(payload);
@@ -70,17 +76,23 @@ impl Sockets for Rc<Socket> {
         (port == PORT).then(socket)
     }
 
-    fn open_delivery(&self, port: u16) -> Option<Run> {
-        (port == PORT).then(|| Run(self.clone(), Vec::new()))
+    fn open_delivery(&self, port: u16, _: bool) -> Option<Run> {
+        [PORT, OTHER_PORT].contains(&port).then(|| Run(self.clone(), Vec::new(), port))
     }
 
-    fn has_room(&self, _: SocketId) -> bool {
+    fn has_room(&self, _: SocketId, _: bool) -> bool {
         !self.is_full.get()
     }
 
-    fn credit(&self, _: SocketId, load: Load) {
-        self.credited.set(self.credited.get() + load.messages);
+    fn credit(&self, _: SocketId, outstanding: Outstanding) {
+        self.credited.set(self.credited.get() + outstanding.buffered.messages);
     }
+
+    fn note_loss(&self, _: SocketId) {
+        self.losses.set(self.losses.get() + 1);
+    }
+
+    fn wake(&self, _: SocketId) {}
 
     fn end_transfer(&self, _: Operation, _: Status) {
         unreachable!("no test here starts a transfer");
@@ -94,6 +106,13 @@ impl Maps for Rc<Socket> {
     }
 
     fn replace_remote(&self, _: &[u8; MAP_BYTES]) {}
+
+    fn outdate_remote(&self) {}
+
+    fn set_parked(&self, port: u16, is_parked: bool) {
+        let mut ports = self.parked_ports.borrow_mut();
+        _ = if is_parked { ports.insert(port) } else { ports.remove(&port) };
+    }
 
     fn is_remote_congested(&self, _: u16) -> bool {
         false
@@ -115,7 +134,7 @@ impl Offers for Rc<Socket> {
 pub struct End {
     pub session: Session,
     pub socket: Rc<Socket>,
-    storage: Storage,
+    pub storage: Storage,
     journal: Journal,
 }
 
@@ -146,9 +165,17 @@ impl End {
         *self = Self::load(Storage::new(self.storage.state.clone(), 0), self.socket.clone());
     }
 
+    /// Forgets the session as an idle one is, and opens another for the same addresses.
+    pub fn forget(&mut self) {
+        assert!(self.session.erase(|| ()));
+        let class = (self.session.key, Transport::Tcp);
+        self.storage.state.create_session(self.session.slot, class, None, 1);
+        self.crash();
+    }
+
     /// Gives up any link for a new one.
     pub fn link_up(&self, transport: Transport, now: Instant) {
-        self.session.link_down(false, &self.socket);
+        self.session.link_down(false, &self.socket, now);
         let capabilities = match transport {
             Transport::Rdma => Capabilities::of_queue_pair(FakeHca::new(1)),
             _ => Capabilities::of_stream(),
@@ -165,12 +192,12 @@ impl End {
         let envelope =
             Envelope { owner, source_port: PORT, destination_port, wants_ack: false, extensions };
         let mut appender = self.session.appender().unwrap();
-        appender.append(Uid(1), envelope, [name].as_slice().into()).unwrap();
+        appender.append((Uid(1), socket()), envelope, [name].as_slice().into()).unwrap();
         appender.commit(&mut self.journal, || ());
     }
 
     pub fn cancel(&mut self, port: u16) -> u64 {
-        self.session.cancel(&self.socket, &mut self.journal, |it| it.destination_port == port)
+        self.session.cancel(&self.socket, &mut self.journal, |_| true, Some(port))
     }
 
     /// The frames that are due.
@@ -212,7 +239,7 @@ impl End {
 
     /// How many of the socket's messages are in the log.
     pub fn unacknowledged(&self) -> u64 {
-        self.session.loads_by_socket().values().map(|load| load.messages).sum()
+        self.session.outstanding_by_socket().values().map(|it| it.messages).sum()
     }
 
     pub fn delivered(&self) -> Vec<u8> {

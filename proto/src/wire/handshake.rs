@@ -1,0 +1,133 @@
+//! What two rdsd ends tell each other after their hellos.
+//!
+//! A payload is a list of fields: a type byte, a 16-bit length and a body. Unknown types are passed
+//! over, so later versions can add more.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv6Addr};
+
+use super::Violation;
+
+const ADDRESS: u8 = 1;
+const FORGOTTEN_BELOW: u8 = 2;
+const EXPECTED: u8 = 3;
+
+/// Who an end is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Introduction {
+    /// Its address, as its own sockets know it. Behind NAT the peer sees another.
+    pub address: IpAddr,
+}
+
+/// What an end remembers of the peer that has introduced itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Welcome {
+    /// It may have delivered messages below this number and forgotten so. They must not come again.
+    pub forgotten_below: u64,
+    /// The number that it expects next in the session of each other type of service.
+    pub expected_by_tos: BTreeMap<u8, u64>,
+}
+
+fn put(out: &mut Vec<u8>, kind: u8, body: &[u8]) {
+    out.push(kind);
+    out.extend((body.len() as u16).to_be_bytes());
+    out.extend(body);
+}
+
+/// Gives each field to `take`, which says whether its body was sound.
+fn read_fields(
+    mut payload: &[u8],
+    mut take: impl FnMut(u8, &[u8]) -> Option<()>,
+) -> Result<(), Violation> {
+    while !payload.is_empty() {
+        let mut read = || {
+            let (&[kind, high, low], rest) = payload.split_first_chunk()?;
+            let (body, rest) = rest.split_at_checked(u16::from_be_bytes([high, low]).into())?;
+            payload = rest;
+            take(kind, body)
+        };
+        read().ok_or(Violation::Handshake)?;
+    }
+    Ok(())
+}
+
+impl Introduction {
+    /// The payload of its frame.
+    pub fn encode(self) -> Vec<u8> {
+        let mapped = match self.address {
+            IpAddr::V4(address) => address.to_ipv6_mapped(),
+            IpAddr::V6(address) => address,
+        };
+        let mut payload = Vec::new();
+        put(&mut payload, ADDRESS, &mapped.octets());
+        payload
+    }
+
+    /// Reads that payload.
+    pub fn decode(payload: &[u8]) -> Result<Self, Violation> {
+        let mut address = None;
+        read_fields(payload, |kind, body| {
+            if kind == ADDRESS {
+                address = Some(Ipv6Addr::from(<[u8; 16]>::try_from(body).ok()?).to_canonical());
+            }
+            Some(())
+        })?;
+        Ok(Self { address: address.ok_or(Violation::Handshake)? })
+    }
+}
+
+impl Welcome {
+    /// The payload of its frame.
+    pub fn encode(&self) -> Vec<u8> {
+        let mut payload = Vec::new();
+        put(&mut payload, FORGOTTEN_BELOW, &self.forgotten_below.to_be_bytes());
+        for (&tos, expected) in &self.expected_by_tos {
+            put(&mut payload, EXPECTED, &[&[tos], &expected.to_be_bytes()[..]].concat());
+        }
+        payload
+    }
+
+    /// Reads that payload.
+    pub fn decode(payload: &[u8]) -> Result<Self, Violation> {
+        let number = |bytes: &[u8]| bytes.try_into().ok().map(u64::from_be_bytes);
+        let mut welcome = Self::default();
+        read_fields(payload, |kind, body| {
+            match kind {
+                FORGOTTEN_BELOW => welcome.forgotten_below = number(body)?,
+                EXPECTED => {
+                    let (&tos, expected) = body.split_first()?;
+                    welcome.expected_by_tos.insert(tos, number(expected)?);
+                }
+                _ => {}
+            }
+            Some(())
+        })?;
+        Ok(welcome)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_keep_their_bytes_and_unknown_ones_are_passed_over() {
+        let introduction = Introduction { address: [198, 18, 0, 1].into() };
+        let bytes = [&[1, 0, 16][..], &[0; 10], &[255, 255, 198, 18, 0, 1]].concat();
+        assert_eq!(introduction.encode(), bytes);
+        assert_eq!(Introduction::decode(&[&[99, 0, 1, 7][..], &bytes].concat()), Ok(introduction));
+
+        let welcome = Welcome { forgotten_below: 9, expected_by_tos: [(5, 8)].into() };
+        let bytes = [&[2, 0, 8][..], &[0; 7], &[9, 3, 0, 9, 5], &[0; 7], &[8]].concat();
+        assert_eq!(welcome.encode(), bytes);
+        assert_eq!(Welcome::decode(&[&bytes[..], &[99, 0, 0]].concat()), Ok(welcome));
+    }
+
+    #[test]
+    fn a_field_that_is_missing_or_cut_short_is_a_violation() {
+        for payload in [&[][..], &[1, 0], &[1, 0, 16, 0], &[1, 0, 1, 0]] {
+            assert_eq!(Introduction::decode(payload), Err(Violation::Handshake), "{payload:?}");
+        }
+        assert_eq!(Welcome::decode(&[3, 0, 1, 5]), Err(Violation::Handshake));
+    }
+}

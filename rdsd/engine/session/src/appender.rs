@@ -1,0 +1,77 @@
+//! How a socket's messages get into a session, and how much of the budget they may take.
+
+use std::time::Instant;
+
+use parking_lot::MutexGuard;
+use rds_proto::memory::View;
+use rdsd_base::Operation;
+use rdsd_store::layout::{Account, Envelope};
+use rdsd_store::{Allowance, Exhausted, Journal, SocketId, Uid};
+
+use crate::Session;
+use crate::core::Core;
+
+/// Why a message was not logged. Each names the limit that has no room for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortage {
+    /// The link is live. The socket is in line for the room that acks free, and is woken at its
+    /// turn. It must call [`Session::leave_line`] once it no longer waits.
+    Turn(Exhausted),
+    /// The link is live, but the port's messages are being parked.
+    Parked(Exhausted),
+    /// There is no link.
+    NoLink(Exhausted),
+}
+
+/// A session that is locked for a run of messages from one socket. [`Appender::commit`] must follow.
+pub struct Appender<'a> {
+    pub(crate) session: &'a Session,
+    pub(crate) core: MutexGuard<'a, Core>,
+}
+
+impl Appender<'_> {
+    /// Logs a message of `socket`, if `user`'s budget has room for it.
+    #[inline(always)]
+    pub fn append(
+        &mut self,
+        (user, socket): (Uid, SocketId),
+        envelope: Envelope,
+        payload: View<'_>,
+    ) -> Result<(), Shortage> {
+        let Core { machine, log, parking, turns, storage, .. } = &mut *self.core;
+        let message = machine.number(envelope);
+        let mut append =
+            |allowance| log.append(storage, (Account::Send(user), allowance), &message, payload);
+        let has_link = machine.peer().is_some();
+        if has_link && !parking.diverts(envelope.destination_port) {
+            turns.take((user, socket), || append(Allowance::Fair)).map_err(Shortage::Turn)?;
+        } else {
+            let shortage = if has_link { Shortage::Parked } else { Shortage::NoLink };
+            append(Allowance::ThreeQuarters).map_err(shortage)?;
+        }
+        machine.advance_sequence();
+        Ok(())
+    }
+
+    /// Whether the session has any message of `socket`.
+    pub fn has_messages_of(&self, socket: SocketId) -> bool {
+        self.core.parking.has_messages_of(socket)
+            || self.core.log.messages().any(|message| message.envelope.owner == Some(socket))
+    }
+
+    /// Puts a transfer ahead of the message that was just appended with `envelope`.
+    pub fn attach_transfer(&mut self, operation: Operation, envelope: Envelope, now: Instant) {
+        let sequence = self.core.machine.numbering().next_sequence - 1;
+        self.core.transfers.queue(operation, sequence, envelope, now);
+    }
+
+    /// Commits the run together with whatever the journal lists, and has it sent. `committed` is
+    /// called before any of it can be acknowledged.
+    #[inline]
+    pub fn commit(mut self, journal: &mut Journal, committed: impl FnOnce()) {
+        self.core.commit(journal);
+        committed();
+        drop(self.core);
+        self.session.waker.wake();
+    }
+}

@@ -1,0 +1,165 @@
+//! What becomes of a session's messages when their way has changed for good.
+
+use std::collections::BTreeSet;
+
+use rds_proto::client::Incoming;
+use rds_proto::counters::Counter;
+use rdsd_base::Topic;
+use rdsd_store::Journal;
+use rdsd_store::layout::Origin;
+
+use crate::core::{Core, note_loss};
+use crate::send_log::{Message, SendLog};
+use crate::{Delivery, LocalHost, Session, Sockets};
+
+/// Where a message lies.
+#[derive(Clone, Copy)]
+enum Place {
+    SendLog(u64),
+    Parked(u64),
+}
+
+impl Core {
+    /// Every message, with each port's in the order in which they were sent.
+    fn places(&self) -> Vec<Place> {
+        let in_send_log = |was_parked| {
+            let messages = self.log.messages();
+            let matching =
+                messages.filter(move |it| (it.origin == Origin::ParkedLog) == was_parked);
+            matching.map(|message| Place::SendLog(message.record.position))
+        };
+        let parked = self.parking.positions().map(Place::Parked);
+        in_send_log(true).chain(parked).chain(in_send_log(false)).collect()
+    }
+
+    fn find(&mut self, place: Place) -> (&mut SendLog, Message) {
+        let (log, position) = match place {
+            Place::SendLog(position) => (&mut self.log, position),
+            Place::Parked(position) => (&mut self.parking.log, position),
+        };
+        let message = log.at(position);
+        (log, message)
+    }
+
+    fn abandon_started(&mut self, session: &Session, sockets: &impl Sockets, cause: &str) {
+        let started = self.machine.numbering().started;
+        if self.log.oldest().is_some_and(|oldest| oldest <= started) {
+            self.abandon(session, sockets, started, cause);
+        }
+    }
+}
+
+impl Session {
+    /// The peer's address is now this host's, and there is no link. Delivers what was never sent to
+    /// the sockets at that `destination`, as far as they have room. A message for a port that is not
+    /// bound waits, unless its time `is_up`.
+    pub fn deliver_locally(
+        &self,
+        (host, destination): (&impl LocalHost, &impl Sockets),
+        journal: &mut Journal,
+        is_up: bool,
+    ) {
+        let core = &mut *self.core.lock();
+        if core.is_erased() || core.is_empty() {
+            return;
+        }
+        core.abandon_started(self, host, "the peer's address has moved to this host");
+        core.transfers.drop_waiting();
+        core.drop_lost(self, host, |it| it.follows_transfer() || it.envelope.owner.is_none());
+        core.commit(journal);
+        let (mut waiting_ports, mut payload, mut unbound) = (BTreeSet::new(), Vec::new(), 0);
+        for place in core.places() {
+            let (log, message) = core.find(place);
+            let port = message.envelope.destination_port;
+            if waiting_ports.contains(&port) {
+                continue;
+            }
+            match destination.open_delivery(port, false) {
+                Some(mut delivery) => {
+                    payload.clear();
+                    log.copy_payload(&message, &mut payload);
+                    let incoming = Incoming { offer: message.offer(), used_serial: 0 };
+                    if delivery.push(message.envelope.source_port, incoming, &payload).is_err() {
+                        waiting_ports.insert(port);
+                        continue;
+                    }
+                    log.kill_delivered(journal, &message);
+                    delivery.commit(journal);
+                    self.counters.add(Counter::MessagesSent, 1);
+                    self.counters.add(Counter::BytesSent, payload.len() as u64);
+                }
+                None if is_up => {
+                    note_loss(host, &message);
+                    log.kill(&message);
+                    unbound += 1;
+                }
+                None => _ = waiting_ports.insert(port),
+            }
+        }
+        if unbound > 0 {
+            self.counters.add(Counter::Unbound, unbound);
+            let text = format_args!(
+                "the peer's address has moved to this host; {unbound} messages are dropped, since \
+                 their ports were not bound within timeouts.connect"
+            );
+            core.events.warn(Topic::Link, self.key, text);
+        }
+        core.parking.reindex();
+        core.finish_removal(host, journal);
+    }
+
+    /// Has the next welcome between the same addresses say what this session expects. It must have
+    /// no link for as long as that welcome's link lasts.
+    pub fn publish_expected(&self) {
+        self.core.lock().remember_peer(self.key);
+    }
+
+    /// The local address now has one link for every ToS, that of `heir`, and this session has none.
+    /// If that link is up, moves every message there that is known not to have arrived.
+    pub fn hand_over(&self, heir: &Self, host: &impl LocalHost, journal: &mut Journal) {
+        let (core, heirs) = (&mut *self.core.lock(), &mut *heir.core.lock());
+        let link = heirs.link.as_ref().filter(|_| heirs.machine.peer().is_some());
+        let Some(link) = link.filter(|_| !core.is_erased() && !core.is_empty()) else { return };
+        let numbering = *core.machine.numbering();
+        match link.handshake.welcome_from(numbering.peer_identity) {
+            Some(welcome) => match welcome.expected_by_tos.get(&self.key.tos) {
+                Some(expected) => {
+                    core.log.remove_through(numbering.started.min(expected.saturating_sub(1)));
+                }
+                None => core.abandon_forgotten(self, host, welcome),
+            },
+            None => {
+                core.abandon_started(self, host, "the peer cannot say what RDMA has brought it")
+            }
+        }
+        core.transfers.drop_waiting();
+        let made_through = core.transfers.succeeded_through();
+        core.drop_lost(self, host, |it| {
+            it.follows_transfer() && it.origin == Origin::Sender && it.sequence > made_through
+        });
+        core.commit(journal);
+
+        // All go in one commit, so that a socket's messages are never in two sessions out of order.
+        let (places, mut first_copy) = (core.places(), None);
+        let numbers = heirs.machine.numbering().next_sequence..;
+        let copied = places.iter().zip(numbers).try_for_each(|(&place, sequence)| {
+            let (log, message) = core.find(place);
+            let copy =
+                heirs.log.append_copy(&heirs.storage, (sequence, Origin::SendLog), (log, &message));
+            copy.map(|position| _ = first_copy.get_or_insert(position))
+        });
+        if copied.is_ok() {
+            places.iter().for_each(|_| heirs.machine.advance_sequence());
+            heirs.machine.hasten_ack();
+            heirs.lingering.append(&mut core.lingering);
+            core.log.clear_moved();
+            core.parking.log.clear_moved();
+            core.parking.reindex();
+            core.commit_by(journal, |journal| heirs.commit(journal));
+        } else if let Some(position) = first_copy {
+            heirs.log.truncate(position);
+        }
+        core.finish_removal(host, journal);
+        heir.waker.wake();
+    }
+}
