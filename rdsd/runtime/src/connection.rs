@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{MsgFlags, Shutdown, recv, send, shutdown};
+use nix::sys::socket::{MsgFlags, send};
 use rds_proto::client::{ARENA_BYTES, FILE_BYTES, MAPPING_BYTES, Token, WakeWord};
 use rdsd_base::{Client, Connection};
 use rdsd_store::{Memory, SocketSlot, WorkerId};
@@ -16,29 +15,39 @@ use rdsd_sys::{Mapped, SharedFile};
 use rdsd_transport::Source;
 use rustix::thread::futex;
 
+use crate::channel::Channel;
+use crate::packets;
+
 /// The two descriptors of a socket.
 pub struct UnixConnection {
     /// None if the client hung up while no daemon was running.
-    fd: Option<OwnedFd>,
+    channel: Option<Arc<Channel>>,
     file: Arc<SharedFile>,
     worker_registries: Arc<[Registry]>,
 }
 
 impl UnixConnection {
     /// For a new socket, with a mapping of zeros.
-    pub fn create(fd: OwnedFd, worker_registries: Arc<[Registry]>) -> io::Result<Arc<Self>> {
+    pub fn create(
+        channel: Arc<Channel>,
+        worker_registries: Arc<[Registry]>,
+    ) -> io::Result<Arc<Self>> {
         let file = SharedFile::create_partly_mapped("rds-socket", FILE_BYTES, MAPPING_BYTES)?;
-        Ok(Arc::new(Self { fd: Some(fd), file: Arc::new(file), worker_registries }))
+        Ok(Arc::new(Self { channel: Some(channel), file: Arc::new(file), worker_registries }))
     }
 
     /// From what the descriptor store has kept.
     pub fn recover(
-        fd: Option<OwnedFd>,
+        channel: Option<Channel>,
         mapping: OwnedFd,
         worker_registries: Arc<[Registry]>,
     ) -> io::Result<Arc<Self>> {
         let file = SharedFile::open_partly_mapped(mapping, FILE_BYTES, MAPPING_BYTES)?;
-        Ok(Arc::new(Self { fd, file: Arc::new(file), worker_registries }))
+        Ok(Arc::new(Self {
+            channel: channel.map(Arc::new),
+            file: Arc::new(file),
+            worker_registries,
+        }))
     }
 
     /// What the engine is given.
@@ -47,17 +56,11 @@ impl UnixConnection {
     }
 
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.fd.as_ref().map(AsFd::as_fd)
+        self.channel.as_ref().map(AsFd::as_fd)
     }
 
     pub fn mapping_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
-    }
-
-    /// The length of the next packet, which is removed unless `flags` say to peek.
-    fn next_packet(&self, flags: MsgFlags) -> Option<usize> {
-        let flags = flags | MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_TRUNC;
-        recv(self.fd()?.as_raw_fd(), &mut [], flags).ok()
     }
 }
 
@@ -76,11 +79,13 @@ impl Connection for UnixConnection {
     }
 
     fn peek_packet(&self) -> Option<usize> {
-        self.next_packet(MsgFlags::MSG_PEEK)
+        let packet = packets::peek(self.fd()?, &mut []).ok()?;
+        // Skipping it would close its descriptors here. As an empty one, it costs the client its socket.
+        Some(if packet.has_descriptors { 0 } else { packet.bytes })
     }
 
     fn skip_packet(&self) {
-        self.next_packet(MsgFlags::empty());
+        self.fd().into_iter().for_each(packets::skip);
     }
 
     fn unread_bytes(&self) -> usize {
@@ -88,10 +93,12 @@ impl Connection for UnixConnection {
     }
 
     fn send_token(&self, token: Token) {
-        if let Some(fd) = self.fd() {
+        if let Some(channel) = &self.channel {
+            // Afterwards, an unread token could not be told from an unread answer.
+            channel.is_answer_read();
             // A connection that is full is readable already, and one that is closed needs nothing.
             let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-            let _ = send(fd.as_raw_fd(), &token.encode(), flags);
+            let _ = send(channel.as_fd().as_raw_fd(), &token.encode(), flags);
         }
     }
 
@@ -100,16 +107,13 @@ impl Connection for UnixConnection {
     }
 
     fn has_hung_up(&self) -> bool {
-        self.fd().is_none_or(|fd| {
-            let mut watched = [PollFd::new(fd, PollFlags::from_bits_retain(libc::POLLRDHUP))];
-            poll(&mut watched, PollTimeout::ZERO) == Ok(1)
-        })
+        self.channel.as_deref().is_none_or(Channel::has_input_ended)
     }
 
     fn hang_up(&self) {
         // Closing it would not end it, since the descriptor store holds a copy.
-        if let Some(fd) = self.fd() {
-            let _ = shutdown(fd.as_raw_fd(), Shutdown::Both);
+        if let Some(channel) = &self.channel {
+            channel.hang_up();
         }
     }
 

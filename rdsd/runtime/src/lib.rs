@@ -5,15 +5,19 @@
 //! is no async runtime.
 #![forbid(unsafe_code)]
 
+mod channel;
+mod closer;
 mod conductor;
 mod connection;
 mod events;
 mod inbox;
 mod interfaces;
 mod manager;
+mod packets;
 mod placement;
 mod post;
 pub mod settings;
+mod shares;
 mod worker;
 
 pub use conductor::Daemon;

@@ -89,6 +89,7 @@ impl Settings {
         rdsd_transport::Settings {
             connect_timeout: self.timeouts.connect,
             tcp_avoids_bbr: self.tcp_avoids_bbr,
+            max_tcp_dials: crate::shares::tcp_dials(),
             rdma: self.rdma.clone(),
         }
     }

@@ -10,6 +10,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::socket::{UnixAddr, getsockname, getsockopt, sockopt};
 use nix::sys::stat::fstat;
+use rdsd_sys::without_lingering;
 use slab::Slab;
 
 /// `exec` fails if an environment variable is longer than 128 KiB.
@@ -22,6 +23,7 @@ type Identity = (u64, u64, i32);
 struct Entry {
     name: String,
     identity: Identity,
+    can_hang_up: bool,
     fd: OwnedFd,
 }
 
@@ -64,12 +66,14 @@ impl DescriptorStore {
             return Err(io::Error::other("the descriptor store is full"));
         }
         let key = self.entries.vacant_key();
-        match self.hangups.add(&fd, EpollEvent::new(EpollFlags::empty(), key as u64)) {
-            // A memfd cannot be polled, and never hangs up.
-            Ok(()) | Err(Errno::EPERM) => {}
-            Err(errno) => return Err(errno.into()),
-        }
-        self.entries.insert(Entry { name: name.to_owned(), identity, fd });
+        let can_hang_up =
+            match self.hangups.add(&fd, EpollEvent::new(EpollFlags::empty(), key as u64)) {
+                Ok(()) => true,
+                // A memfd cannot be polled.
+                Err(Errno::EPERM) => false,
+                Err(errno) => return Err(errno.into()),
+            };
+        self.entries.insert(Entry { name: name.to_owned(), identity, can_hang_up, fd });
         self.by_name.entry(name.to_owned()).or_default().push(key);
         self.identities.insert(identity);
         self.names_bytes += name.len() + 1;
@@ -107,6 +111,10 @@ impl DescriptorStore {
             if keys.is_empty() {
                 self.by_name.remove(&entry.name);
             }
+        }
+        // A client may have left descriptors in its connection, and this copy may be the last.
+        if entry.can_hang_up {
+            without_lingering(|| drop(entry));
         }
     }
 

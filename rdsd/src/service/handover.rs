@@ -109,19 +109,32 @@ pub struct Packet {
 }
 
 /// The next datagram, if one is waiting.
-///
+pub fn receive(socket: BorrowedFd) -> io::Result<Option<Packet>> {
+    receive_into(socket, &mut [0; MAX_PACKET_DESCRIPTORS / 2 + 16], MsgFlags::empty())
+}
+
+/// The next datagram without its descriptors, to learn who sent it. It stays queued.
+pub fn peek_sender(socket: BorrowedFd) -> io::Result<Option<Packet>> {
+    // The credentials come first, and leave no room for a descriptor.
+    const WORDS: usize = (size_of::<libc::cmsghdr>() + size_of::<libc::ucred>()).div_ceil(8);
+    receive_into(socket, &mut [0; WORDS], MsgFlags::MSG_PEEK)
+}
+
 /// This calls `recvmsg` itself because nix hides the control messages of a truncated packet, and
 /// the descriptors in them would leak.
-pub fn receive(socket: BorrowedFd) -> io::Result<Option<Packet>> {
+fn receive_into(
+    socket: BorrowedFd,
+    control: &mut [u64],
+    flags: MsgFlags,
+) -> io::Result<Option<Packet>> {
     let mut text = [0; 4096];
-    let mut control = [0u64; MAX_PACKET_DESCRIPTORS / 2 + 16];
     let mut parts = [IoSliceMut::new(&mut text)];
     // SAFETY: all zeroes is an empty `msghdr`.
     let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
     (header.msg_iov, header.msg_iovlen) = (parts.as_mut_ptr().cast(), 1);
     (header.msg_control, header.msg_controllen) =
-        (control.as_mut_ptr().cast(), size_of_val(&control) as _);
-    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
+        (control.as_mut_ptr().cast(), size_of_val(control) as _);
+    let flags = flags | MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
     // SAFETY: the header points at live buffers of the lengths that it gives, and `IoSliceMut` has
     // the layout of `iovec`.
     let received = unsafe { libc::recvmsg(socket.as_raw_fd(), &mut header, flags.bits()) };

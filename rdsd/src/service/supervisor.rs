@@ -14,10 +14,13 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt};
+use nix::sys::socket::{
+    self, AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr, recv, sockopt,
+};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use rdsd_runtime::ServiceManager;
+use rdsd_sys::without_lingering;
 
 use super::descriptor_store::DescriptorStore;
 use super::notification::Notification;
@@ -43,7 +46,7 @@ pub fn supervise(arguments: Vec<OsString>, stop_timeout: Duration) -> anyhow::Re
     let mut supervisor = Supervisor::new(arguments, stop_timeout).context("cannot supervise")?;
     let status = supervisor.run().context("the supervisor failed")?;
     let paths = supervisor.store.listener_paths();
-    drop(supervisor);
+    without_lingering(|| drop(supervisor));
     paths.iter().for_each(|path| remove_if_stale(path));
     Ok(status)
 }
@@ -196,11 +199,15 @@ impl Supervisor {
 
     fn read_notifications(&mut self) -> io::Result<()> {
         for _ in 0..NOTIFICATIONS_PER_TURN {
-            let Some(packet) = handover::receive(self.notifications.as_fd())? else { break };
-            let Some(child) = self.child.as_mut().filter(|child| packet.sender == Some(child.pid))
+            let socket = self.notifications.as_fd();
+            let Some(next) = handover::peek_sender(socket)? else { break };
+            let Some(child) = self.child.as_mut().filter(|child| next.sender == Some(child.pid))
             else {
+                // With no room for them, a stranger's descriptors never enter our table.
+                without_lingering(|| recv(socket.as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT))?;
                 continue;
             };
+            let Some(packet) = handover::receive(socket)? else { break };
             let notification = Notification::parse(&packet.text);
             if notification.ready {
                 (child.ready, self.ever_ready, self.failed_starts) = (true, true, 0);
@@ -223,7 +230,9 @@ impl Supervisor {
     }
 
     fn keep(&mut self, name: &str, descriptors: Vec<OwnedFd>, truncated: bool) {
-        let mut result = descriptors.into_iter().try_for_each(|fd| self.store.add(name, fd));
+        // What is not kept is closed.
+        let add_all = || descriptors.into_iter().try_for_each(|fd| self.store.add(name, fd));
+        let mut result = without_lingering(add_all);
         if truncated {
             result = Err(Errno::EMFILE.into());
         }

@@ -1,6 +1,7 @@
 //! The daemon's few unsafe system interfaces, each behind a safe type.
 
 mod fatal_signals;
+mod lingering;
 mod mapped;
 mod registration;
 #[forbid(unsafe_code)]
@@ -8,6 +9,7 @@ mod shared_file;
 mod socket;
 
 pub use fatal_signals::{count_fatal_signals, stop_counting_fatal_signals};
+pub use lingering::without_lingering;
 pub use mapped::Mapped;
 pub use registration::register_memory;
 pub use shared_file::SharedFile;

@@ -9,6 +9,8 @@ pub struct Settings {
     pub connect_timeout: Duration,
     /// Whether TCP links use another congestion control where the system's is BBR.
     pub tcp_avoids_bbr: bool,
+    /// How many TCP sockets may be connecting at once. It is at least 2.
+    pub max_tcp_dials: usize,
     /// These take effect only at start.
     pub rdma: Rdma,
 }

@@ -2,6 +2,7 @@
 
 mod crash_points;
 mod daemon_death;
+mod descriptors;
 mod guest_faults;
 mod hostile_clients;
 mod hostile_peers;

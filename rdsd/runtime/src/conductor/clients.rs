@@ -3,22 +3,21 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nix::sys::resource::{Resource, getrlimit};
 use rds_proto::client::Refusal;
 use rdsd_engine::Conductor;
 use rdsd_store::layout::Owner;
 use rdsd_store::{SocketSlot, Uid, crash};
-use socket2::SockRef;
 
 use super::descriptors;
 use super::openings::{Caller, answer};
-use crate::ServiceManager;
+use super::shown::Identity;
 use crate::connection::UnixConnection;
 use crate::post::Post;
+use crate::{ServiceManager, shares};
 
 /// How long an attach that is over a limit waits for a closed socket to be retired.
 const RETIRING_TIMEOUT: Duration = Duration::from_millis(100);
@@ -55,14 +54,17 @@ impl Clients {
     }
 
     /// Makes a socket of the caller's connection.
-    pub fn attach(&mut self, caller: &mut Caller, engine: &mut Conductor) -> Result<(), Refusal> {
-        let (inode, cookie) = identify(caller.shown.take())?;
-        let (uid, pid) = (Uid(caller.credentials.uid()), caller.credentials.pid() as u32);
+    pub fn attach(
+        &mut self,
+        caller: &Caller,
+        Identity { inode, cookie }: Identity,
+        engine: &mut Conductor,
+    ) -> Result<(), Refusal> {
+        let (uid, pid) = (caller.user, caller.pid);
         let slot = self.find_slot(uid, engine);
         let slot = slot.inspect_err(|&refusal| engine.note_refused_socket(pid, refusal))?;
         let registries = self.post.worker_registries.clone();
-        let made =
-            caller.connection.try_clone().and_then(|fd| UnixConnection::create(fd, registries));
+        let made = UnixConnection::create(Arc::clone(&caller.connection), registries);
         let connection = made.map_err(|error| short_of_resources(&self.post, error))?;
         let owner = Owner { uid, pid, inode, cookie, command: command_of(pid) };
         let socket = engine.create_socket(slot, owner, connection.client());
@@ -79,8 +81,12 @@ impl Clients {
     }
 
     /// Gives the caller the mapping of the socket whose descriptor it has shown.
-    pub fn reattach(&self, caller: &mut Caller, engine: &Conductor) -> Result<(), Refusal> {
-        let (inode, cookie) = identify(caller.shown.take())?;
+    pub fn reattach(
+        &self,
+        caller: &Caller,
+        Identity { inode, cookie }: Identity,
+        engine: &Conductor,
+    ) -> Result<(), Refusal> {
         let known = engine.find_socket(inode, cookie).and_then(|slot| self.connections.get(&slot));
         self.send_files(caller.connection.as_fd(), known.ok_or(Refusal::UnknownSocket)?);
         Ok(())
@@ -93,8 +99,7 @@ impl Clients {
     /// How many sockets there are descriptors for. Each takes two here and two in the descriptor
     /// store. Some of ours must be left for links, and a full store would refuse without a word.
     fn room(&self) -> usize {
-        let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
-        let room_here = usize::try_from(limit / 8 * 7).unwrap_or(usize::MAX);
+        let room_here = shares::socket_descriptors();
         let room_stored = self.manager.store_capacity().unwrap_or(usize::MAX);
         room_here.min(room_stored.saturating_sub(descriptors::OWN_DESCRIPTORS)) / 2
     }
@@ -118,16 +123,6 @@ impl Clients {
 pub(super) fn short_of_resources(post: &Post, error: io::Error) -> Refusal {
     post.warn(format_args!("cannot serve a client: {error}"));
     Refusal::Resources
-}
-
-/// The inode and cookie of a descriptor that a client has shown, if it is a socket. It is closed
-/// here, because our copy would keep the client's own `close` from ending the connection.
-fn identify(shown: Option<OwnedFd>) -> Result<(u64, u64), Refusal> {
-    let shown = &shown.ok_or(Refusal::Malformed)?;
-    // Asking for the cookie first proves that it is a socket. On a file of a file system that the
-    // client controls, `fstat` could hang.
-    let cookie = SockRef::from(shown).cookie().map_err(|_| Refusal::UnknownSocket)?;
-    Ok((nix::sys::stat::fstat(shown).map_err(|_| Refusal::UnknownSocket)?.st_ino, cookie))
 }
 
 fn command_of(pid: u32) -> [u8; 16] {

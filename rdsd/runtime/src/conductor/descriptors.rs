@@ -4,11 +4,14 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use nix::sys::socket::{getsockopt, sockopt};
 use rdsd_store::{Slot, SocketSlot};
 
 use crate::ServiceManager;
+use crate::channel::Channel;
+use crate::closer::Closer;
 use crate::connection::UnixConnection;
 
 pub(super) const LISTENER: &str = "rdsd-listener";
@@ -23,7 +26,7 @@ pub(super) const OWN_DESCRIPTORS: usize = 3;
 #[derive(Default)]
 pub(super) struct StoredSocket {
     pub mapping: Option<OwnedFd>,
-    pub connection: Option<OwnedFd>,
+    pub connection: Option<Channel>,
 }
 
 /// What the descriptor store gave back.
@@ -38,7 +41,7 @@ pub(super) struct Inherited {
 }
 
 impl Inherited {
-    pub fn sort(descriptors: Vec<(String, OwnedFd)>) -> Self {
+    pub fn sort(descriptors: Vec<(String, OwnedFd)>, closer: &Arc<Closer>) -> Self {
         let mut inherited = Self::default();
         for (name, fd) in descriptors {
             match (
@@ -53,9 +56,11 @@ impl Inherited {
                 (BOARD, _) => inherited.board = Some(fd),
                 (_, Some(slot)) => {
                     let socket = inherited.sockets.entry(slot).or_default();
-                    let is_connection = getsockopt(&fd, sockopt::SockType).is_ok();
-                    *if is_connection { &mut socket.connection } else { &mut socket.mapping } =
-                        Some(fd);
+                    if getsockopt(&fd, sockopt::SockType).is_ok() {
+                        socket.connection = Some(Channel::new(fd, Arc::clone(closer)));
+                    } else {
+                        socket.mapping = Some(fd);
+                    }
                 }
                 _ => {}
             }

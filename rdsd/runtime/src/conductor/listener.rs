@@ -56,6 +56,8 @@ impl Listener {
             if socket.local_addr()?.as_pathname() == Some(path) && path.exists() {
                 return Ok(Self { socket, owned_path: None });
             }
+            // The connections in its backlog may carry descriptors.
+            rdsd_sys::without_lingering(|| drop(socket));
             manager.remove(descriptors::LISTENER);
         }
         Self::create(path).with_context(|| format!("cannot listen at {}", path.display()))

@@ -1,14 +1,16 @@
 //! The conductor's thread, which is the main one: it starts the daemon, serves and stops it.
 
+mod answers;
 mod clients;
 mod descriptors;
 mod listener;
 mod network;
 mod openings;
 mod recovery;
+mod reply;
+mod shown;
 
-use std::fs::File;
-use std::io::{self, ErrorKind, Seek, Write};
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -19,23 +21,25 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rds_proto::admin::{Request, STATUS_FORMAT, Status};
 use rds_proto::client::{Opening, Refusal, Role};
 use rdsd_engine::{ACK_DELAY, Conductor, Options};
-use rdsd_store::WorkerId;
 use rdsd_store::layout::{BLOCKS_OFFSET, STATE_BYTES};
+use rdsd_store::{Uid, WorkerId};
 
+use self::answers::Answers;
 use self::clients::{Clients, short_of_resources};
 use self::descriptors::Inherited;
 use self::listener::Listener;
 use self::network::Network;
 use self::openings::{Caller, Openings, answer};
 use self::recovery::Started;
+use self::reply::Reply;
+use crate::channel::Channel;
+use crate::closer::Closer;
 use crate::inbox::INBOX_TOKEN;
 use crate::post::{Mail, Post};
 use crate::settings::Settings;
@@ -46,8 +50,9 @@ const LISTENER: Token = Token(1);
 const ADDRESSES: Token = Token(2);
 const TCP: Token = Token(3);
 const RDMA: Token = Token(4);
+const ANSWERS: Token = Token(5);
 /// Connections that have yet to say what they want have this token and those above it.
-const FIRST_CLIENT: usize = 5;
+const FIRST_CLIENT: usize = 6;
 
 const TICK: Duration = Duration::from_secs(1);
 /// A recovery counts as a success after this long, or once the daemon has given its status.
@@ -55,6 +60,7 @@ const PROBATION: Duration = Duration::from_secs(10);
 const FLUSH_CHECK_INTERVAL: Duration = Duration::from_millis(2);
 const ACCEPTS_PER_TURN: usize = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+const CLOSER_CHECK_INTERVAL: Duration = Duration::from_millis(1);
 
 struct WorkerThread {
     handle: JoinHandle<()>,
@@ -73,6 +79,8 @@ pub struct Daemon {
     signals: SignalFd,
     listener: Listener,
     openings: Openings,
+    answers: Answers,
+    closer: Arc<Closer>,
     clients: Clients,
     network: Network,
     workers: Vec<WorkerThread>,
@@ -100,16 +108,6 @@ fn watch_signals(poll: &Poll) -> io::Result<SignalFd> {
     Ok(signals)
 }
 
-fn sealed_file(contents: &[u8]) -> io::Result<File> {
-    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-    let mut file = File::from(memfd_create("rdsd-reply", flags)?);
-    file.write_all(contents)?;
-    file.rewind()?;
-    let seals = SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW;
-    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
-    Ok(file)
-}
-
 impl Daemon {
     /// Recovers whatever the descriptor store kept, opens devices and listeners, and starts the
     /// workers.
@@ -123,7 +121,8 @@ impl Daemon {
         abort_on_panic();
         let poll = Poll::new()?;
         let signals = watch_signals(&poll)?;
-        let mut inherited = Inherited::sort(inherited);
+        let closer = Arc::default();
+        let mut inherited = Inherited::sort(inherited, &closer);
         let listener = Listener::open(&settings.socket, inherited.listener.take(), &*manager)?;
         let worker_polls = (0..settings.workers.count).map(|_| Poll::new());
         let worker_polls = worker_polls.collect::<Result<Vec<_>, _>>()?;
@@ -164,6 +163,7 @@ impl Daemon {
             workers: workers.collect::<Result<_, _>>()?,
             clients: Clients::new(connections, clients_board, manager.clone(), post.clone()),
             openings: Openings::default(),
+            answers: Answers::default(),
             events: Events::with_capacity(256),
             started: Instant::now(),
             next_tick: Instant::now(),
@@ -176,6 +176,7 @@ impl Daemon {
             poll,
             signals,
             listener,
+            closer,
             network,
         })
     }
@@ -220,16 +221,20 @@ impl Daemon {
 
         let now = Instant::now();
         self.clients.read_reports(&mut self.engine, now);
-        let mut signalled = false;
+        let (mut signalled, mut answers_changed) = (false, false);
         let tokens: Vec<Token> = self.events.iter().map(|event| event.token()).collect();
         for token in tokens {
             match token {
                 SIGNALS => signalled = true,
                 LISTENER => self.next_accept = Some(now),
                 ADDRESSES => self.network.rescan(&mut self.engine),
+                ANSWERS => answers_changed = true,
                 TCP | RDMA | INBOX_TOKEN => {}
                 client => self.serve_opening(client),
             }
+        }
+        if answers_changed {
+            self.answers.settle();
         }
         if self.next_accept.is_some_and(|at| at <= now) {
             self.next_accept = self.accept_clients(now);
@@ -244,8 +249,12 @@ impl Daemon {
     /// Takes a batch of connections, and says when to take more.
     fn accept_clients(&mut self, now: Instant) -> Option<Instant> {
         for _ in 0..ACCEPTS_PER_TURN {
+            if self.closer.is_behind() {
+                return Some(now + CLOSER_CHECK_INTERVAL);
+            }
             match self.listener.accept() {
-                Ok(connection) => {
+                Ok(fd) => {
+                    let connection = Channel::new(fd, Arc::clone(&self.closer));
                     if let Some(token) = self.openings.add(connection, self.poll.registry(), now) {
                         self.serve_opening(token);
                     }
@@ -261,23 +270,46 @@ impl Daemon {
     }
 
     fn serve_opening(&mut self, token: Token) {
-        let Some(mut caller) = self.openings.take(token, self.poll.registry()) else { return };
-        let packet = std::mem::take(&mut caller.packet);
-        let result = Opening::decode(&packet).and_then(|opening| match opening.role {
-            Role::Attach => self.clients.attach(&mut caller, &mut self.engine),
-            Role::Reattach => self.clients.reattach(&mut caller, &self.engine),
-            Role::Admin => self.administer(&caller, opening.body),
-        });
-        if let Err(refusal) = result {
+        let Some(caller) = self.openings.take(token, self.poll.registry()) else { return };
+        if !self.answers.has_room_for(caller.user) {
+            // A client that is hung up on tries again, so a burst of honest ones only waits.
+            let Caller { user: Uid(uid), pid, .. } = caller;
+            self.post
+                .warn(format_args!("pid {pid} must wait: user {uid} has too many unread answers"));
+            return caller.connection.hang_up();
+        }
+        if let Err(refusal) = self.serve_caller(&caller) {
             answer(caller.connection.as_fd(), Err(refusal));
+            caller.connection.hang_up();
         }
     }
 
-    fn administer(&mut self, caller: &Caller, body: &[u8]) -> Result<(), Refusal> {
+    fn serve_caller(&mut self, caller: &Caller) -> Result<(), Refusal> {
+        let Opening { role, body } = Opening::decode(&caller.packet)?;
+        let connection = Arc::clone(&caller.connection);
+        match role {
+            Role::Attach => {
+                let shown = shown::identify(caller, &self.closer)?;
+                self.clients.attach(caller, shown, &mut self.engine)?;
+                self.answers.add_attached(caller.user, connection);
+            }
+            Role::Reattach => {
+                let shown = shown::identify(caller, &self.closer)?;
+                self.clients.reattach(caller, shown, &self.engine)?;
+                self.answers.add_final(caller.user, connection, None, self.poll.registry());
+            }
+            Role::Admin => {
+                let reply = self.administer(caller, body)?;
+                self.answers.add_final(caller.user, connection, Some(reply), self.poll.registry());
+            }
+        }
+        Ok(())
+    }
+
+    fn administer(&mut self, caller: &Caller, body: &[u8]) -> Result<Reply, Refusal> {
         let request = serde_json::from_slice(body)
             .map_err(|error| if error.is_data() { Refusal::Version } else { Refusal::Malformed })?;
-        let is_privileged =
-            [0, nix::unistd::geteuid().as_raw()].contains(&caller.credentials.uid());
+        let is_privileged = [0, nix::unistd::geteuid().as_raw()].contains(&caller.user.0);
         let reply = match request {
             Request::Status => {
                 self.end_probation();
@@ -291,10 +323,10 @@ impl Daemon {
             Request::Reset { .. } => return Err(Refusal::Permission),
             _ => return Err(Refusal::Version),
         };
-        let file = reply.map_err(io::Error::from).and_then(|reply| sealed_file(&reply));
-        let file = file.map_err(|error| short_of_resources(&self.post, error))?;
+        let made = reply.map_err(io::Error::from).and_then(|json| Reply::new(&json));
+        let (reply, file) = made.map_err(|error| short_of_resources(&self.post, error))?;
         answer(caller.connection.as_fd(), Ok(&[file.as_fd()]));
-        Ok(())
+        Ok(reply)
     }
 
     fn status(&self) -> Status {
@@ -330,6 +362,7 @@ impl Daemon {
         }
         self.network.serve(&mut self.engine);
         self.openings.expire(now);
+        self.answers.settle();
         self.engine.tick(now);
     }
 
@@ -366,6 +399,8 @@ impl Daemon {
         // The links go before the connectors that own their devices.
         self.post.clear();
         drop(self.network);
+        // The connections in its backlog may carry descriptors.
+        rdsd_sys::without_lingering(|| drop(self.listener));
         tracing::info!("stopped");
     }
 }

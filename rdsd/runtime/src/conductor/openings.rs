@@ -1,92 +1,111 @@
 //! New connections on the Unix socket. Each says what it wants in one packet, and gets one answer.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io::{ErrorKind, IoSlice};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
-use nix::sys::socket::{UnixCredentials, getsockopt, sockopt};
+use nix::sys::socket::{getsockopt, sockopt};
 use rds_proto::client::{Answer, Opening, Refusal};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
+use rdsd_store::Uid;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use slab::Slab;
 
 use super::FIRST_CLIENT;
+use crate::channel::Channel;
+use crate::{packets, shares};
 
-/// How many connections may have said nothing yet. One more pushes out the oldest, whose client
-/// then tries again.
-const MAX_SILENT: usize = 256;
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A connection whose first packet has come.
 pub(super) struct Caller {
-    pub connection: OwnedFd,
-    pub credentials: UnixCredentials,
+    pub connection: Arc<Channel>,
+    pub user: Uid,
+    pub pid: u32,
     pub packet: Vec<u8>,
-    /// The first descriptor that came with the packet.
-    pub shown: Option<OwnedFd>,
+    /// If so, the packet is still queued.
+    pub has_descriptors: bool,
+}
+
+struct Silent {
+    connection: Channel,
+    user: Uid,
+    pid: u32,
+    since: Instant,
 }
 
 /// The connections that have yet to say what they want.
 #[derive(Default)]
 pub(super) struct Openings {
-    /// Each with the time when it came.
-    silent: Slab<(OwnedFd, Instant)>,
+    silent: Slab<Silent>,
 }
 
 impl Openings {
     /// Starts waiting for a connection's first packet, and returns the token for it.
-    pub fn add(&mut self, connection: OwnedFd, registry: &Registry, now: Instant) -> Option<Token> {
-        if self.silent.len() == MAX_SILENT {
-            let oldest = self.silent.iter().min_by_key(|(_, (_, since))| *since)?.0;
-            self.silent.remove(oldest);
+    pub fn add(&mut self, connection: Channel, registry: &Registry, now: Instant) -> Option<Token> {
+        if self.silent.len() >= shares::silent_connections() {
+            self.push_one_out();
         }
         let token = Token(FIRST_CLIENT + self.silent.vacant_key());
-        registry
-            .register(&mut SourceFd(&connection.as_raw_fd()), token, Interest::READABLE)
-            .ok()?;
-        self.silent.insert((connection, now));
+        let source = &mut SourceFd(&connection.as_fd().as_raw_fd());
+        let (Ok(peer), Ok(())) = (
+            getsockopt(&connection, sockopt::PeerCredentials),
+            registry.register(source, token, Interest::READABLE),
+        ) else {
+            connection.hang_up();
+            return None;
+        };
+        let (user, pid) = (Uid(peer.uid()), peer.pid() as u32);
+        self.silent.insert(Silent { connection, user, pid, since: now });
         Some(token)
+    }
+
+    /// Hangs up on the oldest connection of the user who has most. Its client then tries again.
+    fn push_one_out(&mut self) {
+        let mut counts = BTreeMap::<Uid, usize>::new();
+        self.silent.iter().for_each(|(_, silent)| *counts.entry(silent.user).or_default() += 1);
+        let chosen = self.silent.iter().min_by_key(|(_, it)| (Reverse(counts[&it.user]), it.since));
+        if let Some(index) = chosen.map(|(index, _)| index) {
+            self.silent.remove(index).connection.hang_up();
+        }
     }
 
     /// Takes the connection with this token, if its packet has come.
     pub fn take(&mut self, Token(token): Token, registry: &Registry) -> Option<Caller> {
         let index = token - FIRST_CLIENT;
         let mut packet = vec![0; Opening::MAX_BYTES];
-        let received = receive(self.silent.get(index)?.0.as_fd(), &mut packet);
-        if received.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+        let peeked = packets::peek(self.silent.get(index)?.connection.as_fd(), &mut packet);
+        if peeked.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
             return None;
         }
-        let (connection, _) = self.silent.remove(index);
-        let _ = registry.deregister(&mut SourceFd(&connection.as_raw_fd()));
-        let (length, shown) = received.ok().filter(|&(length, _)| length > 0)?;
-        packet.truncate(length);
-        let credentials = getsockopt(&connection, sockopt::PeerCredentials).ok()?;
-        Some(Caller { connection, credentials, packet, shown })
+        let Silent { connection, user, pid, .. } = self.silent.remove(index);
+        let _ = registry.deregister(&mut SourceFd(&connection.as_fd().as_raw_fd()));
+        let Ok(packets::Peeked { bytes: bytes @ 1.., has_descriptors }) = peeked else {
+            connection.hang_up();
+            return None;
+        };
+        if !has_descriptors {
+            packets::skip(connection.as_fd());
+        }
+        packet.truncate(bytes);
+        Some(Caller { connection: Arc::new(connection), user, pid, packet, has_descriptors })
     }
 
-    /// Drops the connections that have been silent for too long.
+    /// Hangs up on the connections that have been silent for too long.
     pub fn expire(&mut self, now: Instant) {
-        self.silent.retain(|_, (_, since)| now - *since < SILENCE_TIMEOUT);
+        self.silent.retain(|_, silent| {
+            let is_in_time = now - silent.since < SILENCE_TIMEOUT;
+            if !is_in_time {
+                silent.connection.hang_up();
+            }
+            is_in_time
+        });
     }
-}
-
-/// Reads one packet, and the first descriptor that came with it.
-fn receive(connection: BorrowedFd<'_>, packet: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
-    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut room);
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let received =
-        rustix::net::recvmsg(connection, &mut [IoSliceMut::new(packet)], &mut control, flags)?;
-    let shown = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
-    Ok((received.bytes, shown))
 }
 
 /// Sends the answer, and says whether it went. It does not if the client has gone.

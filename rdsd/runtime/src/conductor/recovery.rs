@@ -111,7 +111,7 @@ fn map_state(fd: OwnedFd) -> Result<Arc<SharedFile>, Unusable> {
     Ok(Arc::new(SharedFile::open(fd, STATE_BYTES)?))
 }
 
-/// Opens the board again, for clients to read only.
-pub(super) fn read_only(board: &SharedFile) -> io::Result<File> {
-    File::open(format!("/proc/self/fd/{}", board.as_fd().as_raw_fd()))
+/// Opens a memfd again, for clients to read only.
+pub(super) fn read_only(file: &impl AsFd) -> io::Result<File> {
+    File::open(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()))
 }

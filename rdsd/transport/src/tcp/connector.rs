@@ -14,13 +14,14 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use rds_proto::wire::TCP_PORT;
 use rds_proto::{Host, admin};
-use rdsd_base::{Admission, LinkId, Peer, Topic};
+use rdsd_base::{Admission, Fault, FaultKind, LinkId, Peer, Topic};
 use rdsd_store::{SessionKey, WorkerId};
 use slab::Slab;
 
 use super::fault::{ListenError, TcpFault};
 use super::link::TcpLink;
 use super::sockets;
+use super::turns::{Turn, Turns};
 use crate::{Conductor, Connector, Context, Served, Settings};
 
 const LISTENERS: Token = Token(usize::MAX - 1);
@@ -34,6 +35,8 @@ const FIRST_LINK_ID: u64 = 1 << 63;
 
 /// What an attempt is waiting for.
 enum Step {
+    /// Its turn to connect.
+    Queued,
     Connecting(TcpStream),
     /// We have knocked, and wait for the peer to dial.
     Knocked,
@@ -65,6 +68,7 @@ pub struct TcpConnector {
     deadlines: BTreeSet<(Instant, usize)>,
     /// These attempts are looked at in every poll, since no event says that the first link died.
     second_connections: BTreeSet<usize>,
+    turns: Turns,
     next_id: u64,
 }
 
@@ -85,6 +89,7 @@ impl TcpConnector {
             attempt_by_key: HashMap::new(),
             deadlines: BTreeSet::new(),
             second_connections: BTreeSet::new(),
+            turns: Turns::default(),
             next_id: FIRST_LINK_ID,
         })
     }
@@ -106,7 +111,7 @@ impl TcpConnector {
                 registry.register(stream, Token(index), Interest::READABLE)?;
                 self.second_connections.insert(index);
             }
-            Step::Knocked => {}
+            Step::Queued | Step::Knocked => {}
         }
         self.attempts.insert(Attempt { key, step, deadline });
         self.attempt_by_key.insert(key, index);
@@ -115,6 +120,11 @@ impl TcpConnector {
     }
 
     fn finish(&mut self, index: usize) -> Attempt {
+        self.turns.leave(self.attempts[index].key);
+        self.remove(index)
+    }
+
+    fn remove(&mut self, index: usize) -> Attempt {
         let mut attempt = self.attempts.remove(index);
         self.attempt_by_key.remove(&attempt.key);
         self.deadlines.remove(&(attempt.deadline, index));
@@ -174,6 +184,7 @@ impl TcpConnector {
         now: Instant,
         conductor: &mut dyn Conductor,
     ) {
+        self.turns.note_answer(key, now);
         if key.local < key.remote {
             return conductor.knocked(key);
         }
@@ -204,20 +215,61 @@ impl TcpConnector {
                 Some(Peer::Rdsd { .. }) if matches!(stream.peek(&mut [0]), Ok(1)) => Ok(()),
                 Some(_) => return,
             },
-            Step::Knocked => return,
+            Step::Queued | Step::Knocked => return,
         };
+        let outcome = outcome.map_err(TcpFault::of_dial);
+        match &outcome {
+            Err(fault) if fault.kind() == FaultKind::Path => self.turns.note_silence(key, now),
+            _ => self.turns.note_answer(key, now),
+        }
         let outcome = match (outcome, self.finish(index).step) {
             (Ok(()), Step::Connecting(_)) if key.local > key.remote => {
-                self.begin(key, Step::Knocked, now + SHORT_WAIT)
+                self.begin(key, Step::Knocked, now + SHORT_WAIT).map_err(TcpFault::of_dial)
             }
             (Ok(()), Step::Connecting(stream) | Step::SecondConnection(stream)) => {
                 return self.establish(key, stream, conductor);
             }
             (outcome, _) => outcome,
         };
-        if let Err(error) = outcome {
+        if let Err(fault) = outcome {
+            conductor.failed(key, fault.into());
+        }
+    }
+
+    /// Starts the dials whose turn has come, in the places of those whose turn is over.
+    fn take_turns(&mut self, now: Instant, conductor: &mut dyn Conductor) {
+        while let Some(turn) = self.turns.next(self.context.settings.max_tcp_dials, now) {
+            match turn {
+                Turn::Start(key) => self.connect(key, now, conductor),
+                Turn::GiveUp(key) => self.time_out(self.attempt_by_key[&key], now, conductor),
+            }
+        }
+    }
+
+    fn connect(&mut self, key: SessionKey, now: Instant, conductor: &mut dyn Conductor) {
+        self.remove(self.attempt_by_key[&key]);
+        let deadline = now + self.context.settings.connect_timeout;
+        let begun = sockets::connect(key, &self.context.settings)
+            .and_then(|stream| self.begin(key, Step::Connecting(stream), deadline));
+        if let Err(error) = begun {
+            self.turns.leave(key);
             conductor.failed(key, TcpFault::of_dial(error).into());
         }
+    }
+
+    fn time_out(&mut self, index: usize, now: Instant, conductor: &mut dyn Conductor) {
+        let Attempt { key, step, .. } = self.finish(index);
+        let fault = match step {
+            Step::Queued if self.turns.is_silent(key) => TcpFault::ConnectTimeout,
+            Step::Queued => TcpFault::NoTurn,
+            Step::Connecting(_) => {
+                self.turns.note_silence(key, now);
+                TcpFault::ConnectTimeout
+            }
+            Step::Knocked => TcpFault::NoDialBack,
+            Step::SecondConnection(_) => TcpFault::SecondConnection,
+        };
+        conductor.failed(key, fault.into());
     }
 }
 
@@ -251,10 +303,9 @@ impl Connector for TcpConnector {
             return;
         }
         let deadline = now + self.context.settings.connect_timeout;
-        let begun = sockets::connect(key, &self.context.settings)
-            .and_then(|stream| self.begin(key, Step::Connecting(stream), deadline));
-        if let Err(error) = begun {
-            conductor.failed(key, TcpFault::of_dial(error).into());
+        match self.begin(key, Step::Queued, deadline) {
+            Ok(()) => self.turns.wait(key, now),
+            Err(error) => conductor.failed(key, TcpFault::of_dial(error).into()),
         }
     }
 
@@ -276,15 +327,11 @@ impl Connector for TcpConnector {
             self.accept(now, conductor);
         }
         while let Some(&(_, index)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
-            let Attempt { key, step, .. } = self.finish(index);
-            let fault = match step {
-                Step::Connecting(_) => TcpFault::ConnectTimeout,
-                Step::Knocked => TcpFault::NoDialBack,
-                Step::SecondConnection(_) => TcpFault::SecondConnection,
-            };
-            conductor.failed(key, fault.into());
+            self.time_out(index, now, conductor);
         }
-        [self.deadlines.first().map(|(due, _)| *due), self.accept_at].into_iter().flatten().min()
+        self.take_turns(now, conductor);
+        let deadline = self.deadlines.first().map(|(due, _)| *due);
+        [deadline, self.turns.deadline(), self.accept_at].into_iter().flatten().min()
     }
 
     fn reconfigure(&mut self, settings: Arc<Settings>) {

@@ -15,6 +15,10 @@ pub enum TcpFault {
     Connect(io::Error),
     #[error("the peer did not answer: check the route and any firewall")]
     ConnectTimeout,
+    #[error(
+        "not dialled yet: too many other peers are being dialled; raise rdsd's limit on descriptors"
+    )]
+    NoTurn,
     #[error("the peer, whose address is the lower, did not dial back")]
     NoDialBack,
     #[error("the peer opened a second connection beside a live one")]
@@ -45,7 +49,7 @@ impl Fault for TcpFault {
                 FaultKind::Peer
             }
             Self::ConnectTimeout => FaultKind::Path,
-            Self::Watch(_) => FaultKind::Local,
+            Self::NoTurn | Self::Watch(_) => FaultKind::Local,
             Self::Connect(error) | Self::Socket(error) => match error.kind() {
                 ErrorKind::ConnectionRefused
                 | ErrorKind::ConnectionReset

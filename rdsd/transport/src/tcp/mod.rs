@@ -4,5 +4,6 @@ mod connector;
 mod fault;
 mod link;
 mod sockets;
+mod turns;
 
 pub use connector::TcpConnector;
