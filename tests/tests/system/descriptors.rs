@@ -385,6 +385,8 @@ fn a_silent_peer_that_comes_back_is_found_among_the_dead() {
     cluster.network.cut_off(&b.host);
     let (sender, receiver) = (a.bind(6000), b.bind(6000));
     sender.send_to(b"x", (b.ip(), 6000).into()).unwrap();
+    // The dial that is started last keeps its place, so this one must be under way first.
+    wait_until("its dial", || !a.host.sh("ss -Htn state syn-sent").is_empty());
     for last in 1..=16 {
         sender.send_to(b"x", (Ipv4Addr::new(198, 19, 0, last), 9).into()).unwrap();
     }
