@@ -110,7 +110,10 @@ impl Clients {
             let vacancy = engine.socket_vacancy(user, room);
             // A socket that its client has just closed must not count against a limit, though its
             // worker may not have finished with it yet.
-            if vacancy.is_ok() || Instant::now() > deadline || !engine.has_closing_socket(user) {
+            if vacancy.is_ok()
+                || Instant::now() > deadline
+                || !(engine.has_closing_socket(user) || engine.evict_closed_socket(user))
+            {
                 return vacancy;
             }
             std::thread::yield_now();

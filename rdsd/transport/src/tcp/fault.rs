@@ -19,7 +19,9 @@ pub enum TcpFault {
         "not dialled yet: too many other peers are being dialled; raise rdsd's limit on descriptors"
     )]
     NoTurn,
-    #[error("the peer, whose address is the lower, did not dial back")]
+    #[error(
+        "the peer, whose address is the lower, did not dial back: behind NAT, its call may go to another daemon"
+    )]
     NoDialBack,
     #[error("the peer opened a second connection beside a live one")]
     SecondConnection,
