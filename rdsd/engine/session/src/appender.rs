@@ -10,6 +10,7 @@ use rdsd_store::{Allowance, Exhausted, Journal, SocketId, Uid};
 
 use crate::Session;
 use crate::core::Core;
+use crate::send_log::SendLog;
 
 /// Why a message was not logged. Each names the limit that has no room for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +39,7 @@ impl Appender<'_> {
         envelope: Envelope,
         payload: View<'_>,
     ) -> Result<(), Shortage> {
+        self.core.may_have_tos |= envelope.tos != 0;
         let Core { machine, log, parking, turns, storage, .. } = &mut *self.core;
         let message = machine.number(envelope);
         let mut append =
@@ -53,10 +55,16 @@ impl Appender<'_> {
         Ok(())
     }
 
-    /// Whether the session has any message of `socket`.
-    pub fn has_messages_of(&self, socket: SocketId) -> bool {
-        self.core.parking.has_messages_of(socket)
-            || self.core.log.messages().any(|message| message.envelope.owner == Some(socket))
+    /// Whether the session has any message that `socket` sent with this `tos`.
+    pub fn has_messages_of(&self, socket: SocketId, tos: u8) -> bool {
+        let Core { log, parking, may_have_tos, .. } = &*self.core;
+        let is_shared = self.session.key.tos == 0;
+        let has_any = |log: &SendLog| {
+            let mut envelopes = log.messages().map(|message| message.envelope);
+            envelopes.any(|it| it.owner == Some(socket) && (!is_shared || it.tos == tos))
+        };
+        (!is_shared || tos == 0 || *may_have_tos)
+            && (has_any(log) || parking.has_messages_of(socket) && has_any(&parking.log))
     }
 
     /// Puts a transfer ahead of the message that was just appended with `envelope`.

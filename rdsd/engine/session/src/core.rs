@@ -56,6 +56,8 @@ pub struct Core {
     pub log: SendLog,
     pub parking: Parking,
     pub turns: Turns,
+    /// Whether any message may have a ToS. It saves looking for those where none can be.
+    pub may_have_tos: bool,
     pub transfers: Transfers,
     pub link: Option<LinkState>,
     /// When the peer's last link ended, or if this daemon has seen none, when it was first called.
@@ -87,6 +89,7 @@ impl Core {
             parking: Parking::recover(storage, stored.parked.load(), &log)?,
             log,
             turns: Turns::default(),
+            may_have_tos: true,
             transfers: Transfers::new(stored.transferred_through.load()),
             link: None,
             linkless_since: None,
@@ -120,8 +123,14 @@ impl Core {
         (source_port, destination_port): (u16, u16),
         extensions: Extensions,
     ) -> Result<(), Exhausted> {
-        let envelope =
-            Envelope { owner: None, source_port, destination_port, wants_ack: false, extensions };
+        let envelope = Envelope {
+            owner: None,
+            source_port,
+            destination_port,
+            tos: 0,
+            wants_ack: false,
+            extensions,
+        };
         let (payer, message) = (self.control_payer(), self.machine.number(envelope));
         self.log.append(&self.storage, payer, &message, [].as_slice().into())?;
         self.machine.advance_sequence();
@@ -173,6 +182,7 @@ impl Core {
         }
         if self.is_empty() {
             self.lingering.clear();
+            self.may_have_tos = false;
         }
         result
     }

@@ -143,7 +143,9 @@ impl Session {
         let (places, mut first_copy) = (core.places(), None);
         let numbers = heirs.machine.numbering().next_sequence..;
         let copied = places.iter().zip(numbers).try_for_each(|(&place, sequence)| {
-            let (log, message) = core.find(place);
+            let (log, mut message) = core.find(place);
+            // The first release did not store it.
+            message.envelope.tos = self.key.tos;
             let copy =
                 heirs.log.append_copy(&heirs.storage, (sequence, Origin::SendLog), (log, &message));
             copy.map(|position| _ = first_copy.get_or_insert(position))
@@ -151,6 +153,7 @@ impl Session {
         if copied.is_ok() {
             places.iter().for_each(|_| heirs.machine.advance_sequence());
             heirs.machine.hasten_ack();
+            heirs.may_have_tos = true;
             heirs.lingering.append(&mut core.lingering);
             core.log.clear_moved();
             core.parking.log.clear_moved();

@@ -233,8 +233,14 @@ fn only_a_session_with_no_link_and_no_message_is_reaped() {
     let [with_message, ..] = [2, 3, 4].map(|peer| rig.open(peer, USER).unwrap());
     let socket = SocketId::new(1, SocketSlot::new(0).unwrap());
     let (owner, extensions) = (Some(socket), Extensions::default());
-    let envelope =
-        Envelope { owner, source_port: 9, destination_port: 9, wants_ack: false, extensions };
+    let envelope = Envelope {
+        owner,
+        source_port: 9,
+        destination_port: 9,
+        tos: 0,
+        wants_ack: false,
+        extensions,
+    };
     let mut appender = with_message.appender().unwrap();
     appender.append((USER, socket), envelope, [].as_slice().into()).unwrap();
     appender.commit(&mut rig.conductor.journal, || ());

@@ -92,7 +92,8 @@ impl Forwarder<'_> {
         match (&route, operation) {
             (Ok(Route::Remote(session) | Route::Former(session)), operation) => {
                 let is_former = matches!(route, Ok(Route::Former(_)));
-                let is_used = |it: &Appender<'_>| !is_former || it.has_messages_of(endpoint.id);
+                let is_used =
+                    |it: &Appender<'_>| !is_former || it.has_messages_of(endpoint.id, tos);
                 let Some(appender) = session.appender().filter(is_used) else {
                     self.routes.forget_latest();
                     return Ok(());
@@ -167,7 +168,8 @@ impl Forwarder<'_> {
         while let Some(entry) = next {
             let wants_ack = self.pacer.asks(entry.payload.len(), buffer_bytes);
             let destination_port = entry.record.port;
-            let envelope = Envelope { owner, source_port, destination_port, wants_ack, extensions };
+            let envelope =
+                Envelope { owner, source_port, destination_port, tos, wants_ack, extensions };
             result = appender.append((user, endpoint.id), envelope, entry.payload.view());
             if result.is_err() {
                 break;

@@ -86,7 +86,7 @@ impl Routes {
             return Err(Refusal::MixedFamilies);
         }
         if key.remote == key.local || router.is_local(key.remote) {
-            let former = self.former(router, socket, [key, key.with_tos(0)]);
+            let former = self.former(router, (socket, key.tos), [key, key.with_tos(0)]);
             return Ok(former.unwrap_or_else(|| {
                 Route::Local(router.local_pairs.counters(key.local, key.remote))
             }));
@@ -99,7 +99,7 @@ impl Routes {
         };
         if other != present
             && router.network.policy().allows(key.remote.ip())
-            && let Some(former) = self.former(router, socket, [other])
+            && let Some(former) = self.former(router, (socket, key.tos), [other])
         {
             return Ok(former);
         }
@@ -108,17 +108,17 @@ impl Routes {
         Ok(Route::Remote(session))
     }
 
-    /// The first of these sessions that has messages of the socket.
+    /// The first of these sessions that has messages of the socket with this ToS.
     fn former<const N: usize>(
         &self,
         router: &Router,
-        socket: &Socket,
+        (socket, tos): (&Socket, u8),
         keys: [SessionKey; N],
     ) -> Option<Route> {
         let used = keys.into_iter().filter(|key| self.pairs.contains(&key.with_tos(0)));
         let has_messages = |session: &Arc<Session>| {
             socket.send.buffer.logged().messages > 0
-                && session.appender().is_some_and(|it| it.has_messages_of(socket.id()))
+                && session.appender().is_some_and(|it| it.has_messages_of(socket.id(), tos))
         };
         used.filter_map(|key| router.sessions.get(key)).find(has_messages).map(Route::Former)
     }

@@ -174,6 +174,8 @@ pub struct Envelope {
     pub source_port: u16,
     /// The receiving port.
     pub destination_port: u16,
+    /// The type of service that its sender asked for, which on TCP is not its session's.
+    pub tos: u8,
     /// Whether to ask the peer to acknowledge it at once.
     pub wants_ack: bool,
     /// The extensions of its header.
@@ -208,10 +210,11 @@ impl Metadata for Unacknowledged {
 
     #[inline(always)]
     fn to_words(&self) -> (Self::Words, usize) {
-        let Envelope { owner, source_port, destination_port, wants_ack, extensions } =
+        let Envelope { owner, source_port, destination_port, tos, wants_ack, extensions } =
             self.envelope;
         let ports = u64::from(source_port) | u64::from(destination_port) << 16;
-        let fields = ports | u64::from(wants_ack) << 32 | (self.origin as u64) << 33;
+        let fields =
+            ports | u64::from(wants_ack) << 32 | (self.origin as u64) << 33 | u64::from(tos) << 40;
         let ([owner], area) = (owner.to_words(), u128::from_le_bytes(extensions.0));
         let words = [self.sequence, owner, fields, area as u64, (area >> 64) as u64];
         (words, if extensions.is_empty() { 3 } else { 5 })
@@ -230,10 +233,11 @@ impl Metadata for Unacknowledged {
             owner: Encoding::from_words([owner]),
             source_port: fields as u16,
             destination_port: (fields >> 16) as u16,
+            tos: (fields >> 40) as u8,
             wants_ack: fields >> 32 & 1 != 0,
             extensions: Extensions(area.to_le_bytes()),
         };
-        let origin = match fields >> 33 {
+        let origin = match fields >> 33 & 3 {
             0 => Origin::Sender,
             1 => Origin::SendLog,
             2 => Origin::ParkedLog,

@@ -121,6 +121,7 @@ fn logged_messages_keep_their_metadata() {
         owner: Some(SocketId(0x5_0003)),
         source_port: 0x1111,
         destination_port: 0x2222,
+        tos: 0,
         wants_ack: true,
         extensions: Extensions::default(),
     };
@@ -128,6 +129,8 @@ fn logged_messages_keep_their_metadata() {
     assert_logged(logged(envelope, Origin::Sender), 0, &[8, 0x5_0003, 0x1_2222_1111]);
     assert_logged(logged(envelope, Origin::SendLog), 0, &[8, 0x5_0003, 0x3_2222_1111]);
     assert_logged(logged(envelope, Origin::ParkedLog), 0, &[8, 0x5_0003, 0x5_2222_1111]);
+    let with_tos = logged(Envelope { tos: 7, ..envelope }, Origin::Sender);
+    assert_logged(with_tos, 0, &[8, 0x5_0003, 0x701_2222_1111]);
     let extensions = Extensions(std::array::from_fn(|index| index as u8 + 1));
     let envelope = Envelope { owner: None, wants_ack: false, extensions, ..envelope };
     let words = [8, 0, 0x2222_1111, 0x0807_0605_0403_0201, 0x100f_0e0d_0c0b_0a09];

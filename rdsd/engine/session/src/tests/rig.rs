@@ -189,8 +189,14 @@ impl End {
 
     pub fn send_to(&mut self, destination_port: u16, name: u8) {
         let (owner, extensions) = (Some(socket()), Extensions::default());
-        let envelope =
-            Envelope { owner, source_port: PORT, destination_port, wants_ack: false, extensions };
+        let envelope = Envelope {
+            owner,
+            source_port: PORT,
+            destination_port,
+            tos: 0,
+            wants_ack: false,
+            extensions,
+        };
         let mut appender = self.session.appender().unwrap();
         appender.append((Uid(1), socket()), envelope, [name].as_slice().into()).unwrap();
         appender.commit(&mut self.journal, || ());
