@@ -16,7 +16,7 @@ struct Inventory {
     overflow_bytes: u64,
     /// Whether any message has been copied from one log to another.
     has_copies: bool,
-    sessions: u64,
+    empty_send_logs: u64,
     /// The payload of each socket's live messages that have never been parked.
     logged_bytes: BTreeMap<SocketId, u64>,
 }
@@ -51,7 +51,8 @@ impl Inventory {
             send_bytes: scratch.pool.used_bytes(Purpose::Send),
             overflow_bytes: scratch.pool.used_bytes(Purpose::Overflow),
             has_copies,
-            sessions: state.sessions().count() as u64,
+            empty_send_logs: send_logs.iter().step_by(2).filter(|log| log.is_empty()).count()
+                as u64,
             logged_bytes,
         };
         drop((overflows, send_logs));
@@ -105,11 +106,11 @@ impl Auditor {
     /// A reload may lower a limit below what is held, so only growth is held against it.
     fn check_growth(&self, node: &Node, before: &Inventory) {
         let (limits, now) = (&node.policy.limits, &self.inventory);
-        // However low a limit is, it admits one message, and one for each live link.
-        let send_limit = limits.send_bytes.max(MAX_RECORD_BYTES) + now.sessions * MAX_RECORD_BYTES;
+        // However low a limit is, it admits one message, and one more to each empty log.
+        let held = limits.send_bytes.max(MAX_RECORD_BYTES).max(before.send_bytes);
+        let admitted = held + before.empty_send_logs * MAX_RECORD_BYTES;
         // A message that moves is paid for twice, until the blocks of its old log are freed.
-        let send_limit =
-            if now.has_copies { 2 * send_limit.max(before.send_bytes) } else { send_limit };
+        let send_limit = if now.has_copies { 2 * admitted } else { admitted };
         for (what, before, now, limit) in [
             ("send", before.send_bytes, now.send_bytes, send_limit),
             ("overflow", before.overflow_bytes, now.overflow_bytes, limits.overflow_bytes),
