@@ -105,11 +105,11 @@ keys! {
     "limits.sessions_per_user" Reload settings.limits.sessions_per_user: Count(1, MAX_SESSIONS),
         "Sessions that one user's sends opened.";
     "limits.handshakes" Reload settings.limits.handshakes: Count(1, MAX_SESSIONS),
-        "Links from peers that have not yet sent their first frame.";
+        "Links from peers that have not yet finished their handshake.";
     "limits.send_bytes" Reload settings.limits.send_bytes: BUDGET,
         "Memory for unacknowledged messages, headers included.";
     "limits.send_bytes_per_user" Reload settings.limits.send_bytes_per_user: BUDGET,
-        "Memory for one user's unacknowledged messages.";
+        "Memory for one user's unacknowledged messages. A quarter is kept for live peers.";
     "limits.overflow_bytes" Reload settings.limits.overflow_bytes: BUDGET,
         "Memory for messages that wait outside full receive rings.";
     "limits.overflow_bytes_per_user" Reload settings.limits.overflow_bytes_per_user: BUDGET,
@@ -120,13 +120,13 @@ keys! {
         "Memory pinned for one user's regions and offers.";
 
     "timeouts.connect" Reload settings.timeouts.connect: Time(millis(10), HOUR),
-        "The time allowed for each step of making a link, including the wait for the peer's first frame. A READ or WRITE also waits this long for a link.";
+        "The time allowed for each step of making a link, including the handshake. A READ or WRITE also waits this long for a link, and a message whose address has moved to this host for its port to be bound.";
     "timeouts.peer" Reload settings.timeouts.peer: Time(millis(100), HOUR),
         "An rdsd peer that falls silent is taken for dead, and redialled, within this time.";
     "timeouts.redial" Reload settings.timeouts.redial: Time(millis(1), HOUR),
         "The longest pause between redials.";
     "timeouts.linger" Reload settings.timeouts.linger: Time(Duration::ZERO, DAY),
-        "How long the daemon keeps trying to deliver the messages of a closed socket.";
+        "How long the daemon keeps trying to deliver the messages of a closed socket. The time does not run while they wait for a reader at a live peer.";
     "timeouts.shutdown" Reload settings.timeouts.shutdown: Time(Duration::ZERO, MAX_SHUTDOWN),
         "How long SIGTERM waits for acknowledgements.";
     "timeouts.idle_session" Reload settings.timeouts.idle_session: Time(Duration::ZERO, DAY),

@@ -38,7 +38,7 @@ pub struct Limits {
     pub sessions: usize,
     /// Sessions that one user's sends opened.
     pub sessions_per_user: usize,
-    /// Links from peers that have not yet sent their first frame.
+    /// Links from peers that have not yet finished their handshake.
     pub handshakes: usize,
     /// Unacknowledged messages.
     pub send_bytes: u64,
