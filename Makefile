@@ -17,7 +17,7 @@ GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibv
 DEB_PACKAGES := dpkg-dev binutils
 BENCH_PACKAGES := $(GUEST_PACKAGES) python3 util-linux procps libzmq3-dev perftest ucx-utils
 TEST_PACKAGES := $(BENCH_PACKAGES) $(DEB_PACKAGES) lintian systemd git strace
-TEST_PACKAGES += qperf libpython3.11-testsuite
+TEST_PACKAGES += qperf libpython3.11-testsuite nftables
 
 # Tests make network namespaces, so they run as root. The build does not.
 ifneq ($(shell id -u),0)

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::traffic::{Exchange, Plan, Sizes, Totals};
-use crate::{Daemon, DaemonBuilder, Endpoint, Host, Network, checks};
+use crate::{Daemon, DaemonBuilder, Endpoint, Host, Network, checks, wait_until};
 
 /// A host and its daemon.
 #[derive(Debug)]
@@ -31,6 +31,25 @@ impl Member {
     #[track_caller]
     pub fn bind(&self, port: u16) -> Endpoint {
         self.daemon.stack().bind((self.ip(), port).into())
+    }
+
+    /// Gives the host further addresses, which the daemon's `tcp` setting must cover, and waits
+    /// until it serves them.
+    #[track_caller]
+    pub fn add_addresses(&self, addresses: &[IpAddr]) {
+        self.host.add_addresses(addresses);
+        wait_until("the addresses to be served", || addresses.iter().all(|&it| self.serves(it)));
+    }
+
+    /// Takes one of those away, and waits until the daemon has noticed.
+    #[track_caller]
+    pub fn remove_address(&self, address: IpAddr) {
+        self.host.remove_address(address);
+        wait_until("the address to be given up", || !self.serves(address));
+    }
+
+    fn serves(&self, address: IpAddr) -> bool {
+        self.daemon.status().addresses.iter().any(|served| served.address == address)
     }
 
     /// Pings `other` and waits for the pong.

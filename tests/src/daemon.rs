@@ -229,6 +229,59 @@ impl Daemon {
         self.status().sessions.into_iter().find(|session| session.remote == remote)
     }
 
+    /// How much of the pool with that name is in use.
+    #[track_caller]
+    pub fn pool_bytes(&self, name: &str) -> u64 {
+        let pool = self.status().pools.into_iter().find(|pool| pool.name == name);
+        pool.unwrap_or_else(|| panic!("no pool {name}")).used_bytes
+    }
+
+    /// Replaces its configuration file and waits until it has applied that.
+    #[track_caller]
+    pub fn reload(&self, configuration: &str) {
+        let before = self.log().len();
+        fs::write(self.config_path(), configuration).expect("a file");
+        self.process.signal(Signal::SIGHUP);
+        let logged = wait_for("the reload", || {
+            Some(self.log().split_off(before)).filter(|text| text.contains("reloaded"))
+        });
+        assert!(!logged.contains("not reloaded"), "{logged}");
+        // The conductor answers this only after it has applied the settings.
+        self.status();
+    }
+
+    /// Has it drop and redial its links to `peer`.
+    #[track_caller]
+    pub fn reset(&self, peer: IpAddr) {
+        admin::request::<usize>(&self.socket_path(), &Request::Reset { peer }).expect("a reset");
+    }
+
+    /// Runs `work` while the serving process is stopped. Its host's kernel still takes what peers
+    /// send, so that is delivered afterwards, whatever `work` has done to the network.
+    #[track_caller]
+    pub fn while_stopped<T>(&self, work: impl FnOnce() -> T) -> T {
+        let pid = self.stop();
+        let outcome = work();
+        send_signal(pid, Signal::SIGCONT).expect("continuing rdsd");
+        outcome
+    }
+
+    /// Stops the serving process, waits until all its threads have stopped, and gives its id.
+    #[track_caller]
+    pub fn stop(&self) -> u32 {
+        let pid = self.signal(Signal::SIGSTOP);
+        wait_for_state(pid, "T");
+        pid
+    }
+
+    /// Waits until it has sent exactly `count` messages to `remote` that are not acknowledged.
+    #[track_caller]
+    pub fn wait_for_unacknowledged(&self, remote: IpAddr, count: u64) {
+        wait_for("the messages to leave", || {
+            self.session(remote).filter(|session| session.unacknowledged_messages == count)
+        });
+    }
+
     /// What the serving process holds and has used.
     #[track_caller]
     pub fn usage(&self) -> Usage {
@@ -287,7 +340,10 @@ impl Daemon {
 impl Drop for Daemon {
     fn drop(&mut self) {
         if std::thread::panicking() && self.process.ended().is_none() {
-            self.process.signal(Signal::SIGCONT);
+            // Either the supervisor or the serving process may have been stopped.
+            for pid in self.process.children().into_iter().chain([self.process.pid()]) {
+                let _ = send_signal(pid, Signal::SIGCONT);
+            }
             let status = self.try_status().unwrap_or_default();
             status.sessions.iter().take(8).for_each(|session| println!("{session:?}"));
             status.sockets.iter().take(32).for_each(|socket| println!("{socket:?}"));

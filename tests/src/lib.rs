@@ -9,9 +9,11 @@ mod cluster;
 mod daemon;
 mod guests;
 mod handover;
+pub mod incast;
 mod network;
 mod process;
 pub mod raw_client;
+mod readiness;
 pub mod released;
 pub mod remote;
 pub mod scripted_peer;
@@ -26,6 +28,7 @@ pub use daemon::{Daemon, DaemonBuilder};
 pub use guests::{Lab, NATIVE, Node};
 pub use network::{Host, Network, on_network};
 pub use process::{Process, Usage, as_user, built, repository, run, sh};
+pub use readiness::Readiness;
 pub use stack::{Endpoint, Stack, close_now, errno};
 
 /// Makes doc tests of the manual's Rust examples.

@@ -84,6 +84,52 @@ impl Host {
         run(self.command("sh").args(["-ec", script]))
     }
 
+    /// Gives `eth0` further IPv4 addresses of the [`Network`].
+    #[track_caller]
+    pub fn add_addresses(&self, addresses: &[IpAddr]) {
+        let lines: String =
+            addresses.iter().map(|address| format!("addr add {address}/24 dev eth0\n")).collect();
+        self.sh(&format!("ip -batch - <<END\n{lines}END"));
+    }
+
+    /// Takes one of those away again.
+    #[track_caller]
+    pub fn remove_address(&self, address: IpAddr) {
+        self.sh(&format!("ip addr del {address}/24 dev eth0"));
+    }
+
+    /// Makes a host that reaches the [`Network`] under this one's address, as a container does.
+    /// Gives it and its own address, which is lower than any on the network.
+    #[track_caller]
+    pub fn add_masqueraded_host(&self) -> (Self, IpAddr) {
+        let inner = Self::isolated();
+        self.sh(&format!(
+            "ip link add inner type veth peer name eth0 netns {}
+             ip addr add 192.0.2.1/24 dev inner; ip link set inner up
+             echo 1 >/proc/sys/net/ipv4/ip_forward
+             nft 'add table ip nat
+                  add chain ip nat out {{ type nat hook postrouting priority 100; }}
+                  add rule ip nat out ip saddr 192.0.2.0/24 masquerade'",
+            inner.path()
+        ));
+        inner.sh("ip addr add 192.0.2.2/24 dev eth0; ip link set eth0 up
+                  ip route add default via 192.0.2.1");
+        (inner, Ipv4Addr::new(192, 0, 2, 2).into())
+    }
+
+    /// Runs `work` while this host drops the incoming packets that an nftables expression matches.
+    #[track_caller]
+    pub fn while_dropping<T>(&self, packets: &str, work: impl FnOnce() -> T) -> T {
+        self.sh(&format!(
+            "nft 'add table ip lossy
+                  add chain ip lossy in {{ type filter hook input priority 0; }}
+                  add rule ip lossy in {packets} drop'"
+        ));
+        let outcome = work();
+        self.sh("nft delete table ip lossy");
+        outcome
+    }
+
     /// Runs `work` on this host. Sockets that it opens stay there.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         on_own_thread(|| {

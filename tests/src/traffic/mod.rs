@@ -4,6 +4,7 @@
 //! and on different stacks, as long as they have the same [`Plan`]. An [`Exchange`] is both ends
 //! in one process.
 
+mod inbox;
 mod script;
 mod stream;
 
@@ -14,6 +15,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+pub use inbox::Inbox;
 pub use script::{LARGEST_BYTES, Script, Sizes};
 pub use stream::Stream;
 
@@ -34,6 +36,8 @@ pub struct Plan {
     pub pause: Duration,
     /// How long a socket may receive nothing.
     pub patience: Duration,
+    /// The sockets' type of service. Only 0 works on the kernel's stack.
+    pub tos: u8,
 }
 
 impl Plan {
@@ -45,7 +49,7 @@ impl Plan {
     /// Messages until the test calls `finish`.
     pub fn endless(sockets: u16, sizes: Sizes) -> Self {
         let (pause, patience) = (Duration::ZERO, PATIENCE);
-        Self { sockets, messages: None, sizes, first_port: 4000, pause, patience }
+        Self { sockets, messages: None, sizes, first_port: 4000, pause, patience, tos: 0 }
     }
 
     /// The same on other ports.
@@ -180,6 +184,9 @@ impl End {
             let [local, remote] = [local, remote].map(|(ip, port)| (ip, port + index).into());
             let socket = stack.bind(local);
             socket.set_timeouts(plan.patience);
+            if plan.tos != 0 {
+                socket.rds().set_tos(plan.tos).expect("setting the type of service");
+            }
             let [sent, received, received_bytes] = [0; 3].map(AtomicU64::new);
             let control = control.clone();
             Arc::new(Flow { socket, local, remote, plan, control, sent, received, received_bytes })

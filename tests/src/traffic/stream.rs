@@ -21,6 +21,11 @@ impl Stream {
         Self { script: Script::new(seed(), sizes, from, to), from, to }
     }
 
+    /// The sender's address.
+    pub fn source(&self) -> SocketAddr {
+        self.from
+    }
+
     /// Sends those messages.
     #[track_caller]
     pub fn send(&self, socket: &Endpoint, indices: Range<u64>) {

@@ -4,6 +4,7 @@ mod asynchronous;
 mod blocking;
 mod congestion;
 mod errors;
+mod flush;
 mod messages;
 mod processes;
 mod readiness;

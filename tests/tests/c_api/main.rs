@@ -1,6 +1,7 @@
 //! Programs written in C or for `AF_RDS`, through `librds.h` and the preload library.
 
 mod conformance;
+mod flush;
 mod library;
 mod preload;
 mod remote;

@@ -26,6 +26,7 @@ fn every_byte_arrives() {
             wait_until("every verbs object to be freed", || resources() == unused);
         }
         wide_sends(node);
+        crate::reloads::change_the_transport(node);
         tightest_settings(node);
         huge_pages(node);
         many_peers_under_the_usual_memlock_limit(node);

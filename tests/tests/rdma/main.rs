@@ -4,6 +4,7 @@ mod between_daemons;
 mod devices;
 mod kernel;
 mod peer;
+mod reloads;
 mod remote_memory;
 mod scripted;
 mod support;

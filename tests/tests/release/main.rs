@@ -4,6 +4,7 @@
 
 mod configuration;
 mod image;
+mod incast;
 mod json;
 mod layout_1;
 mod libraries;

@@ -1,11 +1,14 @@
 //! The daemon and librds together, under checked traffic. See `docs/testing.md`.
 
+mod addresses;
+mod budgets;
 mod crash_points;
 mod daemon_death;
 mod descriptors;
 mod guest_faults;
 mod hostile_clients;
 mod hostile_peers;
+mod incast;
 mod kernel_tcp;
 mod limits;
 mod link_faults;
