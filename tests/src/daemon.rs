@@ -5,6 +5,7 @@ use std::fs::{self, File, Permissions};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
@@ -261,9 +262,10 @@ impl Daemon {
     #[track_caller]
     pub fn while_stopped<T>(&self, work: impl FnOnce() -> T) -> T {
         let pid = self.stop();
-        let outcome = work();
+        // A failing test's regions would otherwise wait for it for ever as they are dropped.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(work));
         send_signal(pid, Signal::SIGCONT).expect("continuing rdsd");
-        outcome
+        outcome.unwrap_or_else(|cause| panic::resume_unwind(cause))
     }
 
     /// Stops the serving process, waits until all its threads have stopped, and gives its id.

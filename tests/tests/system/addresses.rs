@@ -21,7 +21,7 @@ const SERVICE: SocketAddr = SocketAddr::new(FLOATING, 5000);
 const PATIENT: &str = "timeouts.peer = '1min'\ntimeouts.connect = '1min'";
 
 fn daemon(settings: &str) -> DaemonBuilder {
-    Daemon::builder().tcp(FLOATING).config(&format!("timeouts.redial = '50ms'\n{settings}"))
+    Daemon::builder().tcp("eth0").config(&format!("timeouts.redial = '50ms'\n{settings}"))
 }
 
 /// The others forget its hardware address, as they would on a failover's announcement.
@@ -174,7 +174,7 @@ fn a_second_daemon_behind_one_address_is_refused_and_told_why() {
     let cluster = Cluster::start(daemon(PATIENT));
     let [a, b] = &cluster.members;
     let (inner, inner_ip) = a.host.add_masqueraded_host();
-    let second = daemon(PATIENT).on(&inner).tcp(inner_ip).start();
+    let second = daemon(PATIENT).on(&inner).start();
     let first = bystander(a, b);
     first.wait_for_progress();
 
@@ -211,7 +211,7 @@ fn one_daemon_behind_a_translated_address_works() {
     let (_network, [gateway, host]) = Network::with_hosts();
     let b = Member::start(host, daemon(""));
     let (inner, inner_ip) = gateway.add_masqueraded_host();
-    let hidden = daemon("").on(&inner).tcp(inner_ip).supervised().start();
+    let hidden = daemon("").on(&inner).supervised().start();
     let (near, far) = (hidden.stack().bind((inner_ip, 4000).into()), b.bind(4000));
     let (translated, remote) = ((gateway.ipv4(), 4000), (b.ip(), 4000));
     let there = Stream::new(Sizes::UpTo(4096), translated, remote);

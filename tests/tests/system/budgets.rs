@@ -10,7 +10,7 @@ use rds_client::{Handle, Mode, Submission};
 use rds_proto::client::{Direction, Extent, Notify, TICKETS, Transfer};
 use rds_tests::traffic::{Inbox, LARGEST_BYTES, Plan, Sizes, Stream};
 use rds_tests::{
-    Cluster, Daemon, Endpoint, Member, Readiness, checks, scale, wait_for, wait_until,
+    Cluster, Daemon, Endpoint, Member, PATIENCE, Readiness, checks, scale, wait_for, wait_until,
 };
 use rustix::event::PollFlags;
 
@@ -351,8 +351,9 @@ fn a_socket_out_of_tickets_is_not_writable_until_one_is_free() {
         socket.sender().send_attached(0, to, mode, attached, |_, _| ()).map_err(|it| it.errno())
     };
 
+    let patiently = Mode::WaitFor { micros: PATIENCE.as_micros() as u32 };
     b.daemon.while_stopped(|| {
-        (0..TICKETS).for_each(|_| assert_eq!(send(Mode::Wait), Ok(0)));
+        (0..TICKETS).for_each(|index| assert_eq!(send(patiently), Ok(0), "transfer {index}"));
         for _ in 0..20 {
             assert_eq!(send(Mode::DontWait), Err(libc::EAGAIN));
             // Gives the daemon a turn, in which it must not make the socket ready.
