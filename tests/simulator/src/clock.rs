@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 /// Microseconds since the start of a simulation, or a span of them.
 pub type Micros = u64;
 
+/// A millisecond.
 pub const MILLISECOND: Micros = 1000;
+/// A second.
 pub const SECOND: Micros = 1_000_000;
 
 /// The time of one simulation. Clones show the same time.

@@ -3,23 +3,44 @@
 use std::collections::BTreeMap;
 
 use rds_proto::{Host, Transport};
-use rdsd_base::Admission;
+use rdsd_base::{Admission, Peer};
 use rdsd_store::SessionKey;
 
 use crate::cable::CableFault;
 use crate::clock::{Micros, SECOND};
 use crate::kernel::Kernel;
+use crate::oracle::{Excuses, Party};
+use crate::paths::{Path, Paths};
 use crate::{Cable, CableEnd, Clock, Node, Quality};
 
-/// How long a dial that nobody answers takes to fail, and how long a knock waits to be dialled back.
+/// How long a dial that nobody answers takes to fail, a knock waits to be dialled back, and a second
+/// connection waits for the first to end.
 const DIAL_TIMEOUT: Micros = SECOND;
 
-#[derive(Clone, Copy)]
+/// A session, and whose it is.
+type Terminal = (Party, SessionKey);
+
 enum Attempt {
     /// The request reaches the other host at this time.
-    Arrives(Micros),
+    Arrives(Micros, Transport),
     /// It fails at this time, unless a dial from the other end succeeds first.
     Fails(Micros, CableFault),
+    /// A stream came while the session had a link. It is given up at this time, unless it has
+    /// brought a byte or the link has ended.
+    Second(Micros, CableEnd),
+}
+
+impl Attempt {
+    fn time(&self) -> Micros {
+        let (Self::Arrives(at, _) | Self::Fails(at, _) | Self::Second(at, _)) = self;
+        *at
+    }
+
+    fn give_up(self) {
+        if let Self::Second(_, end) = self {
+            end.close();
+        }
+    }
 }
 
 /// Everyone who can dial or be dialled.
@@ -29,18 +50,35 @@ pub struct Hosts<'a> {
 }
 
 impl Hosts<'_> {
-    fn node(&mut self, host: Host) -> Option<&mut Node> {
-        self.nodes.iter_mut().find(|node| node.host == host)
+    fn node(&mut self, party: Party) -> Option<&mut Node> {
+        if let Party::Node(index) = party { Some(&mut self.nodes[index]) } else { None }
     }
 
-    fn kernel(&mut self, host: Host) -> Option<&mut Kernel> {
-        self.kernel.as_deref_mut().filter(|kernel| kernel.address.0 == host)
+    fn kernel(&mut self, party: Party) -> Option<&mut Kernel> {
+        self.kernel.as_deref_mut().filter(|_| party == Party::Kernel)
     }
 
-    fn establish(&mut self, key: SessionKey, end: CableEnd) {
-        if let Some(node) = self.node(key.local) {
+    /// Whom a connection to `host` reaches.
+    fn owner(&self, host: Host) -> Option<Party> {
+        let kernel = self.kernel.as_ref().filter(|kernel| kernel.address.0 == host);
+        let node = self.nodes.iter().position(|node| node.owns(host));
+        node.map(Party::Node).or(kernel.map(|_| Party::Kernel))
+    }
+
+    /// What a daemon's TCP connector is told is at the other end of a session's link.
+    fn peer(&mut self, (party, key): Terminal) -> Option<Peer> {
+        self.node(party)?.daemon.as_ref()?.engine.peers.peer(key)
+    }
+
+    fn takes_second(&mut self, terminal: Terminal, end: &CableEnd) -> bool {
+        self.peer(terminal)
+            .is_none_or(|peer| peer != Peer::Kernel && end.own().total_arrived_bytes > 0)
+    }
+
+    fn establish(&mut self, (party, key): Terminal, end: CableEnd) {
+        if let Some(node) = self.node(party) {
             node.establish(key, end);
-        } else if let Some(kernel) = self.kernel(key.local) {
+        } else if let Some(kernel) = self.kernel(party) {
             kernel.establish((key.remote, key.tos), end);
         }
     }
@@ -48,87 +86,117 @@ impl Hosts<'_> {
 
 /// The attempts that are under way, each under the session of the host that makes it.
 pub struct Dialling {
-    attempts: BTreeMap<SessionKey, Attempt>,
+    attempts: BTreeMap<Terminal, Attempt>,
     /// Until when each host is cut off from all others.
-    pub isolated_until: BTreeMap<Host, Micros>,
-    /// Each end that has not been closed, with its session, and whether the daemon at the other end
-    /// has lost its store since.
-    open_ends: Vec<(SessionKey, CableEnd, bool)>,
-    transport: Transport,
+    pub isolated_until: BTreeMap<Party, Micros>,
+    /// Whether a daemon that shares another's address can reach anyone.
+    pub is_nat_open: bool,
+    /// How much longer the way to each of these addresses is.
+    pub detours: BTreeMap<Host, Micros>,
+    pub paths: Paths,
+    /// How many dials each has begun.
+    pub dials: BTreeMap<Party, u64>,
+    /// The stray connections, and when each closes.
+    strays: Vec<(Micros, CableEnd)>,
     quality: Quality,
     clock: Clock,
 }
 
-fn mirrored(key: SessionKey) -> SessionKey {
-    SessionKey { local: key.remote, remote: key.local, tos: key.tos }
-}
-
 impl Dialling {
-    pub fn new(transport: Transport, quality: Quality, clock: &Clock) -> Self {
-        let (attempts, isolated_until, open_ends) = Default::default();
-        Self { attempts, isolated_until, open_ends, transport, quality, clock: clock.clone() }
+    pub fn new(quality: Quality, clock: &Clock) -> Self {
+        let (attempts, isolated_until, is_nat_open, detours, paths, dials, strays) =
+            Default::default();
+        let clock = clock.clone();
+        Self {
+            attempts,
+            isolated_until,
+            is_nat_open,
+            detours,
+            paths,
+            dials,
+            strays,
+            quality,
+            clock,
+        }
+    }
+
+    fn quality(&self, key: SessionKey) -> Quality {
+        let detours = [key.local, key.remote].into_iter().filter_map(|it| self.detours.get(&it));
+        Quality { delay: self.quality.delay + detours.sum::<Micros>(), ..self.quality }
     }
 
     /// Starts making a link, unless one is being made already.
-    pub fn dial(&mut self, key: SessionKey) {
-        self.attempts.entry(key).or_insert(Attempt::Arrives(self.clock.now() + self.quality.delay));
+    pub fn dial(&mut self, party: Party, key: SessionKey, transport: Transport) {
+        *self.dials.entry(party).or_default() += 1;
+        let at = self.clock.now() + self.quality(key).delay;
+        self.attempts.entry((party, key)).or_insert(Attempt::Arrives(at, transport));
+    }
+
+    /// Has some program at `key.local` connect to a daemon's TCP port, write `bytes`, and close after
+    /// `span`. Says whether it was let in.
+    pub fn stray(
+        &mut self,
+        key: SessionKey,
+        bytes: Vec<u8>,
+        span: Micros,
+        mut hosts: Hosts<'_>,
+    ) -> bool {
+        let Ok(end) = self.connect((Party::Stray, key), Transport::Tcp, &mut hosts) else {
+            return false;
+        };
+        end.send(bytes);
+        self.strays.push((self.clock.now() + span, end));
+        true
     }
 
     /// Forgets the attempts of a daemon that has ended.
-    pub fn abandon(&mut self, host: Host) {
-        self.attempts.retain(|key, _| key.local != host);
-    }
-
-    pub fn note_lost_store(&mut self, host: Host) {
-        self.open_ends.iter_mut().for_each(|(key, _, is_lost)| *is_lost |= key.remote == host);
-    }
-
-    /// Whether `from` still has a link to a daemon at `to` that has lost its store.
-    pub fn leads_to_lost_store(&self, from: Host, to: Host) -> bool {
-        let mut stale =
-            self.open_ends.iter().filter(|(_, end, is_lost)| *is_lost && !end.own().closed);
-        stale.any(|(key, ..)| (key.local, key.remote) == (from, to))
+    pub fn abandon(&mut self, party: Party) {
+        self.attempts.extract_if(.., |it, _| it.0 == party).for_each(|(_, it)| it.give_up());
     }
 
     pub fn next_deadline(&self) -> Option<Micros> {
-        let times =
-            self.attempts.values().map(|(Attempt::Arrives(at) | Attempt::Fails(at, _))| *at);
+        let change = |it: &Attempt| match it {
+            Attempt::Second(_, end) => end.next_change(),
+            _ => None,
+        };
+        let attempts = self.attempts.values().flat_map(|it| [Some(it.time()), change(it)]);
+        let times = attempts.flatten().chain(self.strays.iter().map(|(at, _)| *at));
         times.filter(|&at| at > self.clock.now()).min()
     }
 
     /// Moves on one attempt whose time has come, and says whether there was one.
     pub fn step(&mut self, mut hosts: Hosts<'_>) -> bool {
         let (now, instant) = (self.clock.now(), self.clock.instant());
-        let due =
-            self.attempts.iter().find(|(key, Attempt::Arrives(at) | Attempt::Fails(at, _))| {
-                *at <= now && hosts.node(key.local).is_none_or(|node| node.is_running())
-            });
-        let Some((key, attempt)) = due.map(|(key, attempt)| (*key, *attempt)) else { return false };
-        self.attempts.remove(&key);
-        match attempt {
-            Attempt::Arrives(_) => match self.request(mirrored(key), &mut hosts) {
-                Ok(()) => {
-                    self.attempts.remove(&mirrored(key));
-                    let [near, far] = Cable::connect(&self.clock, self.transport, self.quality);
-                    self.open_ends.retain(|(_, end, _)| !end.own().closed);
-                    self.open_ends
-                        .extend([(key, near.clone(), false), (mirrored(key), far.clone(), false)]);
-                    hosts.establish(mirrored(key), far);
-                    hosts.establish(key, near);
-                }
+        if let Some((_, end)) = self.strays.extract_if(.., |(at, _)| *at <= now).next() {
+            end.close();
+            return true;
+        }
+        let due = self.attempts.iter().find(|&(&terminal, attempt)| {
+            let is_due = attempt.time() <= now
+                || matches!(attempt, Attempt::Second(_, end) if hosts.takes_second(terminal, end));
+            is_due && hosts.node(terminal.0).is_none_or(|node| node.is_running())
+        });
+        let Some((&terminal @ (party, key), _)) = due else { return false };
+        match self.attempts.remove(&terminal).expect("it was just found") {
+            Attempt::Arrives(_, transport) => match self.connect(terminal, transport, &mut hosts) {
+                Ok(end) => hosts.establish(terminal, end),
                 Err(fault) => {
-                    let wait = if fault == CableFault::Refused {
-                        self.quality.delay
-                    } else {
-                        DIAL_TIMEOUT
-                    };
-                    self.attempts.insert(key, Attempt::Fails(now + wait, fault));
+                    let is_answered = fault == CableFault::Refused;
+                    let wait = if is_answered { self.quality(key).delay } else { DIAL_TIMEOUT };
+                    self.attempts.insert(terminal, Attempt::Fails(now + wait, fault));
                 }
             },
+            Attempt::Second(_, end) if hosts.takes_second(terminal, &end) => {
+                hosts.establish(terminal, end);
+            }
+            Attempt::Second(_, end) => {
+                end.close();
+                self.attempts.insert(terminal, Attempt::Fails(now, CableFault::Unanswered));
+            }
             Attempt::Fails(_, fault) => {
-                if let Some(node) = hosts.node(key.local) {
+                if let Some(node) = hosts.node(party) {
                     node.call(|daemon, _| daemon.engine.peers.failed(key, fault.into(), instant));
-                } else if let Some(kernel) = hosts.kernel(key.local) {
+                } else if let Some(kernel) = hosts.kernel(party) {
                     kernel.dial_failed((key.remote, key.tos));
                 }
             }
@@ -136,18 +204,53 @@ impl Dialling {
         true
     }
 
-    /// Whether the host at `key.local` accepts a connection.
-    fn request(&mut self, key: SessionKey, hosts: &mut Hosts<'_>) -> Result<(), CableFault> {
-        let (now, instant) = (self.clock.now(), self.clock.instant());
-        let is_isolated = |host| self.isolated_until.get(&host).is_some_and(|&until| now < until);
-        if is_isolated(key.local) || is_isolated(key.remote) {
+    /// Lays a cable to the owner of the remote address if that accepts it, and returns the near end.
+    fn connect(
+        &mut self,
+        near @ (party, key): Terminal,
+        transport: Transport,
+        hosts: &mut Hosts<'_>,
+    ) -> Result<CableEnd, CableFault> {
+        let owner = hosts.owner(key.remote).ok_or(CableFault::Unanswered)?;
+        let is_isolated = |it| self.isolated_until.get(&it).is_some_and(|&t| self.clock.now() < t);
+        let has_route = |node: &mut Node| {
+            node.hosts.contains(&key.local) && (self.is_nat_open || !node.is_behind_nat)
+        };
+        if is_isolated(party) || is_isolated(owner) || !hosts.node(party).is_none_or(has_route) {
             return Err(CableFault::Unanswered);
         }
+        // A stream does not say for which type of service it was dialled.
+        let is_stream = transport == Transport::Tcp;
+        let tos = if is_stream { 0 } else { key.tos };
+        let far = (owner, SessionKey { local: key.remote, remote: key.local, tos });
+        self.request(far, party, transport, hosts)?;
+
+        let [near_end, far_end] = Cable::connect(&self.clock, transport, self.quality(key));
+        for ((near, key), far, end) in [(near, owner, &near_end), (far, party, &far_end)] {
+            let (end, is_contender) = (end.clone(), hosts.owner(key.remote) != Some(far));
+            self.paths.add(Path { near, far, key, end, is_contender, excuses: Excuses::NONE });
+        }
+        self.attempts.remove(&far).into_iter().for_each(Attempt::give_up);
+        if is_stream && hosts.peer(far).is_some() {
+            self.attempts.insert(far, Attempt::Second(self.clock.now() + DIAL_TIMEOUT, far_end));
+        } else {
+            hosts.establish(far, far_end);
+        }
+        Ok(near_end)
+    }
+
+    /// Whether a host accepts a connection from `dialler`.
+    fn request(
+        &self,
+        (party, key): Terminal,
+        dialler: Party,
+        transport: Transport,
+        hosts: &mut Hosts<'_>,
+    ) -> Result<(), CableFault> {
         // On TCP only the lower address makes a link. The higher one asks to be dialled, by knocking.
-        let is_stream = self.transport == Transport::Tcp;
+        let is_stream = transport == Transport::Tcp;
         let is_knock = is_stream && key.local < key.remote;
-        let is_from_kernel = hosts.kernel(key.remote).is_some();
-        if let Some(kernel) = hosts.kernel(key.local) {
+        if let Some(kernel) = hosts.kernel(party) {
             let path = (key.remote, key.tos);
             if !is_knock && !kernel.has_link(path) {
                 return Ok(());
@@ -158,8 +261,8 @@ impl Dialling {
             }
             return Err(if is_knock { CableFault::Unanswered } else { CableFault::Refused });
         }
-        let node = hosts.node(key.local).ok_or(CableFault::Unanswered)?;
-        if !node.is_listening() || node.is_stopping() {
+        let (node, instant) = (hosts.node(party).expect("it is no kernel"), self.clock.instant());
+        if !node.is_listening(transport) || node.is_stopping() {
             return Err(CableFault::Refused);
         }
         let answer = node.call(|daemon, _| {
@@ -167,9 +270,12 @@ impl Dialling {
             if peers.admit(key, instant) == Admission::Refused {
                 return Err(CableFault::Refused);
             }
-            // A kernel's second stream takes over only once the first has turned out to be dead.
-            if is_knock || is_stream && is_from_kernel && peers.peer(key).is_some() {
+            let is_second = is_stream && peers.peer(key).is_some();
+            if is_knock || is_second {
                 peers.knocked(key, instant);
+            }
+            // A kernel's second stream takes over only once the first has turned out to be dead.
+            if is_knock || is_second && dialler == Party::Kernel {
                 return Err(CableFault::Unanswered);
             }
             Ok(())

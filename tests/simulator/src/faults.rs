@@ -1,11 +1,15 @@
 //! What can go wrong, and what each fault excuses according to `docs/guarantees.md`.
 
-use rds_proto::Host;
+use rds_proto::wire::HEADER_BYTES;
+use rds_proto::{Host, Transport};
 use rdsd_base::{Limits, Policy};
+use rdsd_fakes::host;
+use rdsd_store::SessionKey;
 
 use crate::CableEnd;
 use crate::clock::{MILLISECOND, Micros, SECOND};
-use crate::scenario::{any_magnitude, once_in, pick};
+use crate::oracle::{Excuses, Party};
+use crate::scenario::{FLOATING_HOST, any_magnitude, once_in, pick};
 use crate::world::World;
 
 /// Something that is done to a simulation.
@@ -27,7 +31,7 @@ pub enum Fault {
     Freeze,
     /// A host is cut off from all others for a while.
     Isolate,
-    /// A host's address loses its transport, or gets it back.
+    /// A host's addresses lose their transport, or get it back.
     ToggleDevice,
     /// An operator resets the links to a peer.
     Reset,
@@ -43,11 +47,19 @@ pub enum Fault {
     Cancel,
     /// A program closes its socket, and opens another soon.
     Close,
+    /// The floating address leaves its host, goes to another, or both.
+    MoveAddress,
+    /// A second daemon's links begin to appear under the address of the first host.
+    ShareAddress,
+    /// A program on one host writes zeros or garbage to the TCP port of another.
+    Stray,
+    /// A reload moves the addresses of one host, or of all, to the other transport.
+    SwitchTransport,
 }
 
 impl Fault {
     /// Every kind.
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 20] = [
         Self::Crash,
         Self::Kill,
         Self::Restart,
@@ -64,6 +76,10 @@ impl Fault {
         Self::StopReader,
         Self::Cancel,
         Self::Close,
+        Self::MoveAddress,
+        Self::ShareAddress,
+        Self::Stray,
+        Self::SwitchTransport,
     ];
 
     /// Does it to some node or program of `world`. Says whether there was anything to do it to.
@@ -75,9 +91,7 @@ impl Fault {
         let node = &mut world.nodes[index];
         let open_ends = || node.ends.iter().filter(|end| !end.own().closed);
         let end: Option<CableEnd> = rng.choice(open_ends().collect::<Vec<_>>()).cloned();
-        world
-            .clock
-            .trace(format_args!("{self:?} at {} (or program {program}), {span} µs", node.host));
+        world.clock.trace(format_args!("{self:?} at node {index} or program {program}, {span} µs"));
         match (self, end) {
             (Self::Crash, _) if node.fatal_step.is_none() => {
                 node.fatal_step = Some(any_magnitude(rng, 256));
@@ -89,11 +103,11 @@ impl Fault {
             (Self::LoseStore, _) if once_in(rng, 4) => lose_store(world, index, span),
             (Self::Cut, Some(end)) => end.cut(any_magnitude(rng, MILLISECOND), span),
             (Self::Freeze, Some(end)) => end.freeze(span),
-            (Self::Isolate, _) => {
-                world.dialling.isolated_until.insert(node.host, now + span);
-                open_ends().for_each(|end| end.freeze_both_ways(span));
+            (Self::Isolate, _) => world.isolate(index, span),
+            (Self::ToggleDevice, _) if node.is_running() => {
+                node.has_device = !once_in(rng, 3);
+                node.announce_addresses();
             }
-            (Self::ToggleDevice, _) if node.is_running() => node.set_has_address(!once_in(rng, 3)),
             (Self::Reset, _) if node.is_running() => {
                 let instant = world.clock.instant();
                 node.call(|daemon, _| daemon.engine.peers.reset(peer.ip(), instant));
@@ -127,6 +141,35 @@ impl Fault {
             (Self::Close, _) if world.programs[program].is_bound() => {
                 world.close(program, span / 16)
             }
+            (Self::MoveAddress, _) if !node.is_behind_nat && !node.is_paused() => {
+                let to = (!once_in(rng, 4)).then_some(index);
+                let from = world.owner(host(FLOATING_HOST));
+                if from == to || from.is_some_and(|from| world.nodes[from].is_paused()) {
+                    return false;
+                }
+                move_address(world, to, span);
+            }
+            (Self::ShareAddress, _) if !world.dialling.is_nat_open => {
+                world.dialling.is_nat_open = true;
+            }
+            (Self::Stray, _) if !node.hosts.contains(&peer) => {
+                let (local, remote) = (node.host.min(peer), node.host.max(peer));
+                let mut bytes = vec![0; HEADER_BYTES];
+                if once_in(rng, 3) {
+                    bytes.resize(rng.usize(1..200), 0);
+                    rng.fill(&mut bytes);
+                }
+                return world.stray(SessionKey { local, remote, tos: 0 }, bytes, span);
+            }
+            (Self::SwitchTransport, _) if !node.is_paused() => {
+                let is_tcp = node.transport == Transport::Tcp;
+                let transport = if is_tcp { Transport::Rdma } else { Transport::Tcp };
+                let chosen = if once_in(rng, 3) { index..index + 1 } else { 0..world.nodes.len() };
+                for node in world.nodes[chosen].iter_mut().filter(|node| !node.is_paused()) {
+                    node.transport = transport;
+                    node.announce_addresses();
+                }
+            }
             _ => return false,
         }
         true
@@ -135,18 +178,18 @@ impl Fault {
 
 fn lose_store(world: &mut World, index: usize, span: Micros) {
     let node = &mut world.nodes[index];
-    let lost = node.host;
+    let (party, lost) = (Party::Node(index), node.hosts.clone());
     // If the power has failed, its peers find out only later that their links are dead.
     let is_silent = world.rng.bool();
     if is_silent {
         node.ends.iter().filter(|end| !end.own().closed).for_each(|end| end.cut(0, span));
     }
     node.lose_store();
-    world.dialling.note_lost_store(lost);
-    world.oracle.excuse(|message| message.flow.from.0 == lost || message.flow.to.0 == lost);
+    world.dialling.paths.note_lost_store(party);
+    let oracle = &mut world.oracle;
+    oracle.excuse(Excuses::DROPPED, |it| it.flow.sender == party || lost.contains(&it.flow.to.0));
     // A kernel does not heed the new incarnation, and sends again what was not acknowledged.
-    let kernel = world.kernel.as_ref().map(|kernel| kernel.address);
-    world.oracle.allow_repeats(|it| Some(it.flow.from) == kernel && it.flow.to.0 == lost);
+    oracle.allow_repeats(|it| it.flow.sender == Party::Kernel && lost.contains(&it.flow.to.0));
     for program in 0..world.programs.len() {
         if world.programs[program].node == index {
             world.close(program, span / 16);
@@ -159,5 +202,28 @@ fn disallow(world: &mut World, index: usize, peer: Host) {
     let others = world.addresses.iter().filter(|address| address.0 != peer);
     let allow_peers = others.map(|address| address.0.ip().into()).collect();
     node.reload(Policy { allow_peers, ..node.policy.clone() });
-    world.oracle.excuse(|message| message.flow.from.0 == node.host && message.flow.to.0 == peer);
+    let way = (Party::Node(index), peer);
+    world.oracle.excuse(Excuses::DROPPED, |it| (it.flow.sender, it.flow.to.0) == way);
+}
+
+/// Takes the floating address from its host, whose peers find their links dead after `span`, and
+/// gives it to the node `to`.
+pub(crate) fn move_address(world: &mut World, to: Option<usize>, span: Micros) {
+    let floating = host(FLOATING_HOST);
+    if let Some(from) = world.owner(floating) {
+        world.clock.trace(format_args!("{floating} leaves node {from}"));
+        world.nodes[from].hosts.remove(&floating);
+        world.nodes[from].announce_addresses();
+        world.dialling.paths.note_departure(floating, span);
+        world.oracle.excuse(Excuses::DROPPED, |it| it.flow.to.0 == floating);
+    }
+    let Some(to) = to else { return };
+    world.clock.trace(format_args!("{floating} comes to node {to}"));
+    world.nodes[to].hosts.insert(floating);
+    world.nodes[to].announce_addresses();
+    let bound = world.programs.iter().filter(|it| it.node == to && it.is_bound());
+    let bound: Vec<_> = bound.map(|it| it.address).collect();
+    world
+        .oracle
+        .excuse(Excuses::ANY, |it| it.flow.to.0 == floating && !bound.contains(&it.flow.to));
 }

@@ -14,7 +14,7 @@ use rdsd_base::LinkError;
 
 use crate::clock::{MILLISECOND, Micros};
 use crate::link::{Deframer, trace_frame};
-use crate::oracle::{Address, Flow, MessageId, Oracle, payload};
+use crate::oracle::{Address, Excuses, Flow, MessageId, Oracle, Party, Reader, payload};
 use crate::{CableEnd, Clock};
 
 /// The port of the kernel's socket.
@@ -148,7 +148,7 @@ impl Kernel {
     }
 
     /// Its socket sends a message.
-    pub fn send(&mut self, (to, may_be_lost): (Address, bool), length: usize, oracle: &mut Oracle) {
+    pub fn send(&mut self, (to, excuses): (Address, Excuses), length: usize, oracle: &mut Oracle) {
         let connection = self
             .connections
             .entry((to.0, 0))
@@ -156,7 +156,8 @@ impl Kernel {
         let id = oracle.next_id();
         self.clock.trace(format_args!("the kernel sends {id} to {to:?}: {length} bytes"));
         connection.queue((PORT, to.1), length, Some(id));
-        oracle.sent(Flow { socket: 0, from: self.address, to, tos: 0 }, length, may_be_lost, false);
+        let flow = Flow { socket: 0, sender: Party::Kernel, from: self.address, to, tos: 0 };
+        oracle.sent(flow, length, excuses, false);
         (self.quota, self.has_work) = (self.quota - 1, true);
     }
 
@@ -167,7 +168,7 @@ impl Kernel {
             for (end, ids) in &mut connection.forgotten {
                 if end.other().disturbed && !ids.is_empty() {
                     let ids = std::mem::take(ids);
-                    oracle.excuse(|message| ids.contains(&message.id));
+                    oracle.excuse(Excuses::DROPPED, |message| ids.contains(&message.id));
                 }
             }
             connection.forgotten.retain(|(end, _)| !end.own().closed || !end.other().closed);
@@ -185,6 +186,7 @@ impl Kernel {
             return false;
         }
         self.has_work = false;
+        let reader = Reader { party: Party::Kernel, address: self.address, is_owner: true };
         let mut map = CongestionMap::default();
         self.congested_until.iter().for_each(|_| map.set(PORT));
         for (&(peer, _), connection) in &mut self.connections {
@@ -203,7 +205,7 @@ impl Kernel {
                 } else if connection.take(&header, self.maps.get(&peer))
                     && header.destination_port == PORT
                 {
-                    let id = oracle.arrived((peer, header.source_port), self.address, &payload);
+                    let id = oracle.arrived((peer, header.source_port), reader, &payload);
                     self.clock.trace(format_args!("the kernel reads {id}"));
                 }
             }

@@ -4,6 +4,7 @@
 //! threads and a descriptor store ([`Node`]), links ([`Cable`]), programs, a kernel as a peer, and
 //! faults. Nothing runs unless it would have been woken, so a lost wake-up shows as a message that
 //! never arrives. All choices come from one seed, so [`run`] with the same seed does the same again.
+//! On a [`Stage`], a test says what happens instead.
 #![forbid(unsafe_code)]
 
 mod audit;
@@ -15,14 +16,19 @@ mod kernel;
 mod link;
 mod node;
 mod oracle;
+mod paths;
 mod post;
 mod program;
 mod scenario;
+mod stage;
 mod world;
 
 pub use audit::Auditor;
 pub use cable::{Cable, CableEnd, Quality};
-pub use clock::{Clock, Micros};
+pub use clock::{Clock, MILLISECOND, Micros, SECOND};
 pub use faults::Fault;
 pub use node::Node;
+pub use oracle::Address;
+pub use scenario::FLOATING_HOST;
+pub use stage::{Actor, Setting, Stage};
 pub use world::{Outcome, run};

@@ -1,7 +1,7 @@
 //! A host that runs rdsd: the real engine, and what the daemon's runtime and its service manager
 //! would do around it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
@@ -56,10 +56,18 @@ pub(crate) struct Daemon {
     stopping: Option<Stopping>,
 }
 
-/// A host with one address and one daemon, which is started again whenever it ends.
+/// A host with one daemon, which is started again whenever it ends.
 pub struct Node {
-    /// Its address.
+    /// The address that it starts with, and keeps.
     pub host: Host,
+    /// All its addresses. The daemon learns of a change from [`Node::announce_addresses`].
+    pub(crate) hosts: BTreeSet<Host>,
+    /// The transport of all of them.
+    pub(crate) transport: Transport,
+    /// If not, the addresses are still on the host, but none is served.
+    pub(crate) has_device: bool,
+    /// Whether it can only dial, because connections to its address reach another host.
+    pub(crate) is_behind_nat: bool,
     /// If set, the daemon is killed once it has passed this many more crash points.
     pub fatal_step: Option<u64>,
     /// How many crash points its daemons have passed. While this stays the same, so does the state.
@@ -74,8 +82,6 @@ pub struct Node {
     /// The sums of the counters of its daemons that have ended.
     pub(crate) past_counters: BTreeMap<String, u64>,
     pub(crate) crashes: u64,
-    transport: Transport,
-    has_address: bool,
     is_new: bool,
     links_made: u64,
     clock: Clock,
@@ -101,6 +107,10 @@ impl Node {
     ) -> Self {
         let mut node = Self {
             host,
+            hosts: [host].into(),
+            transport,
+            has_device: true,
+            is_behind_nat: false,
             fatal_step: None,
             steps: 0,
             ends: Vec::new(),
@@ -110,8 +120,6 @@ impl Node {
             policy,
             past_counters: BTreeMap::new(),
             crashes: 0,
-            transport,
-            has_address: true,
             is_new: true,
             links_made: 0,
             clock: clock.clone(),
@@ -228,27 +236,35 @@ impl Node {
             next_tick: self.clock.now(),
             stopping: None,
         });
-        self.set_has_address(self.has_address);
+        self.announce_addresses();
     }
 
-    /// Gives the address its transport, or takes that away as the loss of a device does.
-    pub(crate) fn set_has_address(&mut self, has_address: bool) {
-        self.has_address = has_address;
-        let (host, transport, now) = (self.host, self.transport, self.clock.instant());
-        self.call(|daemon, _| {
-            let served = has_address.then_some((host, (transport, None)));
-            let hca = has_address.then_some((host, daemon.hca.clone() as Arc<dyn Registrar>));
-            daemon.engine.set_registrars(hca.into_iter().collect());
-            let networked = served.into_iter().collect();
-            let addresses =
-                Addresses { networked, on_host: [host].into(), loopback_is_split: false };
-            daemon.engine.set_addresses(addresses, now);
+    /// Tells the daemon which addresses the host has, and how they are served.
+    pub(crate) fn announce_addresses(&mut self) {
+        let (on_host, transport, now) = (self.hosts.clone(), self.transport, self.clock.instant());
+        let served = if self.has_device { on_host.clone() } else { BTreeSet::new() };
+        self.call(|Daemon { engine, hca, .. }, _| {
+            let on_hca = served.iter().filter(|_| transport == Transport::Rdma);
+            let registrar: Arc<dyn Registrar> = hca.clone();
+            engine.set_registrars(on_hca.map(|&host| (host, registrar.clone())).collect());
+            let networked = served.iter().map(|&host| (host, (transport, None))).collect();
+            engine.set_addresses(Addresses { networked, on_host, loopback_is_split: false }, now);
         });
     }
 
+    /// Whether a connection to `host` reaches it.
+    pub(crate) fn owns(&self, host: Host) -> bool {
+        !self.is_behind_nat && self.hosts.contains(&host)
+    }
+
+    /// Whether its daemon is there but stopped, and so cannot be told anything.
+    pub(crate) fn is_paused(&self) -> bool {
+        self.daemon.is_some() && !self.is_running()
+    }
+
     /// Whether a peer's request for a link would get an answer.
-    pub(crate) fn is_listening(&self) -> bool {
-        self.is_running() && self.has_address
+    pub(crate) fn is_listening(&self, transport: Transport) -> bool {
+        self.is_running() && self.has_device && self.transport == transport
     }
 
     /// Changes the policy, and has the daemon reload it.

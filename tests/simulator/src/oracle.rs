@@ -4,6 +4,7 @@
 //! excused it. The oracle is told of such things when they happen. It never asks the daemon.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::{BitOr, BitOrAssign};
 
 use rds_proto::Host;
 use rds_proto::client::Status;
@@ -11,7 +12,60 @@ use rds_proto::client::Status;
 /// The shortest payload. It is the message's number.
 pub const MIN_PAYLOAD_BYTES: usize = 8;
 
+/// What a socket is bound to.
 pub type Address = (Host, u16);
+
+/// Who is at one end of a cable. An address does not say, since it can move or be shared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Party {
+    Node(usize),
+    Kernel,
+    /// A program that has connected to a daemon's TCP port.
+    Stray,
+}
+
+/// The ways in which a message is allowed not to arrive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Excuses {
+    /// It is cancelled, or acknowledged with no socket there to read it. A flush succeeds.
+    unread: bool,
+    /// Its sender's daemon drops it. A flush fails.
+    dropped: bool,
+}
+
+impl Excuses {
+    pub const NONE: Self = Self { unread: false, dropped: false };
+    pub const UNREAD: Self = Self { unread: true, dropped: false };
+    pub const DROPPED: Self = Self { unread: false, dropped: true };
+    pub const ANY: Self = Self { unread: true, dropped: true };
+
+    pub fn when(self, applies: bool) -> Self {
+        if applies { self } else { Self::NONE }
+    }
+}
+
+impl BitOr for Excuses {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self { unread: self.unread | other.unread, dropped: self.dropped | other.dropped }
+    }
+}
+
+impl BitOrAssign for Excuses {
+    fn bitor_assign(&mut self, other: Self) {
+        *self = *self | other;
+    }
+}
+
+/// A socket that reads.
+#[derive(Clone, Copy, Debug)]
+pub struct Reader {
+    pub party: Party,
+    pub address: Address,
+    /// Whether other hosts' messages for its address are meant for its host.
+    pub is_owner: bool,
+}
 
 /// Numbers the messages of a simulation in the order in which they were sent.
 pub type MessageId = u64;
@@ -21,6 +75,7 @@ pub type MessageId = u64;
 pub struct Flow {
     /// Tells apart the sockets that have had the same address.
     pub socket: u64,
+    pub sender: Party,
     pub from: Address,
     pub to: Address,
     pub tos: u8,
@@ -32,8 +87,10 @@ pub struct Message {
     pub flow: Flow,
     length: usize,
     arrived: bool,
-    may_be_lost: bool,
+    excuses: Excuses,
     may_repeat: bool,
+    /// Whether the first flush to finish after it has succeeded, once one has finished.
+    flushed: Option<bool>,
     /// For a message that follows a transfer: how that ended, once it is known.
     transfer: Option<Option<Status>>,
 }
@@ -43,7 +100,10 @@ pub struct Oracle {
     messages: Vec<Message>,
     /// The messages of each flow that have not arrived, nor been overtaken.
     awaited: BTreeMap<Flow, VecDeque<MessageId>>,
+    /// The last message of each flow that each host has read.
+    latest: BTreeMap<(Flow, Party), MessageId>,
     pub arrivals: u64,
+    pub failed_flushes: u64,
 }
 
 /// The bytes of a message, or of the memory that a transfer moves.
@@ -63,24 +123,25 @@ impl Oracle {
     }
 
     /// A socket has accepted that message.
-    pub fn sent(&mut self, flow: Flow, length: usize, may_be_lost: bool, follows_transfer: bool) {
+    pub fn sent(&mut self, flow: Flow, length: usize, excuses: Excuses, follows_transfer: bool) {
         let (id, transfer) = (self.next_id(), follows_transfer.then_some(None));
-        let (arrived, may_repeat) = (false, false);
+        let (arrived, may_repeat, flushed) = (false, false, None);
         self.messages.push(Message {
             id,
             flow,
             length,
             arrived,
-            may_be_lost,
+            excuses,
             may_repeat,
+            flushed,
             transfer,
         });
         self.awaited.entry(flow).or_default().push_back(id);
     }
 
     /// The messages that are `affected` need no longer arrive.
-    pub fn excuse(&mut self, affected: impl Fn(&Message) -> bool) {
-        self.messages.iter_mut().filter(|it| affected(it)).for_each(|it| it.may_be_lost = true);
+    pub fn excuse(&mut self, excuses: Excuses, affected: impl Fn(&Message) -> bool) {
+        self.messages.iter_mut().filter(|it| affected(it)).for_each(|it| it.excuses |= excuses);
     }
 
     /// The messages that are `affected` may arrive again.
@@ -96,38 +157,62 @@ impl Oracle {
         message.check_against_transfer();
     }
 
+    /// A flush has finished. Its socket has sent nothing since it began.
+    pub fn flushed(&mut self, socket: u64, has_succeeded: bool) {
+        let is_awaited = |it: &&mut Message| it.flow.socket == socket && it.flushed.is_none();
+        let mut may_fail = false;
+        for message in self.messages.iter_mut().filter(is_awaited) {
+            message.flushed = Some(has_succeeded);
+            may_fail |= message.excuses.dropped
+                || message.transfer.is_some_and(|status| status != Some(Status::Success));
+        }
+        assert!(has_succeeded || may_fail, "socket {socket}: a flush has failed for no reason");
+        self.failed_flushes += u64::from(!has_succeeded);
+    }
+
     /// A program has read a message. Returns its number.
-    pub fn arrived(&mut self, from: Address, to: Address, bytes: &[u8]) -> MessageId {
+    pub fn arrived(&mut self, from: Address, reader: Reader, bytes: &[u8]) -> MessageId {
         let id = u64::from_le_bytes(*bytes.first_chunk().expect("no message is that short"));
         let message = self.messages.get_mut(id as usize).expect("a message that nobody sent");
         let flow = message.flow;
-        assert_eq!((from, to), (flow.from, flow.to), "{message:?} has gone astray");
+        assert_eq!((from, reader.address), (flow.from, flow.to), "{message:?} has gone astray");
         assert!(bytes == payload(id, message.length), "{message:?} is damaged");
-        let awaited = self.awaited.get_mut(&flow).expect("it was sent");
-        let Ok(place) = awaited.binary_search(&id) else {
+        assert!(
+            reader.is_owner || from.0 == flow.to.0 || message.excuses.dropped,
+            "{message:?} has reached {:?}, which does not own the address",
+            reader.party
+        );
+        // The sockets that two hosts have at one address are read at different speeds.
+        let latest = self.latest.entry((flow, reader.party)).or_default();
+        if message.arrived || id < *latest {
             let what = if message.arrived { "is repeated" } else { "has come out of order" };
             assert!(message.may_repeat, "{message:?} {what}");
             return id;
-        };
-        message.arrived = true;
+        }
+        (message.arrived, *latest) = (true, id);
         message.check_against_transfer();
         self.arrivals += 1;
-        for overtaken in awaited.drain(..=place).take(place) {
+        let awaited = self.awaited.get_mut(&flow).expect("it was sent");
+        for overtaken in awaited.drain(..awaited.partition_point(|&other| other <= id)) {
             let lost = &self.messages[overtaken as usize];
-            // The end of a transfer may not be known yet, so its message is judged last of all.
+            // What a transfer or a flush will say may not be known yet, so that is judged last of all.
             assert!(
-                lost.may_be_lost || lost.transfer.is_some(),
+                lost.arrived || lost.excuses != Excuses::NONE || lost.transfer.is_some(),
                 "{lost:?} is lost: {id} came first"
             );
         }
         id
     }
 
-    /// A message that must still arrive, if there is one.
-    pub fn first_missing(&self) -> Option<&Message> {
-        self.messages.iter().find(|message| {
-            let is_due = matches!(message.transfer, None | Some(None | Some(Status::Success)));
-            is_due && !message.arrived && !message.may_be_lost
+    /// Names a message that must still arrive, if there is one.
+    pub fn first_missing(&self) -> Option<String> {
+        self.messages.iter().filter(|it| !it.arrived && !it.excuses.unread).find_map(|message| {
+            let is_due = !message.excuses.dropped
+                && matches!(message.transfer, None | Some(None | Some(Status::Success)));
+            match message.flushed {
+                Some(true) => Some(format!("{message:?} is missing, though a flush has succeeded")),
+                _ => is_due.then(|| format!("{message:?} is missing")),
+            }
         })
     }
 }

@@ -1,7 +1,7 @@
 //! A program with one socket, a thread that sends and a thread that reads. It uses the real code
 //! for the rings, and each thread sleeps until the daemon wakes it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -16,7 +16,7 @@ use rdsd_fakes::FakeConnection;
 use rdsd_store::{Memory, Uid};
 
 use crate::clock::{MILLISECOND, Micros};
-use crate::oracle::{Address, Flow, MessageId, Oracle, payload};
+use crate::oracle::{Address, Excuses, Flow, MessageId, Oracle, Party, Reader, payload};
 use crate::scenario::{Scenario, any_magnitude, once_in, pick};
 use crate::{Clock, Node};
 
@@ -26,6 +26,9 @@ const CELLS: u32 = 16;
 /// The first half of a region is offered, and the second is for the program's own transfers.
 const REGION: Extent = Extent { start: 0, length: 2 * CELLS * CELL_BYTES };
 const OFFERED: Extent = Extent { start: 0, length: CELLS * CELL_BYTES };
+
+/// `poll` spins if this many sends in a row are refused, though it said that there was room.
+const MAX_FALSE_ALARMS: u32 = 20;
 
 /// A transfer that a program has asked for.
 #[derive(Clone)]
@@ -74,8 +77,8 @@ pub struct Commons<'a> {
     /// The latest offer at each address. Its socket or its daemon may be gone.
     pub offers: &'a mut BTreeMap<Address, Advertised>,
     pub transfers: &'a mut BTreeMap<MessageId, Moved>,
-    /// Where messages may be sent just now, and whether one that is sent there may be lost.
-    pub destinations: &'a [(Address, bool)],
+    /// Where messages may be sent just now, and what may become of one that is sent there.
+    pub destinations: &'a [(Address, Excuses)],
 }
 
 /// What the sending thread is waiting for.
@@ -84,8 +87,12 @@ enum Wait {
     Reply(Request),
     /// A wake-up of its futex, to send to this address again.
     Wake(Address),
-    /// `POLLOUT`.
-    Writable,
+    /// `POLLOUT`, to do the same.
+    Writable(Address),
+    /// `POLLIN`, to do the same. The reading thread passes it on.
+    Readable(Address),
+    /// Nothing any more: it has been passed on.
+    Nudged(Address),
     /// The acks of all before this position.
     Flush(u64),
 }
@@ -99,6 +106,7 @@ struct Socket {
     tos: u8,
     is_bound: bool,
     wait: Option<Wait>,
+    false_alarms: u32,
     used_cells: u32,
 }
 
@@ -114,13 +122,20 @@ pub struct Program {
     pub cancels: Vec<Address>,
     /// How many messages it is still to send.
     pub quota: u64,
+    /// The destinations and lengths of messages that it is to send before any of its own choice.
+    pub script: VecDeque<(Address, usize)>,
+    /// The size of its buffers, unless it is to choose.
+    pub buffer_bytes: Option<u32>,
+    /// How many messages it has read from each address.
+    pub reads_from: BTreeMap<Address, usize>,
     /// Whether it opens a socket when it has none.
     pub is_wanted: bool,
 }
 
 impl Program {
-    pub fn new(node: usize, address: Address, user: Uid, quota: u64) -> Self {
-        let (sender_resumes_at, reader_resumes_at, cancels) = Default::default();
+    pub fn new(node: usize, address: Address, user: Uid) -> Self {
+        let (sender_resumes_at, reader_resumes_at, cancels, quota) = Default::default();
+        let (script, buffer_bytes, reads_from) = Default::default();
         let (socket, is_wanted) = (None, true);
         Self {
             node,
@@ -131,12 +146,23 @@ impl Program {
             reader_resumes_at,
             cancels,
             quota,
+            script,
+            buffer_bytes,
+            reads_from,
             is_wanted,
         }
     }
 
     pub fn is_bound(&self) -> bool {
         self.socket.as_ref().is_some_and(|socket| socket.is_bound)
+    }
+
+    pub fn is_congested(&self, (host, port): Address) -> bool {
+        self.socket.as_ref().is_some_and(|it| it.board().check(host, port) != Verdict::Clear)
+    }
+
+    pub fn is_throttled(&self) -> bool {
+        self.socket.as_ref().is_some_and(|it| it.header().identity.throttle().is_err())
     }
 
     /// Closes its socket, and returns the socket's number. It opens another after `pause`.
@@ -166,19 +192,24 @@ impl Program {
         [self.sender_resumes_at, self.reader_resumes_at].into_iter().filter(|&at| at > now).min()
     }
 
-    pub fn is_sender_awake(&self, clock: &Clock) -> bool {
+    pub fn is_sender_awake(&self, node: &Node, clock: &Clock) -> bool {
         if self.sender_resumes_at > clock.now() {
             return false;
         }
-        let Some(socket) = &self.socket else { return self.is_wanted };
+        let Some(socket) = &self.socket else {
+            let can_bind = node.hosts.contains(&self.address.0);
+            return self.is_wanted && can_bind && node.is_running() && !node.is_stopping();
+        };
         let (connection, signals) = (&socket.connection, &socket.header().signals);
         match socket.wait {
             Some(Wait::Reply(_)) => !connection.is_asleep_on(&signals.control),
             // A signal interrupts any other call.
             _ if !self.cancels.is_empty() => true,
             Some(Wait::Wake(_) | Wait::Flush(_)) => !connection.is_asleep_on(&signals.writable),
-            Some(Wait::Writable) => !connection.wire().packets.contains(&PLUG_BYTES),
-            None => self.quota > 0,
+            Some(Wait::Writable(_)) => !connection.wire().packets.contains(&PLUG_BYTES),
+            Some(Wait::Readable(_)) => false,
+            Some(Wait::Nudged(_)) => true,
+            None => self.quota > 0 || !self.script.is_empty(),
         }
     }
 
@@ -190,8 +221,8 @@ impl Program {
         })
     }
 
-    /// Lets the sending thread, which is awake, take a step. Says whether it could.
-    pub fn step_sender(&mut self, node: &mut Node, commons: &mut Commons<'_>) -> bool {
+    /// Lets the sending thread, which is awake, take a step.
+    pub fn step_sender(&mut self, node: &mut Node, commons: &mut Commons<'_>) {
         let Some(socket) = &mut self.socket else { return self.open(node, commons) };
         match socket.wait.take() {
             Some(Wait::Reply(request)) => self.take_reply(request, commons),
@@ -199,28 +230,28 @@ impl Program {
                 let (host, port) = self.cancels.remove(0);
                 let is_doomed =
                     |flow: Flow| flow.socket == socket.number && flow.to == (host, port);
-                commons.oracle.excuse(|message| is_doomed(message.flow));
+                commons.oracle.excuse(Excuses::UNREAD, |message| is_doomed(message.flow));
                 socket.ask(Request::Cancel { host, port });
             }
-            Some(Wait::Flush(position)) => socket.flush(position),
-            Some(Wait::Wake(to)) => self.send_burst(Some(to), commons),
-            None | Some(Wait::Writable) => self.choose(commons),
+            Some(Wait::Flush(position)) => socket.flush(position, commons.oracle),
+            Some(Wait::Wake(to) | Wait::Writable(to) | Wait::Readable(to) | Wait::Nudged(to)) => {
+                self.send_burst(Some(to), commons);
+            }
+            None if self.script.is_empty() => self.choose(commons),
+            None => self.send_burst(None, commons),
         }
-        true
     }
 
-    fn open(&mut self, node: &mut Node, commons: &mut Commons<'_>) -> bool {
-        if !node.is_running() || node.is_stopping() {
-            return false;
-        }
+    fn open(&mut self, node: &mut Node, commons: &mut Commons<'_>) {
         let Commons { scenario, rng, clock, .. } = commons;
         let Some(connection) = node.attach(self.user) else {
             self.sender_resumes_at = clock.now() + 100 * MILLISECOND;
-            return true;
+            return;
         };
         let (header, polls) = (connection.mapping().header, rng.bool());
-        header.options.send_buffer_bytes.store(scenario.buffer_bytes(rng), Relaxed);
-        header.options.receive_buffer_bytes.store(scenario.buffer_bytes(rng), Relaxed);
+        for buffer in [&header.options.send_buffer_bytes, &header.options.receive_buffer_bytes] {
+            buffer.store(self.buffer_bytes.unwrap_or_else(|| scenario.buffer_bytes(rng)), Relaxed);
+        }
         if polls {
             header.options.flags.store(pick(rng, &[0, option::EDGE_TRIGGERED]), Relaxed);
             let _ = header.watch();
@@ -230,13 +261,13 @@ impl Program {
             board: node.board().clone(),
             connection,
             polls,
-            tos: pick(rng, &[0, 0, 0, 5]),
+            tos: pick(rng, scenario.types_of_service),
             is_bound: false,
             wait: None,
+            false_alarms: 0,
             used_cells: 0,
         });
         socket.ask(Request::Bind { host: self.address.0, port: self.address.1, transport: None });
-        true
     }
 
     fn take_reply(&mut self, request: Request, commons: &mut Commons<'_>) {
@@ -266,13 +297,21 @@ impl Program {
     /// Decides what to do next, and does it.
     fn choose(&mut self, commons: &mut Commons<'_>) {
         let socket = self.socket.as_mut().expect("it is open");
-        let ((host, _), _) = pick(commons.rng, commons.destinations);
+        let ((host, _), excuses) = pick(commons.rng, commons.destinations);
         match commons.rng.u8(..40) {
             0 => socket.ask(Request::Route { host, tos: socket.tos }),
-            1 if !commons.scenario.has_absent_host => {
-                socket.flush(socket.header().sending.tail.load().position);
+            1 | 9 | 10 if !commons.scenario.has_absent_host => {
+                socket.flush(socket.header().sending.tail.load().position, commons.oracle);
             }
-            2 => _ = socket.send(Record::message(host, PING_PORT, 0), &[], None),
+            2 => {
+                // Nobody reads a ping, but a flush waits for it.
+                if socket.send(Record::message(host, PING_PORT, 0), &[], None).is_ok() {
+                    let (sender, from, to) =
+                        (Party::Node(self.node), self.address, (host, PING_PORT));
+                    let flow = Flow { socket: socket.number, sender, from, to, tos: 0 };
+                    commons.oracle.sent(flow, 0, excuses | Excuses::UNREAD, false);
+                }
+            }
             3..6 if commons.scenario.has_transfers => {
                 let (part, access, once) = (OFFERED, Access::ReadWrite, once_in(commons.rng, 4));
                 socket.ask(Request::Offer(Terms { region: REGION, part, access, once }));
@@ -286,18 +325,23 @@ impl Program {
 
     fn send_burst(&mut self, retried: Option<Address>, commons: &mut Commons<'_>) {
         let socket = self.socket.as_mut().expect("it is open");
+        let retried = self.script.front().map(|it| it.0).or(retried);
         let known = retried.and_then(|to| commons.destinations.iter().find(|it| it.0 == to));
-        let (to, may_be_lost) =
+        let (to, excuses) =
             known.copied().unwrap_or_else(|| pick(commons.rng, commons.destinations));
-        for _ in 0..self.quota.min(1 + any_magnitude(commons.rng, 16)) {
+        for _ in 0..=any_magnitude(commons.rng, 16) {
+            let length = match self.script.front() {
+                Some(&(next, length)) if next == to => length,
+                None if self.quota > 0 => commons.scenario.length(commons.rng),
+                _ => return,
+            };
             // The library refuses a send while a limit has throttled the socket.
             if socket.header().identity.throttle().is_err() {
                 self.sender_resumes_at = commons.clock.now() + 100 * MILLISECOND;
                 return;
             }
             let buffer_bytes = socket.header().options.send_buffer_bytes.load(Relaxed) as usize;
-            let (id, length) =
-                (commons.oracle.next_id(), commons.scenario.length(commons.rng).min(buffer_bytes));
+            let (id, length) = (commons.oracle.next_id(), length.min(buffer_bytes));
             let record = Record { tos: socket.tos, ..Record::message(to.0, to.1, length as u32) };
             let wants_transfer = socket.used_cells < CELLS && once_in(commons.rng, 5);
             let offer =
@@ -306,30 +350,32 @@ impl Program {
                 offer.as_deref().map(|offer| socket.plan_transfer(offer, id, commons.rng));
             let transfer = planned.as_ref().map(|(transfer, _)| (*transfer, id));
             if let Err(obstacle) = socket.send(record, &payload(id, length), transfer) {
-                // As in Linux, `POLLOUT` means room for some message. For this one it may have to try
-                // again and again.
-                self.sender_resumes_at =
-                    commons.clock.now() + u64::from(socket.polls) * MILLISECOND;
                 return socket.wait_out(obstacle, to);
             }
+            socket.false_alarms = 0;
             commons.clock.trace(format_args!(
                 "{:?} sends {id} to {to:?}: {length} bytes, {transfer:?}",
                 self.address
             ));
-            let flow = Flow { socket: socket.number, from: self.address, to, tos: socket.tos };
-            commons.oracle.sent(flow, length, may_be_lost, planned.is_some());
+            let (sender, from) = (Party::Node(self.node), self.address);
+            let flow = Flow { socket: socket.number, sender, from, to, tos: socket.tos };
+            commons.oracle.sent(flow, length, excuses, planned.is_some());
             if let (Some(offer), Some((_, moved))) = (offer, planned) {
                 (offer.used_cells, socket.used_cells) =
                     (offer.used_cells + 1, socket.used_cells + 1);
                 commons.transfers.insert(id, moved);
             }
-            self.quota -= 1;
+            self.quota -= u64::from(self.script.pop_front().is_none());
         }
     }
 
-    /// Lets the reading thread, which is awake, take a step.
-    pub fn step_reader(&mut self, commons: &mut Commons<'_>) {
-        let socket = self.socket.as_ref().expect("it is awake");
+    /// Lets the reading thread, which is awake, take a step. `is_owner` is as in [`Reader`].
+    pub fn step_reader(&mut self, is_owner: bool, commons: &mut Commons<'_>) {
+        let socket = self.socket.as_mut().expect("it is awake");
+        if let Some(Wait::Readable(to)) = socket.wait {
+            socket.wait = Some(Wait::Nudged(to));
+        }
+        let reader = Reader { party: Party::Node(self.node), address: self.address, is_owner };
         let (connection, header) = (&*socket.connection, socket.header());
         for _ in 0..=any_magnitude(commons.rng, 32) {
             let received = connection.receive();
@@ -343,7 +389,8 @@ impl Program {
             match received {
                 Some((Record { port: PING_PORT, .. }, bytes)) => assert_eq!(bytes, [], "a pong"),
                 Some((Record { host, port, .. }, bytes)) => {
-                    let id = commons.oracle.arrived((host, port), self.address, &bytes);
+                    let id = commons.oracle.arrived((host, port), reader, &bytes);
+                    *self.reads_from.entry((host, port)).or_default() += 1;
                     commons.clock.trace(format_args!("{:?} reads {id}", self.address));
                     commons.transfers.get(&id).into_iter().for_each(|moved| moved.check(id));
                 }
@@ -383,12 +430,14 @@ impl Socket {
         self.sleep(Wait::Reply(request), |header| &header.signals.control);
     }
 
-    fn flush(&mut self, position: u64) {
+    fn flush(&mut self, position: u64, oracle: &mut Oracle) {
         let header = self.header();
         if header.drained.settled.load(Acquire) < position {
             header.sending.flushing.fetch_max(position, Release);
             self.connection.ring();
             self.sleep(Wait::Flush(position), |header| &header.signals.writable);
+        } else {
+            oracle.flushed(self.number, true);
         }
     }
 
@@ -431,14 +480,18 @@ impl Socket {
 
     fn wait_out(&mut self, obstacle: Obstacle, to: Address) {
         if let Verdict::Congested { reliefs } = self.board().check(to.0, to.1) {
-            self.header().interest.register(port_class(to.1), reliefs, false);
+            self.header().interest.register(port_class(to.1), reliefs, self.polls);
         }
-        if self.polls && obstacle != Obstacle::Congestion {
-            self.connection.plug();
-            self.wait = Some(Wait::Writable);
-        } else {
-            self.connection.ring();
+        self.connection.ring();
+        if !self.polls {
             self.sleep(Wait::Wake(to), |header| &header.signals.writable);
+        } else if obstacle == Obstacle::Congestion {
+            self.wait = Some(Wait::Readable(to));
+        } else {
+            self.false_alarms += 1;
+            assert!(self.false_alarms < MAX_FALSE_ALARMS, "`poll` spins after {obstacle:?}");
+            self.connection.plug();
+            self.wait = Some(Wait::Writable(to));
         }
     }
 }

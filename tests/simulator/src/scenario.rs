@@ -7,8 +7,13 @@ use fastrand::Rng;
 use rds_proto::{MAX_MESSAGE_BYTES, Transport};
 use rdsd_base::{Policy, Timeouts};
 
+use crate::clock::{MILLISECOND, Micros};
 use crate::oracle::MIN_PAYLOAD_BYTES;
 use crate::{Fault, Quality};
+
+/// The last byte of the address that moves. It lies between those of two hosts, because on TCP it
+/// matters which end is lower.
+pub const FLOATING_HOST: u8 = 55;
 
 /// One of `items`.
 pub fn pick<T: Copy>(rng: &mut Rng, items: &[T]) -> T {
@@ -31,6 +36,14 @@ pub struct Scenario {
     pub transport: Transport,
     pub nodes: u8,
     pub programs_per_node: u16,
+    /// Whether one more host shares the address of the first.
+    pub has_nat: bool,
+    /// Whether each host has a program for an address that moves between them.
+    pub has_floating_address: bool,
+    /// If set, each host has a second address, the way to which takes this much longer.
+    pub second_address_detour: Option<Micros>,
+    /// The types of service that sockets choose from.
+    pub types_of_service: &'static [u8],
     /// The last byte of the kernel's address, if there is one. On TCP it matters which end is lower.
     pub kernel: Option<u8>,
     pub quality: Quality,
@@ -52,21 +65,33 @@ pub struct Scenario {
 impl Scenario {
     pub fn new(rng: &mut Rng) -> Self {
         let (is_bulk, nodes) = (once_in(rng, 8), pick(rng, &[1, 2, 2, 2, 3]));
-        let mut faults: Vec<_> = Fault::ALL.into_iter().filter(|_| rng.bool()).collect();
-        faults.push(pick(rng, &Fault::ALL));
+        let kernel = (nodes == 1 && rng.bool() || once_in(rng, 4)).then(|| pick(rng, &[10, 90]));
+        let mut transport = pick(rng, &[Transport::Tcp, Transport::Rdma]);
+        let (common, of_clusters) = Fault::ALL.split_at(Fault::MoveAddress as usize);
+        let mut faults: Vec<_> = common.iter().copied().filter(|_| rng.bool()).collect();
+        faults.push(pick(rng, common));
         if is_bulk {
             faults.extend([Fault::StopReader, Fault::LowerLimits]);
         }
+        // Only between rdsd ends is anything promised of these.
+        if nodes > 1 && kernel.is_none() {
+            let chosen = of_clusters.iter().filter(|_| once_in(rng, 4));
+            faults.extend(chosen.flat_map(|&fault| [fault; 2]));
+        }
+        if faults.contains(&Fault::Stray) {
+            transport = Transport::Tcp;
+        }
+        let switches = faults.contains(&Fault::SwitchTransport);
         let seconds = |rng: &mut Rng, choices: &[u64]| Duration::from_secs(pick(rng, choices));
-        // At its limit on sessions, a daemon may forget one that has been idle for this long even if
-        // that lets a duplicate through. So a short time and low limits are not tried together.
-        let idle_choices: &[u64] =
-            if faults.contains(&Fault::LowerLimits) { &[3600] } else { &[1, 120] };
         Self {
-            transport: pick(rng, &[Transport::Tcp, Transport::Rdma]),
+            transport,
             nodes,
             programs_per_node: rng.u16(1..=3),
-            kernel: (nodes == 1 && rng.bool() || once_in(rng, 4)).then(|| pick(rng, &[10, 90])),
+            has_nat: faults.contains(&Fault::ShareAddress),
+            has_floating_address: faults.contains(&Fault::MoveAddress),
+            second_address_detour: once_in(rng, 5).then(|| any_magnitude(rng, 50 * MILLISECOND)),
+            types_of_service: if switches { &[0, 5, 5, 9] } else { &[0, 0, 0, 5] },
+            kernel,
             quality: Quality {
                 delay: 1 + any_magnitude(rng, 2000),
                 bytes_per_micro: pick(
@@ -90,9 +115,25 @@ impl Scenario {
                 connect: seconds(rng, &[1, 5]),
                 peer: seconds(rng, &[1, 5]),
                 linger: seconds(rng, &[2, 30]),
-                idle_session: seconds(rng, idle_choices),
+                idle_session: seconds(rng, &[1, 120]),
                 ..Timeouts::default()
             },
+        }
+    }
+
+    /// One with fast cables, and with no programs, peers or faults.
+    pub fn quiet(rng: &mut Rng) -> Self {
+        let any = Self::new(rng);
+        Self {
+            programs_per_node: 0,
+            has_floating_address: false,
+            types_of_service: &[0],
+            kernel: None,
+            quality: Quality { bytes_per_micro: 1250, window_bytes: 1 << 18, ..any.quality },
+            is_incast: false,
+            has_absent_host: false,
+            faults: Vec::new(),
+            ..any
         }
     }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
+use rds_proto::Host;
 use rds_proto::client::Board;
 use rdsd_base::{Limits, Policy};
 use rdsd_fakes::host;
@@ -12,10 +13,11 @@ use rdsd_store::{SessionKey, Uid};
 
 use crate::clock::{Micros, SECOND};
 use crate::dialling::{Dialling, Hosts};
+use crate::faults::move_address;
 use crate::kernel::Kernel;
-use crate::oracle::{Address, MessageId, Oracle};
+use crate::oracle::{Address, Excuses, MessageId, Oracle, Party};
 use crate::program::{Advertised, Commons, Moved, Program};
-use crate::scenario::{Scenario, any_magnitude, once_in, pick};
+use crate::scenario::{FLOATING_HOST, Scenario, any_magnitude, once_in, pick};
 use crate::{Auditor, Clock, Fault, Node};
 
 /// Faults stop after this many steps, even if not every message has been sent.
@@ -39,6 +41,8 @@ pub struct Outcome {
     pub arrivals: u64,
     /// How many daemons have died between two stores.
     pub crashes: u64,
+    /// How many flushes have reported a loss.
+    pub failed_flushes: u64,
     /// How often each fault was inflicted.
     pub faults: BTreeMap<Fault, u64>,
     /// The sums of the daemons' counters.
@@ -48,7 +52,7 @@ pub struct Outcome {
 /// Runs the simulation of one seed, and prints each event if it `traces`. Panics if a promise is
 /// broken.
 pub fn run(seed: u64, traces: bool) -> Outcome {
-    let mut world = World::new(seed, traces);
+    let mut world = World::new(seed, traces, Scenario::new);
     world.suffer();
     world.calm();
     world.clean_up();
@@ -77,22 +81,16 @@ pub(crate) struct World {
 }
 
 impl World {
-    fn new(seed: u64, traces: bool) -> Self {
+    pub fn new(seed: u64, traces: bool, choose: impl FnOnce(&mut Rng) -> Scenario) -> Self {
         let (mut rng, clock) = (Rng::with_seed(seed), Clock::new(traces));
-        let scenario = Scenario::new(&mut rng);
+        let scenario = choose(&mut rng);
         clock.trace(format_args!("{scenario:#?}"));
-        let Scenario { transport, quality, programs_per_node, .. } = scenario;
-        let new_node =
-            |n| Node::new(host(50 + n), transport, scenario.policy(), &clock, rng.fork());
-        let mut nodes: Vec<Node> = (0..scenario.nodes).map(new_node).collect();
-        let senders = nodes.len() as u64 * u64::from(programs_per_node) + 1;
-        let (quota, mut programs) = (scenario.messages / senders, Vec::new());
-        for (index, node) in nodes.iter().enumerate() {
-            for number in 0..programs_per_node {
-                let user = Uid(1000 + u32::from(number % 2));
-                programs.push(Program::new(index, (node.host, 4000 + number), user, quota));
-            }
-        }
+        let mut dialling = Dialling::new(scenario.quality, &clock);
+        let mut nodes = start_nodes(&scenario, &mut dialling, &clock, &mut rng);
+        let mut programs = place_programs(&scenario, &nodes, &mut rng);
+        let (transport, quota) =
+            (scenario.transport, scenario.messages / (programs.len() as u64 + 1));
+        programs.iter_mut().for_each(|program| program.quota = quota);
         if scenario.is_incast {
             let limits = Limits { overflow_bytes_per_user: 256 << 10, ..Limits::default() };
             nodes[0].reload(Policy { limits, ..scenario.policy() });
@@ -106,7 +104,6 @@ impl World {
         Self {
             addresses: addresses.chain(absent).collect(),
             auditors: nodes.iter().map(|_| Auditor::default()).collect(),
-            dialling: Dialling::new(transport, quality, &clock),
             oracle: Oracle::default(),
             offers: BTreeMap::new(),
             transfers: BTreeMap::new(),
@@ -119,6 +116,7 @@ impl World {
             nodes,
             programs,
             kernel,
+            dialling,
         }
     }
 
@@ -134,7 +132,7 @@ impl World {
             }
             self.step();
             // What was sent last gets some faults too.
-            let is_all_sent = self.programs.iter().all(|program| program.quota == 0);
+            let is_all_sent = self.programs.iter().all(|it| it.quota == 0 || !self.is_at_home(it));
             steps_left = if is_all_sent { steps_left.min(300) } else { steps_left } - 1;
         }
     }
@@ -146,27 +144,40 @@ impl World {
             world.nodes.iter_mut().for_each(|node| node.fatal_step = None);
             world.nodes.iter().find(|node| !node.is_running()).map(|node| node.host.to_string())
         });
+        let transport = self.nodes[0].transport;
         for node in &mut self.nodes {
             node.reload(self.scenario.policy());
-            node.set_has_address(true);
+            (node.transport, node.has_device) = (transport, !node.is_behind_nat);
+            node.announce_addresses();
+        }
+        if self.scenario.has_floating_address && self.owner(host(FLOATING_HOST)).is_none() {
+            let to = self.rng.usize(..usize::from(self.scenario.nodes));
+            move_address(self, Some(to), 0);
         }
         let absent = self.addresses.pop_if(|address| address.0 == host(ABSENT_HOST));
         for program in &mut self.programs {
-            program.quota = program.quota.min(5) + 3;
             program.cancels.extend(absent.filter(|_| program.is_bound()));
+            if self.nodes[program.node].owns(program.address.0) {
+                program.quota = program.quota.min(5) + 3;
+            } else {
+                // It stays bound and goes on reading, but what it has sent has no way out.
+                let source = (Party::Node(program.node), program.address);
+                self.oracle.excuse(Excuses::DROPPED, |it| (it.flow.sender, it.flow.from) == source);
+                program.quota = 0;
+            }
         }
         self.kernel.iter_mut().for_each(|kernel| kernel.quota = kernel.quota.min(5) + 3);
         self.run_until("not everything has arrived", |world| {
             let waits =
                 |it: &Program| Some(format!("{:?} waits for {}", it.address, it.unfinished()?));
             let kernel = world.kernel.as_ref().filter(|kernel| kernel.quota > 0);
-            (world.programs.iter().find_map(waits))
+            (world.programs.iter().filter(|it| world.is_at_home(it)).find_map(waits))
                 .or_else(|| kernel.map(|_| "the kernel cannot send".to_owned()))
-                .or_else(|| world.oracle.first_missing().map(|it| format!("{it:?} is missing")))
+                .or_else(|| world.oracle.first_missing())
         });
     }
 
-    fn clean_up(&mut self) {
+    pub fn clean_up(&mut self) {
         self.clock.trace(format_args!("every socket is closed"));
         for index in 0..self.programs.len() {
             self.programs[index].is_wanted = false;
@@ -191,13 +202,20 @@ impl World {
     }
 
     /// Steps until nothing is `amiss`. That is asked only now and then, since it may be slow.
-    fn run_until(&mut self, failure: &str, amiss: impl Fn(&mut Self) -> Option<String>) {
+    pub fn run_until(&mut self, failure: &str, amiss: impl Fn(&mut Self) -> Option<String>) {
         let deadline = self.clock.now() + PATIENCE;
         while let Some(what) = amiss(self) {
-            let has_time = self.clock.now() < deadline && self.outcome.steps < MAX_STEPS;
-            assert!(has_time, "{failure} after {} steps: {what}", self.outcome.steps);
+            assert!(
+                self.has_time(deadline),
+                "{failure} after {} steps: {what}",
+                self.outcome.steps
+            );
             (0..20).for_each(|_| self.step());
         }
+    }
+
+    pub fn has_time(&self, deadline: Micros) -> bool {
+        self.clock.now() < deadline && self.outcome.steps < MAX_STEPS
     }
 
     fn outcome(mut self) -> Outcome {
@@ -207,7 +225,30 @@ impl World {
                 *self.outcome.counters.entry(name.clone()).or_default() += count;
             }
         }
-        Outcome { micros: self.clock.now(), arrivals: self.oracle.arrivals, ..self.outcome }
+        let Oracle { arrivals, failed_flushes, .. } = self.oracle;
+        Outcome { micros: self.clock.now(), arrivals, failed_flushes, ..self.outcome }
+    }
+
+    /// The node that a connection to `host` reaches.
+    pub fn owner(&self, host: Host) -> Option<usize> {
+        self.nodes.iter().position(|node| node.owns(host))
+    }
+
+    fn is_at_home(&self, program: &Program) -> bool {
+        self.nodes[program.node].owns(program.address.0)
+    }
+
+    /// Cuts a node off from all others for `span`.
+    pub fn isolate(&mut self, index: usize, span: Micros) {
+        self.dialling.isolated_until.insert(Party::Node(index), self.clock.now() + span);
+        let open_ends = self.nodes[index].ends.iter().filter(|end| !end.own().closed);
+        open_ends.for_each(|end| end.freeze_both_ways(span));
+    }
+
+    /// See [`Dialling::stray`].
+    pub fn stray(&mut self, key: SessionKey, bytes: Vec<u8>, span: Micros) -> bool {
+        let hosts = Hosts { nodes: &mut self.nodes, kernel: self.kernel.as_mut() };
+        self.dialling.stray(key, bytes, span, hosts)
     }
 
     /// Has a program close its socket. What it has not read is lost, and what it has sent lingers.
@@ -216,15 +257,15 @@ impl World {
         if let Some(socket) = program.close(&self.clock, pause) {
             let linger = self.scenario.timeouts.linger.as_micros() as Micros;
             self.lingering.push((socket, self.clock.now() + linger));
-            self.oracle.excuse(|it| {
-                it.flow.to == program.address || it.flow.socket == socket && it.awaits_transfer()
-            });
+            let oracle = &mut self.oracle;
+            oracle.excuse(Excuses::UNREAD, |it| it.flow.to == program.address);
+            oracle.excuse(Excuses::DROPPED, |it| it.flow.socket == socket && it.awaits_transfer());
         }
     }
 
     /// Lets one thread, chosen at random among those that are awake, take a step. If all sleep, time
     /// jumps to when the next one wakes.
-    fn step(&mut self) {
+    pub fn step(&mut self) {
         let actors = THREADS * self.nodes.len() + 2 * self.programs.len() + 3;
         let first = self.rng.usize(..actors);
         if (first..actors).chain(0..first).any(|actor| self.step_actor(actor)) {
@@ -246,13 +287,14 @@ impl World {
     fn audit(&mut self) {
         let now = self.clock.now();
         for (socket, _) in self.lingering.extract_if(.., |(_, until)| *until <= now) {
-            self.oracle.excuse(|message| message.flow.socket == socket);
+            self.oracle.excuse(Excuses::DROPPED, |message| message.flow.socket == socket);
         }
         self.kernel.iter_mut().for_each(|kernel| kernel.excuse_unread(&mut self.oracle));
-        for (node, auditor) in self.nodes.iter().zip(&mut self.auditors) {
+        self.dialling.paths.excuse_takeovers(&mut self.oracle);
+        for (index, (node, auditor)) in self.nodes.iter().zip(&mut self.auditors).enumerate() {
             auditor.check(node);
             if node.daemon.is_none() || node.is_stopping() {
-                self.dialling.abandon(node.host);
+                self.dialling.abandon(Party::Node(index));
             }
         }
     }
@@ -261,7 +303,8 @@ impl World {
         let Some(actor) = actor.checked_sub(THREADS * self.nodes.len()) else {
             let mut dials = Vec::new();
             let was_awake = self.nodes[actor / THREADS].step(actor % THREADS, &mut dials);
-            dials.into_iter().for_each(|dial| self.dialling.dial(dial.key));
+            let party = Party::Node(actor / THREADS);
+            dials.into_iter().for_each(|dial| self.dialling.dial(party, dial.key, dial.transport));
             return was_awake;
         };
         match actor.checked_sub(2 * self.programs.len()) {
@@ -274,16 +317,18 @@ impl World {
         }
     }
 
-    fn step_program(&mut self, index: usize, is_sender: bool) -> bool {
+    pub fn step_program(&mut self, index: usize, is_sender: bool) -> bool {
         let program = &self.programs[index];
         if !(if is_sender {
-            program.is_sender_awake(&self.clock)
+            program.is_sender_awake(&self.nodes[program.node], &self.clock)
         } else {
             program.is_reader_awake(&self.clock)
         }) {
             return false;
         }
-        let destinations = if is_sender { self.destinations(program.address) } else { Vec::new() };
+        let (party, is_at_home) = (Party::Node(program.node), self.is_at_home(program));
+        let destinations =
+            if is_sender { self.destinations(party, program.address.0) } else { Vec::new() };
         let Self { scenario, rng, clock, oracle, offers, transfers, .. } = self;
         let commons = &mut Commons {
             scenario,
@@ -296,34 +341,45 @@ impl World {
         };
         let program = &mut self.programs[index];
         if is_sender {
-            return program.step_sender(&mut self.nodes[program.node], commons);
+            program.step_sender(&mut self.nodes[program.node], commons);
+        } else {
+            program.step_reader(is_at_home, commons);
         }
-        program.step_reader(commons);
         true
     }
 
-    /// The addresses to choose from, each with whether a message sent to it from `from` may be lost.
-    fn destinations(&self, (from, _): Address) -> Vec<(Address, bool)> {
-        let policy = self.nodes.iter().find(|node| node.host == from).map(|node| &node.policy);
-        let is_bound = |to| {
-            self.programs.iter().any(|program| program.address == to && program.is_bound())
-                || self.kernel.as_ref().is_some_and(|kernel| kernel.address == to)
-        };
-        let may_be_lost = |to: Address| {
-            !is_bound(to)
-                || to.0 != from && policy.is_some_and(|policy| !policy.allows(to.0.ip()))
-                || self.dialling.leads_to_lost_store(from, to.0)
-        };
+    /// The addresses to choose from, each with what may become of a message that is sent there.
+    fn destinations(&self, sender: Party, from: Host) -> Vec<(Address, Excuses)> {
         let extra =
-            std::iter::repeat_n(self.addresses[0], 20 * usize::from(self.scenario.is_incast));
-        self.addresses.iter().copied().chain(extra).map(|to| (to, may_be_lost(to))).collect()
+            std::iter::repeat_n(&self.addresses[0], 20 * usize::from(self.scenario.is_incast));
+        self.addresses.iter().chain(extra).map(|&to| (to, self.excuses(sender, from, to))).collect()
+    }
+
+    fn excuses(&self, sender: Party, from: Host, to: Address) -> Excuses {
+        let home = if let Party::Node(index) = sender { Some(index) } else { None };
+        let is_local = |&index: &usize| to.0 == from || self.nodes[index].hosts.contains(&to.0);
+        let is_bound = match home.filter(is_local).or_else(|| self.owner(to.0)) {
+            Some(node) => {
+                self.programs.iter().any(|it| (it.node, it.address) == (node, to) && it.is_bound())
+            }
+            // For an address that is on its way, that is decided when it comes to a host.
+            None => {
+                to.0 == host(FLOATING_HOST)
+                    || self.kernel.as_ref().is_some_and(|kernel| kernel.address == to)
+            }
+        };
+        let is_barred = |index: usize| to.0 != from && !self.nodes[index].policy.allows(to.0.ip());
+        Excuses::UNREAD.when(!is_bound)
+            | Excuses::DROPPED.when(home.is_some_and(is_barred))
+            | self.dialling.paths.excuses(sender, from, to.0)
     }
 
     fn step_kernel(&mut self) -> bool {
         let Some(kernel) = &mut self.kernel else { return false };
         let dials = kernel.take_dials();
         for &(remote, tos) in &dials {
-            self.dialling.dial(SessionKey { local: kernel.address.0, remote, tos });
+            let key = SessionKey { local: kernel.address.0, remote, tos };
+            self.dialling.dial(Party::Kernel, key, self.scenario.transport);
         }
         kernel.step(&mut self.oracle) || !dials.is_empty()
     }
@@ -334,7 +390,7 @@ impl World {
         let Some(from) = self.kernel.as_ref().filter(is_awake).map(|it| it.address) else {
             return false;
         };
-        let to = self.destinations(from)[self.rng.usize(..self.programs.len())];
+        let to = self.destinations(Party::Kernel, from.0)[self.rng.usize(..self.programs.len())];
         let kernel = self.kernel.as_mut().expect("it is awake");
         let is_refused = kernel.is_congested(to.0);
         if !is_refused {
@@ -345,4 +401,50 @@ impl World {
         }
         true
     }
+}
+
+/// Node `n` has the address 50 + 10 `n`, and its second is the next.
+fn start_nodes(
+    scenario: &Scenario,
+    dialling: &mut Dialling,
+    clock: &Clock,
+    rng: &mut Rng,
+) -> Vec<Node> {
+    let mut start =
+        |number| Node::new(host(number), scenario.transport, scenario.policy(), clock, rng.fork());
+    let mut nodes = Vec::new();
+    for number in (0..scenario.nodes).map(|n| 50 + 10 * n) {
+        let mut node = start(number);
+        if let Some(detour) = scenario.second_address_detour {
+            node.hosts.insert(host(number + 1));
+            dialling.detours.insert(host(number + 1), detour);
+        }
+        if scenario.has_floating_address && nodes.is_empty() {
+            node.hosts.insert(host(FLOATING_HOST));
+        }
+        node.announce_addresses();
+        nodes.push(node);
+    }
+    if scenario.has_nat {
+        let mut node = start(50);
+        node.is_behind_nat = true;
+        nodes.push(node);
+    }
+    nodes
+}
+
+fn place_programs(scenario: &Scenario, nodes: &[Node], rng: &mut Rng) -> Vec<Program> {
+    let (floating, mut programs) = (host(FLOATING_HOST), Vec::new());
+    for (index, node) in nodes.iter().enumerate() {
+        let hosts = node.hosts.iter().filter(|&&host| host != floating).cycle();
+        for (number, &host) in (0..scenario.programs_per_node).zip(hosts) {
+            let user = Uid(1000 + u32::from(number % 2));
+            programs.push(Program::new(index, (host, 4000 + number), user));
+        }
+        if scenario.has_floating_address && !node.is_behind_nat {
+            let port = pick(rng, &[4100, 4100, 4100, 4101]);
+            programs.push(Program::new(index, (floating, port), Uid(1000)));
+        }
+    }
+    programs
 }

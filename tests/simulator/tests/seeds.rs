@@ -16,7 +16,7 @@ const MIN_SEEDS: u64 = 1000;
 const SOAK_FAULTS: u64 = 1_000_000;
 
 /// What must have happened for a run to have tested what it is meant to.
-const EXPECTED_COUNTERS: [&str; 16] = [
+const EXPECTED_COUNTERS: [&str; 19] = [
     "messages_resent",
     "duplicates_dropped",
     "unbound_dropped",
@@ -33,6 +33,9 @@ const EXPECTED_COUNTERS: [&str; 16] = [
     "quota_hits",
     "transfers",
     "transfer_errors",
+    "holds_sent",
+    "messages_parked",
+    "links_refused",
 ];
 
 fn number(variable: &str) -> Option<u64> {
@@ -41,7 +44,10 @@ fn number(variable: &str) -> Option<u64> {
 
 fn run(seed: u64, traces: bool) -> Outcome {
     rdsd_store::crash::set_hook(rdsd_fakes::crash::hook);
-    rds_simulator::run(seed, traces)
+    let outcome = rds_simulator::run(seed, traces);
+    let is_provoked = outcome.faults.contains_key(&Fault::Stray);
+    assert!(is_provoked || outcome.counters["peer_violations"] == 0, "a peer broke the protocol");
+    outcome
 }
 
 fn add<K: Ord>(sums: &mut BTreeMap<K, u64>, counts: BTreeMap<K, u64>) {
@@ -72,6 +78,7 @@ fn the_promises_hold_on_every_seed() {
             total.micros += outcome.micros;
             total.arrivals += outcome.arrivals;
             total.crashes += outcome.crashes;
+            total.failed_flushes += outcome.failed_flushes;
             add(&mut total.faults, outcome.faults);
             add(&mut total.counters, outcome.counters);
         }
@@ -87,7 +94,7 @@ fn the_promises_hold_on_every_seed() {
         );
     }
 
-    let Outcome { steps, micros, arrivals, crashes, faults, counters } =
+    let Outcome { steps, micros, arrivals, crashes, failed_flushes, faults, counters } =
         total.into_inner().unwrap();
     println!(
         "seeds {first} to {} in {:.0?}: {} faults, {crashes} crashes between two stores, {arrivals} \
@@ -98,9 +105,10 @@ fn the_promises_hold_on_every_seed() {
         micros / 3_600_000_000,
     );
     assert!(crashes > 0, "no daemon crashed: are the crash points compiled in?");
+    assert!(failed_flushes > 0, "no flush reported a loss");
     assert_eq!(Vec::from_iter(faults.into_keys()), Fault::ALL, "a kind of fault never happened");
     EXPECTED_COUNTERS.iter().for_each(|&name| assert!(counters[name] > 0, "{name} never happened"));
-    assert_eq!((counters["client_faults"], counters["peer_violations"]), (0, 0));
+    assert_eq!(counters["client_faults"], 0);
 }
 
 #[test]

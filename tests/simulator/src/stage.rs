@@ -1,0 +1,183 @@
+//! A cluster in which a test says what happens, for promises that faults at random would excuse.
+//!
+//! The seed still chooses the transport, the cables, the threads and every step. The oracle and the
+//! audits apply as in any other simulation.
+
+use std::ops::Range;
+
+use rds_proto::{Host, Transport};
+use rdsd_base::Policy;
+use rdsd_store::{SessionKey, Uid};
+
+use crate::clock::Micros;
+use crate::oracle::{Address, Party};
+use crate::program::Program;
+use crate::scenario::Scenario;
+use crate::world::World;
+use crate::{Node, Quality};
+
+/// The cluster of a [`Stage`].
+#[derive(Clone, Default)]
+pub struct Setting {
+    /// How many hosts there are. They are numbered from 0, and [`Node::host`] is the address of each.
+    pub nodes: u8,
+    /// Whether one more, which comes last, shares the address of the first.
+    pub has_nat: bool,
+    /// If set, each host also has the next address, the way to which takes this much longer.
+    pub second_address_detour: Option<Micros>,
+    /// The transport, if the seed is not to choose it.
+    pub transport: Option<Transport>,
+    /// The cables, if the seed is not to choose them.
+    pub quality: Option<Quality>,
+    /// The policy of every daemon.
+    pub policy: Policy,
+}
+
+/// Names a program on a [`Stage`].
+#[derive(Clone, Copy, Debug)]
+pub struct Actor(usize);
+
+/// A simulation without faults or traffic of its own.
+pub struct Stage(World);
+
+impl Stage {
+    /// Plays `scene` with each of `seeds`, and then checks that nothing is left behind. If `replay`
+    /// names a seed, that is played alone and each event is printed.
+    pub fn play(seeds: Range<u64>, replay: Option<u64>, setting: &Setting, scene: fn(&mut Self)) {
+        for seed in replay.map_or(seeds, |seed| seed..seed + 1) {
+            println!("seed {seed}");
+            let mut stage = Self::new(seed, replay.is_some(), setting);
+            scene(&mut stage);
+            stage.0.clean_up();
+        }
+    }
+
+    fn new(seed: u64, traces: bool, setting: &Setting) -> Self {
+        let mut world = World::new(seed, traces, |rng| {
+            let chosen = Scenario::quiet(rng);
+            Scenario {
+                nodes: setting.nodes,
+                has_nat: setting.has_nat,
+                second_address_detour: setting.second_address_detour,
+                transport: setting.transport.unwrap_or(chosen.transport),
+                quality: setting.quality.unwrap_or(chosen.quality),
+                timeouts: setting.policy.timeouts,
+                ..chosen
+            }
+        });
+        world.nodes.iter_mut().for_each(|node| node.reload(setting.policy.clone()));
+        Self(world)
+    }
+
+    /// One of the hosts.
+    pub fn node(&self, node: usize) -> &Node {
+        &self.0.nodes[node]
+    }
+
+    /// A number below `bound`, from the seed.
+    pub fn random(&mut self, bound: u64) -> u64 {
+        self.0.rng.u64(..bound)
+    }
+
+    /// Starts a program with buffers of `buffer_bytes`, and waits until it has bound `address`.
+    pub fn start(&mut self, node: usize, address: Address, user: u32, buffer_bytes: u32) -> Actor {
+        let mut program = Program::new(node, address, Uid(user));
+        program.buffer_bytes = Some(buffer_bytes);
+        self.0.programs.push(program);
+        self.0.addresses.push(address);
+        let index = self.0.programs.len() - 1;
+        self.0.run_until("a bind has failed", |world| world.programs[index].unfinished());
+        Actor(index)
+    }
+
+    /// Has a program send `count` messages of `length` bytes, after those that it is to send already.
+    pub fn send(&mut self, actor: Actor, to: Address, count: usize, length: usize) {
+        if !self.0.addresses.contains(&to) {
+            self.0.addresses.push(to);
+        }
+        self.0.programs[actor.0].script.extend(std::iter::repeat_n((to, length), count));
+    }
+
+    /// Has it send those before anything else runs. There must be room for them.
+    pub fn send_at_once(&mut self, actor: Actor, to: Address, count: usize, length: usize) {
+        self.send(actor, to, count, length);
+        while !self.0.programs[actor.0].script.is_empty() {
+            assert!(self.0.step_program(actor.0, true), "{actor:?} has no room to send");
+        }
+    }
+
+    /// Stops a program's reader, or lets it go on.
+    pub fn set_reading(&mut self, actor: Actor, reads: bool) {
+        self.0.programs[actor.0].reader_resumes_at = if reads { 0 } else { Micros::MAX };
+    }
+
+    /// Has a program close its socket for good.
+    pub fn end(&mut self, actor: Actor) {
+        self.0.programs[actor.0].is_wanted = false;
+        self.0.close(actor.0, 0);
+    }
+
+    /// Takes [`FLOATING_HOST`](crate::FLOATING_HOST) from the host that has it, if any does, and gives
+    /// it to another if one is named.
+    pub fn move_address(&mut self, to: Option<usize>) {
+        let span = self.random(1_000_000);
+        crate::faults::move_address(&mut self.0, to, span);
+    }
+
+    /// Lets the daemon that shares an address reach the others.
+    pub fn open_nat(&mut self) {
+        self.0.dialling.is_nat_open = true;
+    }
+
+    /// Has something at `from` write `bytes` to the TCP port of `to`, and close after `span`.
+    pub fn stray(&mut self, from: Host, to: Host, bytes: Vec<u8>, span: Micros) {
+        let key = SessionKey { local: from, remote: to, tos: 0 };
+        assert!(self.0.stray(key, bytes, span), "the connection was not accepted");
+    }
+
+    /// Cuts a host off for good.
+    pub fn isolate(&mut self, node: usize) {
+        self.0.isolate(node, Micros::MAX / 2);
+    }
+
+    /// Lets `span` pass.
+    pub fn run_for(&mut self, span: Micros) {
+        let until = self.0.clock.now() + span;
+        self.run_until("time stands still", Micros::MAX / 2, |it| it.0.clock.now() >= until);
+    }
+
+    /// Runs until `is_done`. Panics with `failure` if that takes longer than `patience`.
+    pub fn run_until(&mut self, failure: &str, patience: Micros, is_done: impl Fn(&Self) -> bool) {
+        let deadline = self.0.clock.now() + patience;
+        while !is_done(self) {
+            assert!(self.0.has_time(deadline), "{failure}");
+            self.0.step();
+        }
+    }
+
+    /// How many of a program's messages have been read by `reader`.
+    pub fn arrivals(&self, sender: Actor, reader: Actor) -> usize {
+        let [sender, reader] = [sender, reader].map(|actor| &self.0.programs[actor.0]);
+        reader.reads_from.get(&sender.address).copied().unwrap_or(0)
+    }
+
+    /// How many messages a program has yet to send.
+    pub fn unsent(&self, actor: Actor) -> usize {
+        self.0.programs[actor.0].script.len()
+    }
+
+    /// Whether a program's host has `to` marked as congested.
+    pub fn is_congested(&self, actor: Actor, to: Address) -> bool {
+        self.0.programs[actor.0].is_congested(to)
+    }
+
+    /// Whether a limit makes a program's sends fail.
+    pub fn is_throttled(&self, actor: Actor) -> bool {
+        self.0.programs[actor.0].is_throttled()
+    }
+
+    /// How many dials a host has begun.
+    pub fn dials(&self, node: usize) -> u64 {
+        self.0.dialling.dials.get(&Party::Node(node)).copied().unwrap_or(0)
+    }
+}
