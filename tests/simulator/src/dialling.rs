@@ -67,7 +67,8 @@ impl Hosts<'_> {
 
     /// What a daemon's TCP connector is told is at the other end of a session's link.
     fn peer(&mut self, (party, key): Terminal) -> Option<Peer> {
-        self.node(party)?.daemon.as_ref()?.engine.peers.peer(key)
+        let node = self.node(party)?;
+        node.daemon.as_ref()?.engine.peers.peer(node.nat.inward_key(key))
     }
 
     fn takes_second(&mut self, terminal: Terminal, end: &CableEnd) -> bool {
@@ -195,6 +196,7 @@ impl Dialling {
             }
             Attempt::Fails(_, fault) => {
                 if let Some(node) = hosts.node(party) {
+                    let key = node.nat.inward_key(key);
                     node.call(|daemon, _| daemon.engine.peers.failed(key, fault.into(), instant));
                 } else if let Some(kernel) = hosts.kernel(party) {
                     kernel.dial_failed((key.remote, key.tos));
@@ -214,7 +216,7 @@ impl Dialling {
         let owner = hosts.owner(key.remote).ok_or(CableFault::Unanswered)?;
         let is_isolated = |it| self.isolated_until.get(&it).is_some_and(|&t| self.clock.now() < t);
         let has_route = |node: &mut Node| {
-            node.hosts.contains(&key.local) && (self.is_nat_open || !node.is_behind_nat)
+            node.hosts.contains(&key.local) && (self.is_nat_open || !node.is_second_daemon)
         };
         if is_isolated(party) || is_isolated(owner) || !hosts.node(party).is_none_or(has_route) {
             return Err(CableFault::Unanswered);
@@ -265,6 +267,7 @@ impl Dialling {
         if !node.is_listening(transport) || node.is_stopping() {
             return Err(CableFault::Refused);
         }
+        let key = node.nat.inward_key(key);
         let answer = node.call(|daemon, _| {
             let peers = &mut daemon.engine.peers;
             if peers.admit(key, instant) == Admission::Refused {

@@ -141,7 +141,7 @@ impl Fault {
             (Self::Close, _) if world.programs[program].is_bound() => {
                 world.close(program, span / 16)
             }
-            (Self::MoveAddress, _) if !node.is_behind_nat && !node.is_paused() => {
+            (Self::MoveAddress, _) if !node.is_second_daemon && !node.is_paused() => {
                 let to = (!once_in(rng, 4)).then_some(index);
                 let from = world.owner(host(FLOATING_HOST));
                 if from == to || from.is_some_and(|from| world.nodes[from].is_paused()) {
@@ -176,13 +176,13 @@ impl Fault {
     }
 }
 
-fn lose_store(world: &mut World, index: usize, span: Micros) {
+pub(crate) fn lose_store(world: &mut World, index: usize, span: Micros) {
     let node = &mut world.nodes[index];
     let (party, lost) = (Party::Node(index), node.hosts.clone());
     // If the power has failed, its peers find out only later that their links are dead.
     let is_silent = world.rng.bool();
     if is_silent {
-        node.ends.iter().filter(|end| !end.own().closed).for_each(|end| end.cut(0, span));
+        node.cut_links(span);
     }
     node.lose_store();
     world.dialling.paths.note_lost_store(party);
@@ -200,7 +200,7 @@ fn lose_store(world: &mut World, index: usize, span: Micros) {
 fn disallow(world: &mut World, index: usize, peer: Host) {
     let node = &mut world.nodes[index];
     let others = world.addresses.iter().filter(|address| address.0 != peer);
-    let allow_peers = others.map(|address| address.0.ip().into()).collect();
+    let allow_peers = others.map(|address| node.nat.inward(address.0).ip().into()).collect();
     node.reload(Policy { allow_peers, ..node.policy.clone() });
     let way = (Party::Node(index), peer);
     world.oracle.excuse(Excuses::DROPPED, |it| (it.flow.sender, it.flow.to.0) == way);
@@ -221,6 +221,8 @@ pub(crate) fn move_address(world: &mut World, to: Option<usize>, span: Micros) {
     world.clock.trace(format_args!("{floating} comes to node {to}"));
     world.nodes[to].hosts.insert(floating);
     world.nodes[to].announce_addresses();
+    let way = (Party::Node(to), floating);
+    world.oracle.allow_settling(|it| (it.flow.sender, it.flow.to.0) == way);
     let bound = world.programs.iter().filter(|it| it.node == to && it.is_bound());
     let bound: Vec<_> = bound.map(|it| it.address).collect();
     world

@@ -14,7 +14,9 @@ use rdsd_base::LinkError;
 
 use crate::clock::{MILLISECOND, Micros};
 use crate::link::{Deframer, trace_frame};
-use crate::oracle::{Address, Excuses, Flow, MessageId, Oracle, Party, Reader, payload};
+use crate::oracle::{
+    Address, Destination, Excuses, Flow, MessageId, Oracle, Party, Reader, payload,
+};
 use crate::{CableEnd, Clock};
 
 /// The port of the kernel's socket.
@@ -148,7 +150,8 @@ impl Kernel {
     }
 
     /// Its socket sends a message.
-    pub fn send(&mut self, (to, excuses): (Address, Excuses), length: usize, oracle: &mut Oracle) {
+    pub fn send(&mut self, destination: Destination, length: usize, oracle: &mut Oracle) {
+        let to = destination.address;
         let connection = self
             .connections
             .entry((to.0, 0))
@@ -157,7 +160,7 @@ impl Kernel {
         self.clock.trace(format_args!("the kernel sends {id} to {to:?}: {length} bytes"));
         connection.queue((PORT, to.1), length, Some(id));
         let flow = Flow { socket: 0, sender: Party::Kernel, from: self.address, to, tos: 0 };
-        oracle.sent(flow, length, excuses, false);
+        oracle.sent(flow, length, destination, false);
         (self.quota, self.has_work) = (self.quota - 1, true);
     }
 

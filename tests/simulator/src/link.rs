@@ -3,9 +3,11 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rds_proto::counters::Counters;
 use rds_proto::wire::{
-    FRAGMENT_BYTES, HEADER_BYTES, Header, Reassembler, StreamBuffer, Violation, Widening,
+    FRAGMENT_BYTES, HEADER_BYTES, Header, PING_PORT, Reassembler, StreamBuffer, Unpacker,
+    Violation, Widening, flag,
 };
 use rds_proto::{Host, Transport};
 use rdsd_base::{Capabilities, FrameSink, Link, LinkError, Outbox, Part};
@@ -14,6 +16,7 @@ use rdsd_store::{SessionKey, SessionSlot, WorkerId};
 
 use crate::CableEnd;
 use crate::cable::CableFault;
+use crate::oracle::MessageId;
 
 /// The most segments or SENDs that one call takes.
 const RECEIVE_BATCH: usize = 8;
@@ -70,20 +73,41 @@ pub(crate) fn trace_frame(end: &CableEnd, host: Host, peer: Host, header: &Heade
     ));
 }
 
+/// The numbers of the messages that a host has taken off its cables, and that the oracle has yet to
+/// hear of.
+#[derive(Clone, Default)]
+pub(crate) struct Tap(Arc<Mutex<Vec<MessageId>>>);
+
+impl Tap {
+    pub fn take(&self) -> Vec<MessageId> {
+        std::mem::take(&mut self.0.lock())
+    }
+
+    fn record(&self, header: &Header, payload: &[u8]) {
+        let id = |payload: &[u8]| payload.first_chunk().copied().map(u64::from_le_bytes);
+        if header.has(flag::PACKED) {
+            self.0.lock().extend(Unpacker(payload).flatten().filter_map(|it| id(it.payload)));
+        } else if header.destination_port != PING_PORT {
+            self.0.lock().extend(id(payload));
+        }
+    }
+}
+
 /// A link on a cable. Dropping it closes its end.
 pub(crate) struct CableLink {
     key: SessionKey,
     end: CableEnd,
     hca: Arc<FakeHca>,
+    tap: Tap,
     deframer: Deframer,
     /// On a queue pair, the header of the frame that is being cut into SENDs, and what is left of it.
     unfinished: Option<(Vec<u8>, usize)>,
 }
 
 impl CableLink {
-    pub fn new(key: SessionKey, end: CableEnd, hca: Arc<FakeHca>) -> Self {
+    pub fn new(key: SessionKey, end: CableEnd, hca: Arc<FakeHca>, tap: Tap) -> Self {
         end.own().hca = Some(hca.clone());
-        Self { key, end, hca, deframer: Deframer::default(), unfinished: None }
+        Self { key, end, hca, tap, deframer: Deframer::default(), unfinished: None }
     }
 
     fn send_fragment(&mut self, outbox: &mut Outbox) {
@@ -131,6 +155,7 @@ impl Link for CableLink {
     fn receive(&mut self, sink: &mut dyn FrameSink, _: &Counters) -> Result<bool, LinkError> {
         self.deframer.receive(&self.end, |header, payload| {
             trace_frame(&self.end, self.key.local, self.key.remote, header);
+            self.tap.record(header, payload);
             match std::mem::take(&mut self.end.own().transferred) {
                 0 => {}
                 count => sink.transferred(count),

@@ -18,7 +18,8 @@ use rdsd_store::layout::Owner;
 use rdsd_store::{Memory, SessionKey, SocketSlot, State, Uid, WorkerId, crash};
 
 use crate::clock::{MILLISECOND, Micros, SECOND};
-use crate::link::CableLink;
+use crate::link::{CableLink, Tap};
+use crate::nat::Nat;
 use crate::post::{Mail, Post};
 use crate::{CableEnd, Clock};
 
@@ -62,18 +63,21 @@ pub struct Node {
     pub host: Host,
     /// All its addresses. The daemon learns of a change from [`Node::announce_addresses`].
     pub(crate) hosts: BTreeSet<Host>,
+    /// How its daemon knows the first of them.
+    pub(crate) nat: Nat,
     /// The transport of all of them.
     pub(crate) transport: Transport,
     /// If not, the addresses are still on the host, but none is served.
     pub(crate) has_device: bool,
     /// Whether it can only dial, because connections to its address reach another host.
-    pub(crate) is_behind_nat: bool,
+    pub(crate) is_second_daemon: bool,
     /// If set, the daemon is killed once it has passed this many more crash points.
     pub fatal_step: Option<u64>,
     /// How many crash points its daemons have passed. While this stays the same, so does the state.
     pub(crate) steps: u64,
     /// The ends of cables that it has not closed.
     pub(crate) ends: Vec<CableEnd>,
+    pub(crate) tap: Tap,
     pub(crate) stored: Stored,
     pub(crate) daemon: Option<Daemon>,
     /// Nothing of the daemon runs before this, because it is stopped or has yet to start.
@@ -108,12 +112,14 @@ impl Node {
         let mut node = Self {
             host,
             hosts: [host].into(),
+            nat: Nat { public: host, private: host },
             transport,
             has_device: true,
-            is_behind_nat: false,
+            is_second_daemon: false,
             fatal_step: None,
             steps: 0,
             ends: Vec::new(),
+            tap: Tap::default(),
             stored: Stored::new(&mut rng),
             daemon: None,
             resumes_at: 0,
@@ -171,6 +177,11 @@ impl Node {
         self.ends.iter().for_each(|end| end.own().disturbed = true);
         self.exit();
         self.fatal_step = (self.rng.u8(..4) == 0).then(|| self.rng.u64(..30));
+    }
+
+    /// Breaks all its cables. Their other ends find out after `span`.
+    pub(crate) fn cut_links(&self, span: Micros) {
+        self.ends.iter().filter(|end| !end.own().closed).for_each(|end| end.cut(0, span));
     }
 
     fn exit(&mut self) {
@@ -241,7 +252,8 @@ impl Node {
 
     /// Tells the daemon which addresses the host has, and how they are served.
     pub(crate) fn announce_addresses(&mut self) {
-        let (on_host, transport, now) = (self.hosts.clone(), self.transport, self.clock.instant());
+        let on_host: BTreeSet<_> = self.hosts.iter().map(|&host| self.nat.inward(host)).collect();
+        let (transport, now) = (self.transport, self.clock.instant());
         let served = if self.has_device { on_host.clone() } else { BTreeSet::new() };
         self.call(|Daemon { engine, hca, .. }, _| {
             let on_hca = served.iter().filter(|_| transport == Transport::Rdma);
@@ -254,7 +266,7 @@ impl Node {
 
     /// Whether a connection to `host` reaches it.
     pub(crate) fn owns(&self, host: Host) -> bool {
-        !self.is_behind_nat && self.hosts.contains(&host)
+        !self.is_second_daemon && self.hosts.contains(&host)
     }
 
     /// Whether its daemon is there but stopped, and so cannot be told anything.
@@ -299,8 +311,8 @@ impl Node {
 
     /// Has the engine admit a peer's request for a link, and gives it this end of the cable.
     pub fn accept(&mut self, key: SessionKey, end: CableEnd) {
-        let now = self.clock.instant();
-        self.call(|daemon, _| daemon.engine.peers.admit(key, now));
+        let (own_key, now) = (self.nat.inward_key(key), self.clock.instant());
+        self.call(|daemon, _| daemon.engine.peers.admit(own_key, now));
         self.establish(key, end);
     }
 
@@ -309,8 +321,9 @@ impl Node {
         self.links_made += 1;
         self.ends.push(end.clone());
         let (id, now) = (LinkId(self.links_made), self.clock.instant());
+        let (key, tap) = (self.nat.inward_key(key), self.tap.clone());
         let given = self.call(|Daemon { engine, hca, .. }, _| {
-            let link = Box::new(CableLink::new(key, end.clone(), hca.clone()));
+            let link = Box::new(CableLink::new(key, end.clone(), hca.clone(), tap));
             engine.peers.established(key, id, link, now);
         });
         if given.is_none() {

@@ -8,6 +8,7 @@ use std::ops::{BitOr, BitOrAssign};
 
 use rds_proto::Host;
 use rds_proto::client::Status;
+use rds_proto::wire::PING_PORT;
 
 /// The shortest payload. It is the message's number.
 pub const MIN_PAYLOAD_BYTES: usize = 8;
@@ -58,6 +59,24 @@ impl BitOrAssign for Excuses {
     }
 }
 
+/// Where a message is sent, as things stand at that moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Destination {
+    pub address: Address,
+    /// What may become of the message.
+    pub excuses: Excuses,
+    /// Whether the address is on the sender's own host.
+    pub is_local: bool,
+}
+
+impl Destination {
+    /// The same host's port for pings.
+    pub fn for_ping(self) -> Self {
+        let excuses = self.excuses | Excuses::UNREAD;
+        Self { address: (self.address.0, PING_PORT), excuses, ..self }
+    }
+}
+
 /// A socket that reads.
 #[derive(Clone, Copy, Debug)]
 pub struct Reader {
@@ -89,6 +108,8 @@ pub struct Message {
     arrived: bool,
     excuses: Excuses,
     may_repeat: bool,
+    /// Whether a flush may succeed without its being read: it has reached a host or been cancelled.
+    may_be_settled: bool,
     /// Whether the first flush to finish after it has succeeded, once one has finished.
     flushed: Option<bool>,
     /// For a message that follows a transfer: how that ended, once it is known.
@@ -123,7 +144,7 @@ impl Oracle {
     }
 
     /// A socket has accepted that message.
-    pub fn sent(&mut self, flow: Flow, length: usize, excuses: Excuses, follows_transfer: bool) {
+    pub fn sent(&mut self, flow: Flow, length: usize, to: Destination, follows_transfer: bool) {
         let (id, transfer) = (self.next_id(), follows_transfer.then_some(None));
         let (arrived, may_repeat, flushed) = (false, false, None);
         self.messages.push(Message {
@@ -131,8 +152,10 @@ impl Oracle {
             flow,
             length,
             arrived,
-            excuses,
+            excuses: to.excuses,
             may_repeat,
+            // A ping has no number by which to know it on a cable.
+            may_be_settled: to.is_local || to.address.1 == PING_PORT,
             flushed,
             transfer,
         });
@@ -142,6 +165,23 @@ impl Oracle {
     /// The messages that are `affected` need no longer arrive.
     pub fn excuse(&mut self, excuses: Excuses, affected: impl Fn(&Message) -> bool) {
         self.messages.iter_mut().filter(|it| affected(it)).for_each(|it| it.excuses |= excuses);
+    }
+
+    /// A socket has cancelled what it has sent to an address.
+    pub fn cancelled(&mut self, socket: u64, to: Address) {
+        let is_doomed = |it: &Message| (it.flow.socket, it.flow.to) == (socket, to);
+        self.excuse(Excuses::UNREAD, is_doomed);
+        self.allow_settling(is_doomed);
+    }
+
+    /// The messages that are `affected` need not cross a cable for a flush to succeed.
+    pub fn allow_settling(&mut self, affected: impl Fn(&Message) -> bool) {
+        self.messages.iter_mut().filter(|it| affected(it)).for_each(|it| it.may_be_settled = true);
+    }
+
+    /// A daemon has taken this message off a cable.
+    pub fn crossed(&mut self, id: MessageId) {
+        self.messages[id as usize].may_be_settled = true;
     }
 
     /// The messages that are `affected` may arrive again.
@@ -162,6 +202,10 @@ impl Oracle {
         let is_awaited = |it: &&mut Message| it.flow.socket == socket && it.flushed.is_none();
         let mut may_fail = false;
         for message in self.messages.iter_mut().filter(is_awaited) {
+            assert!(
+                !has_succeeded || message.arrived || message.may_be_settled,
+                "a flush has succeeded, though {message:?} has reached no host"
+            );
             message.flushed = Some(has_succeeded);
             may_fail |= message.excuses.dropped
                 || message.transfer.is_some_and(|status| status != Some(Status::Success));

@@ -36,8 +36,10 @@ pub struct Scenario {
     pub transport: Transport,
     pub nodes: u8,
     pub programs_per_node: u16,
-    /// Whether one more host shares the address of the first.
+    /// Whether the first host has a private address, to which NAT forwards its public one.
     pub has_nat: bool,
+    /// Whether one more host is behind the public address of the first.
+    pub has_second_daemon: bool,
     /// Whether each host has a program for an address that moves between them.
     pub has_floating_address: bool,
     /// If set, each host has a second address, the way to which takes this much longer.
@@ -87,7 +89,8 @@ impl Scenario {
             transport,
             nodes,
             programs_per_node: rng.u16(1..=3),
-            has_nat: faults.contains(&Fault::ShareAddress),
+            has_nat: transport == Transport::Tcp && !switches && once_in(rng, 5),
+            has_second_daemon: faults.contains(&Fault::ShareAddress),
             has_floating_address: faults.contains(&Fault::MoveAddress),
             second_address_detour: once_in(rng, 5).then(|| any_magnitude(rng, 50 * MILLISECOND)),
             types_of_service: if switches { &[0, 5, 5, 9] } else { &[0, 0, 0, 5] },

@@ -9,9 +9,9 @@ use rds_proto::{Host, Transport};
 use rdsd_base::Policy;
 use rdsd_store::{SessionKey, Uid};
 
-use crate::clock::Micros;
+use crate::clock::{Micros, SECOND};
 use crate::oracle::{Address, Party};
-use crate::program::Program;
+use crate::program::{Cue, Program};
 use crate::scenario::Scenario;
 use crate::world::World;
 use crate::{Node, Quality};
@@ -21,20 +21,24 @@ use crate::{Node, Quality};
 pub struct Setting {
     /// How many hosts there are. They are numbered from 0, and [`Node::host`] is the address of each.
     pub nodes: u8,
-    /// Whether one more, which comes last, shares the address of the first.
+    /// Whether the first has a private address, to which NAT forwards its public one.
     pub has_nat: bool,
+    /// Whether one more, which comes last, is behind the public address of the first.
+    pub has_second_daemon: bool,
     /// If set, each host also has the next address, the way to which takes this much longer.
     pub second_address_detour: Option<Micros>,
     /// The transport, if the seed is not to choose it.
     pub transport: Option<Transport>,
     /// The cables, if the seed is not to choose them.
     pub quality: Option<Quality>,
+    /// The types of service that sockets choose from, if not 0.
+    pub types_of_service: Option<&'static [u8]>,
     /// The policy of every daemon.
     pub policy: Policy,
 }
 
 /// Names a program on a [`Stage`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Actor(usize);
 
 /// A simulation without faults or traffic of its own.
@@ -58,9 +62,11 @@ impl Stage {
             Scenario {
                 nodes: setting.nodes,
                 has_nat: setting.has_nat,
+                has_second_daemon: setting.has_second_daemon,
                 second_address_detour: setting.second_address_detour,
                 transport: setting.transport.unwrap_or(chosen.transport),
                 quality: setting.quality.unwrap_or(chosen.quality),
+                types_of_service: setting.types_of_service.unwrap_or(&[0]),
                 timeouts: setting.policy.timeouts,
                 ..chosen
             }
@@ -95,7 +101,21 @@ impl Stage {
         if !self.0.addresses.contains(&to) {
             self.0.addresses.push(to);
         }
-        self.0.programs[actor.0].script.extend(std::iter::repeat_n((to, length), count));
+        self.cue(actor, Cue::Send(to, length), count);
+    }
+
+    /// Has a program do something `count` times, after what it is to do already.
+    pub fn cue(&mut self, actor: Actor, cue: Cue, count: usize) {
+        self.0.programs[actor.0].script.extend(std::iter::repeat_n(cue, count));
+    }
+
+    /// Runs until a program has done all that it is to do, and all that it has sent is settled.
+    pub fn finish(&mut self, actor: Actor, patience: Micros) {
+        let deadline = self.0.clock.now() + patience;
+        while let Some(what) = self.0.programs[actor.0].unfinished() {
+            assert!(self.0.has_time(deadline), "{actor:?} still waits for {what}");
+            self.0.step();
+        }
     }
 
     /// Has it send those before anything else runs. There must be room for them.
@@ -120,7 +140,7 @@ impl Stage {
     /// Takes [`FLOATING_HOST`](crate::FLOATING_HOST) from the host that has it, if any does, and gives
     /// it to another if one is named.
     pub fn move_address(&mut self, to: Option<usize>) {
-        let span = self.random(1_000_000);
+        let span = self.random(SECOND);
         crate::faults::move_address(&mut self.0, to, span);
     }
 
@@ -135,9 +155,42 @@ impl Stage {
         assert!(self.0.stray(key, bytes, span), "the connection was not accepted");
     }
 
-    /// Cuts a host off for good.
-    pub fn isolate(&mut self, node: usize) {
-        self.0.isolate(node, Micros::MAX / 2);
+    /// Cuts a host off for `span`.
+    pub fn isolate(&mut self, node: usize, span: Micros) {
+        self.0.isolate(node, span);
+    }
+
+    /// Stops a host's daemon for `span`.
+    pub fn pause(&mut self, node: usize, span: Micros) {
+        self.0.nodes[node].resumes_at = self.0.clock.now() + span;
+    }
+
+    /// Kills a host's daemon, whose peers find their links dead only after `span`.
+    pub fn restart_unnoticed(&mut self, node: usize, span: Micros) {
+        self.0.nodes[node].cut_links(span);
+        self.0.nodes[node].kill();
+    }
+
+    /// Ends a host's daemon together with its descriptor store. Its programs open new sockets.
+    pub fn lose_store(&mut self, node: usize) {
+        let span = self.random(SECOND);
+        crate::faults::lose_store(&mut self.0, node, span);
+    }
+
+    /// Has a reload move a host's addresses to `transport`.
+    pub fn set_transport(&mut self, node: usize, transport: Transport) {
+        self.0.nodes[node].transport = transport;
+        self.0.nodes[node].announce_addresses();
+    }
+
+    /// Has a host's daemon reload its policy.
+    pub fn reload(&mut self, node: usize, policy: Policy) {
+        self.0.nodes[node].reload(policy);
+    }
+
+    /// Has a program cancel what it has sent to an address.
+    pub fn cancel(&mut self, actor: Actor, to: Address) {
+        self.0.programs[actor.0].cancels.push(to);
     }
 
     /// Lets `span` pass.
@@ -174,6 +227,11 @@ impl Stage {
     /// Whether a limit makes a program's sends fail.
     pub fn is_throttled(&self, actor: Actor) -> bool {
         self.0.programs[actor.0].is_throttled()
+    }
+
+    /// How many flushes have reported a loss.
+    pub fn failed_flushes(&self) -> u64 {
+        self.0.oracle.failed_flushes
     }
 
     /// How many dials a host has begun.

@@ -9,15 +9,17 @@ use rds_proto::Host;
 use rds_proto::client::Board;
 use rdsd_base::{Limits, Policy};
 use rdsd_fakes::host;
-use rdsd_store::{SessionKey, Uid};
+use rdsd_store::SessionKey;
 
 use crate::clock::{Micros, SECOND};
+use crate::cluster::{place_programs, start_nodes};
 use crate::dialling::{Dialling, Hosts};
 use crate::faults::move_address;
 use crate::kernel::Kernel;
-use crate::oracle::{Address, Excuses, MessageId, Oracle, Party};
-use crate::program::{Advertised, Commons, Moved, Program};
+use crate::oracle::{Address, Destination, Excuses, MessageId, Oracle, Party};
+use crate::program::{Commons, Program};
 use crate::scenario::{FLOATING_HOST, Scenario, any_magnitude, once_in, pick};
+use crate::transfers::{Advertised, Moved};
 use crate::{Auditor, Clock, Fault, Node};
 
 /// Faults stop after this many steps, even if not every message has been sent.
@@ -147,7 +149,7 @@ impl World {
         let transport = self.nodes[0].transport;
         for node in &mut self.nodes {
             node.reload(self.scenario.policy());
-            (node.transport, node.has_device) = (transport, !node.is_behind_nat);
+            (node.transport, node.has_device) = (transport, !node.is_second_daemon);
             node.announce_addresses();
         }
         if self.scenario.has_floating_address && self.owner(host(FLOATING_HOST)).is_none() {
@@ -293,6 +295,7 @@ impl World {
         self.dialling.paths.excuse_takeovers(&mut self.oracle);
         for (index, (node, auditor)) in self.nodes.iter().zip(&mut self.auditors).enumerate() {
             auditor.check(node);
+            node.tap.take().into_iter().for_each(|id| self.oracle.crossed(id));
             if node.daemon.is_none() || node.is_stopping() {
                 self.dialling.abandon(Party::Node(index));
             }
@@ -303,8 +306,10 @@ impl World {
         let Some(actor) = actor.checked_sub(THREADS * self.nodes.len()) else {
             let mut dials = Vec::new();
             let was_awake = self.nodes[actor / THREADS].step(actor % THREADS, &mut dials);
-            let party = Party::Node(actor / THREADS);
-            dials.into_iter().for_each(|dial| self.dialling.dial(party, dial.key, dial.transport));
+            let (party, nat) = (Party::Node(actor / THREADS), self.nodes[actor / THREADS].nat);
+            for dial in dials {
+                self.dialling.dial(party, nat.outward_key(dial.key), dial.transport);
+            }
             return was_awake;
         };
         match actor.checked_sub(2 * self.programs.len()) {
@@ -348,14 +353,14 @@ impl World {
         true
     }
 
-    /// The addresses to choose from, each with what may become of a message that is sent there.
-    fn destinations(&self, sender: Party, from: Host) -> Vec<(Address, Excuses)> {
+    /// The addresses to choose from.
+    fn destinations(&self, sender: Party, from: Host) -> Vec<Destination> {
         let extra =
             std::iter::repeat_n(&self.addresses[0], 20 * usize::from(self.scenario.is_incast));
-        self.addresses.iter().chain(extra).map(|&to| (to, self.excuses(sender, from, to))).collect()
+        self.addresses.iter().chain(extra).map(|&to| self.destination(sender, from, to)).collect()
     }
 
-    fn excuses(&self, sender: Party, from: Host, to: Address) -> Excuses {
+    fn destination(&self, sender: Party, from: Host, to: Address) -> Destination {
         let home = if let Party::Node(index) = sender { Some(index) } else { None };
         let is_local = |&index: &usize| to.0 == from || self.nodes[index].hosts.contains(&to.0);
         let is_bound = match home.filter(is_local).or_else(|| self.owner(to.0)) {
@@ -368,10 +373,11 @@ impl World {
                     || self.kernel.as_ref().is_some_and(|kernel| kernel.address == to)
             }
         };
-        let is_barred = |index: usize| to.0 != from && !self.nodes[index].policy.allows(to.0.ip());
-        Excuses::UNREAD.when(!is_bound)
-            | Excuses::DROPPED.when(home.is_some_and(is_barred))
-            | self.dialling.paths.excuses(sender, from, to.0)
+        let bars = |node: &Node| to.0 != from && !node.policy.allows(node.nat.inward(to.0).ip());
+        let excuses = Excuses::UNREAD.when(!is_bound)
+            | Excuses::DROPPED.when(home.is_some_and(|index| bars(&self.nodes[index])))
+            | self.dialling.paths.excuses(sender, from, to.0);
+        Destination { address: to, excuses, is_local: home.filter(is_local).is_some() }
     }
 
     fn step_kernel(&mut self) -> bool {
@@ -392,7 +398,7 @@ impl World {
         };
         let to = self.destinations(Party::Kernel, from.0)[self.rng.usize(..self.programs.len())];
         let kernel = self.kernel.as_mut().expect("it is awake");
-        let is_refused = kernel.is_congested(to.0);
+        let is_refused = kernel.is_congested(to.address);
         if !is_refused {
             kernel.send(to, self.scenario.length(&mut self.rng), &mut self.oracle);
         }
@@ -401,50 +407,4 @@ impl World {
         }
         true
     }
-}
-
-/// Node `n` has the address 50 + 10 `n`, and its second is the next.
-fn start_nodes(
-    scenario: &Scenario,
-    dialling: &mut Dialling,
-    clock: &Clock,
-    rng: &mut Rng,
-) -> Vec<Node> {
-    let mut start =
-        |number| Node::new(host(number), scenario.transport, scenario.policy(), clock, rng.fork());
-    let mut nodes = Vec::new();
-    for number in (0..scenario.nodes).map(|n| 50 + 10 * n) {
-        let mut node = start(number);
-        if let Some(detour) = scenario.second_address_detour {
-            node.hosts.insert(host(number + 1));
-            dialling.detours.insert(host(number + 1), detour);
-        }
-        if scenario.has_floating_address && nodes.is_empty() {
-            node.hosts.insert(host(FLOATING_HOST));
-        }
-        node.announce_addresses();
-        nodes.push(node);
-    }
-    if scenario.has_nat {
-        let mut node = start(50);
-        node.is_behind_nat = true;
-        nodes.push(node);
-    }
-    nodes
-}
-
-fn place_programs(scenario: &Scenario, nodes: &[Node], rng: &mut Rng) -> Vec<Program> {
-    let (floating, mut programs) = (host(FLOATING_HOST), Vec::new());
-    for (index, node) in nodes.iter().enumerate() {
-        let hosts = node.hosts.iter().filter(|&&host| host != floating).cycle();
-        for (number, &host) in (0..scenario.programs_per_node).zip(hosts) {
-            let user = Uid(1000 + u32::from(number % 2));
-            programs.push(Program::new(index, (host, 4000 + number), user));
-        }
-        if scenario.has_floating_address && !node.is_behind_nat {
-            let port = pick(rng, &[4100, 4100, 4100, 4101]);
-            programs.push(Program::new(index, (floating, port), Uid(1000)));
-        }
-    }
-    programs
 }

@@ -1,0 +1,72 @@
+//! A reader that has stopped.
+
+use std::time::Duration;
+
+use rds_simulator::{Actor, MILLISECOND, SECOND, Setting};
+use rdsd_base::{Limits, Policy, Timeouts};
+use rdsd_fakes::host;
+
+use crate::{LARGE_BUFFER, SMALL_BUFFER, USER, count, hosts, play, reach, start};
+
+#[test]
+fn a_flood_onto_a_stopped_reader_holds_up_no_other_port_and_all_arrives_later() {
+    const FLOOD: usize = 24;
+    let limits = Limits { overflow_bytes_per_user: 2 << 20, ..Limits::default() };
+    let timeouts = Timeouts { linger: Duration::from_secs(2), ..Timeouts::default() };
+    play(
+        Setting { policy: Policy { limits, timeouts, ..Policy::default() }, ..hosts(3) },
+        |stage| {
+            let (victim, flooded) = start(stage, 0, 4000, SMALL_BUFFER);
+            let neighbour = start(stage, 0, 4001, SMALL_BUFFER);
+            let (bystander, _) = start(stage, 1, 4999, SMALL_BUFFER);
+            let senders: Vec<Actor> =
+                (0..6).map(|n| start(stage, 1 + n % 2, 4000 + n as u16, LARGE_BUFFER).0).collect();
+            stage.set_reading(victim, false);
+            for &sender in &senders {
+                let length = 60_000 + stage.random(20_000) as usize;
+                stage.send_at_once(sender, flooded, FLOOD, length);
+            }
+            let (closed, open) = senders.split_at(2);
+            closed.iter().for_each(|&sender| stage.end(sender));
+            for _ in 0..2 {
+                stage.run_for(3 * SECOND);
+                open.iter()
+                    .chain([&bystander])
+                    .for_each(|&sender| reach(stage, sender, neighbour, 20));
+            }
+            assert!(count(stage, 0, "holds_sent") > 0, "the flood found room");
+
+            stage.set_reading(victim, true);
+            stage.run_until("some of the flood is lost", 10 * SECOND, |it| {
+                senders.iter().all(|&sender| it.arrivals(sender, victim) == FLOOD)
+            });
+            (0..3).for_each(|node| assert_eq!(count(stage, node, "link_errors"), 0));
+        },
+    );
+}
+
+#[test]
+fn a_slow_link_to_the_same_host_does_not_unmark_a_congested_port() {
+    const MESSAGES: usize = 100;
+    const BYTES: usize = 30_000;
+    play(Setting { second_address_detour: Some(50 * MILLISECOND), ..hosts(2) }, |stage| {
+        let (reader, to) = start(stage, 1, 4000, SMALL_BUFFER);
+        let (sender, _) = start(stage, 0, 4000, SMALL_BUFFER);
+        let idler = stage.start(0, (host(51), 4000), USER, SMALL_BUFFER);
+        reach(stage, idler, (reader, to), 1);
+        stage.send(sender, to, MESSAGES, BYTES);
+        for _ in 0..3 {
+            stage.set_reading(reader, false);
+            stage.run_for(2500 * MILLISECOND);
+            let read = stage.arrivals(sender, reader);
+            let unread_bytes = (MESSAGES - stage.unsent(sender) - read) * BYTES;
+            // Each buffer may be overrun by one message.
+            assert!(
+                unread_bytes <= 2 * (SMALL_BUFFER as usize + BYTES),
+                "{unread_bytes} are unread"
+            );
+            stage.set_reading(reader, true);
+            stage.run_until("nothing comes", SECOND, |it| it.arrivals(sender, reader) > read + 8);
+        }
+    });
+}

@@ -1,0 +1,52 @@
+//! What must go on working while something else is in trouble. Faults at random would excuse a delay
+//! or a loss, so here each test has one trouble, and the seed decides only the rest.
+//!
+//! A failure prints its seed last. `RDS_SIMULATOR_REPLAY` names a seed to run alone, with a trace.
+
+mod addresses;
+mod budgets;
+mod congestion;
+mod identity;
+mod sessions;
+mod wake_ups;
+
+use rds_simulator::{Actor, Address, SECOND, Setting, Stage};
+use rdsd_base::{Limits, Policy};
+
+const USER: u32 = 1000;
+const SMALL_BUFFER: u32 = 106_496;
+const LARGE_BUFFER: u32 = 4 << 20;
+
+fn play(setting: Setting, scene: fn(&mut Stage)) {
+    rdsd_store::crash::set_hook(rdsd_fakes::crash::hook);
+    let number = |variable| Some(std::env::var(variable).ok()?.parse().expect("a number"));
+    let first = number("RDS_TEST_SEED").unwrap_or(1);
+    let count = if std::env::var_os("RDS_TEST_SOAK").is_some() { 300 } else { 12 };
+    Stage::play(first..first + count, number("RDS_SIMULATOR_REPLAY"), &setting, scene);
+}
+
+fn hosts(nodes: u8) -> Setting {
+    Setting { nodes, ..Setting::default() }
+}
+
+/// Starts a program on a host's own address.
+fn start(stage: &mut Stage, node: usize, port: u16, buffer_bytes: u32) -> (Actor, Address) {
+    let address = (stage.node(node).host, port);
+    (stage.start(node, address, USER, buffer_bytes), address)
+}
+
+/// Has `count` small messages sent, which must all be read within two seconds.
+fn reach(stage: &mut Stage, sender: Actor, (reader, to): (Actor, Address), count: usize) {
+    let goal = stage.arrivals(sender, reader) + count;
+    stage.send(sender, to, count, 100);
+    let failure = format!("messages to {to:?} are held up");
+    stage.run_until(&failure, 2 * SECOND, |it| it.arrivals(sender, reader) == goal);
+}
+
+fn count(stage: &Stage, node: usize, counter: &str) -> u64 {
+    stage.node(node).status().counters[counter]
+}
+
+fn limited(limits: Limits, setting: Setting) -> Setting {
+    Setting { policy: Policy { limits, ..setting.policy }, ..setting }
+}
