@@ -108,7 +108,7 @@ impl Scenario {
                 receives: pick(rng, &[4, 32, 127]),
             },
             is_bulk,
-            is_incast: is_bulk && once_in(rng, 3),
+            is_incast: is_bulk && rng.bool(),
             has_transfers: once_in(rng, 3),
             has_absent_host: once_in(rng, 6),
             messages: if is_bulk { 100 } else { pick(rng, &[40, 150, 400]) },

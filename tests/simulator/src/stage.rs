@@ -14,7 +14,7 @@ use crate::oracle::{Address, Party};
 use crate::program::{Cue, Program};
 use crate::scenario::Scenario;
 use crate::world::World;
-use crate::{Node, Quality};
+use crate::{Fault, Node, Quality};
 
 /// The cluster of a [`Stage`].
 #[derive(Clone, Default)]
@@ -191,6 +191,17 @@ impl Stage {
     /// Has a program cancel what it has sent to an address.
     pub fn cancel(&mut self, actor: Actor, to: Address) {
         self.0.programs[actor.0].cancels.push(to);
+    }
+
+    /// Takes `steps` steps, with `faults` at random among them.
+    pub fn suffer(&mut self, faults: &[Fault], steps: u64) {
+        self.0.scenario.faults = faults.to_vec();
+        (0..steps).for_each(|_| self.0.step_with_faults());
+    }
+
+    /// Undoes those faults and the setting's limits, and waits for all that is promised.
+    pub fn calm(&mut self) {
+        self.0.calm();
     }
 
     /// Lets `span` pass.

@@ -125,22 +125,26 @@ impl World {
     fn suffer(&mut self) {
         let mut steps_left = MAX_FAULTY_STEPS;
         while steps_left > 0 {
-            if once_in(&mut self.rng, self.scenario.steps_per_fault) {
-                let fault = pick(&mut self.rng, &self.scenario.faults);
-                if fault.inflict(self) {
-                    *self.outcome.faults.entry(fault).or_default() += 1;
-                }
-                self.audit();
-            }
-            self.step();
+            self.step_with_faults();
             // What was sent last gets some faults too.
             let is_all_sent = self.programs.iter().all(|it| it.quota == 0 || !self.is_at_home(it));
             steps_left = if is_all_sent { steps_left.min(300) } else { steps_left } - 1;
         }
     }
 
+    pub fn step_with_faults(&mut self) {
+        if once_in(&mut self.rng, self.scenario.steps_per_fault) {
+            let fault = pick(&mut self.rng, &self.scenario.faults);
+            if fault.inflict(self) {
+                *self.outcome.faults.entry(fault).or_default() += 1;
+            }
+            self.audit();
+        }
+        self.step();
+    }
+
     /// Undoes every fault. Each program then sends a little more, and all that is promised must come.
-    fn calm(&mut self) {
+    pub fn calm(&mut self) {
         self.clock.trace(format_args!("the faults stop"));
         self.run_until("a daemon is not running", |world| {
             world.nodes.iter_mut().for_each(|node| node.fatal_step = None);
