@@ -81,7 +81,7 @@ impl Peer {
 
     fn extensions(&self, input: &mut Unstructured<'_>) -> Result<Extensions> {
         let key = self.key;
-        let extension = match input.int_in_range(0..=4)? {
+        let extension = match input.int_in_range(0..=5)? {
             0 => return Ok(Extensions::default()),
             1 => return input.arbitrary().map(Extensions),
             2 => Extension::Hello(Hello {
@@ -89,6 +89,17 @@ impl Peer {
                 incarnation: number(input)?,
             }),
             3 => Extension::Rdma { key },
+            4 => {
+                let port = number(input)? as u16;
+                *input.choose(&[
+                    Extension::Introduction,
+                    Extension::Welcome,
+                    Extension::AddressTaken,
+                    Extension::Hold { port },
+                    Extension::Rewound,
+                    Extension::Release { port },
+                ])?
+            }
             _ => {
                 let (address, length) = (number(input)? as _, number(input)? as u32);
                 let writes = input.arbitrary()?;
@@ -97,6 +108,26 @@ impl Peer {
         };
         Ok(Extensions::of([extension]))
     }
+}
+
+/// A frame with no number and no ack.
+fn control_frame(extension: Extension, payload: &[u8]) -> Vec<u8> {
+    let (length, extensions) = (payload.len() as u32, Extensions::of([extension]));
+    [&Header { length, extensions, ..Header::default() }.encode(), payload].concat()
+}
+
+/// A sound handshake, which arbitrary bytes would seldom get through.
+fn handshake(input: &mut Unstructured<'_>) -> Result<[Vec<u8>; 3]> {
+    let features = input.arbitrary::<u32>()? | FEATURE_HANDSHAKE;
+    let incarnation = u64::MAX / 2 + input.int_in_range(0..=2)?;
+    let address = host(*input.choose(&[PEER, PEER + 1])?).ip();
+    let expected_by_tos = [(input.arbitrary()?, number(input)?)].into();
+    let welcome = Welcome { forgotten_below: number(input)?, expected_by_tos };
+    Ok([
+        control_frame(Extension::Hello(Hello { features, incarnation }), &[]),
+        control_frame(Extension::Introduction, &Introduction { address }.encode()),
+        control_frame(Extension::Welcome, &welcome.encode()),
+    ])
 }
 
 /// Mostly small, so that sequence numbers and ports meet those in use.
@@ -113,7 +144,7 @@ fn play(rig: &mut Rig, transport: Transport, input: &mut Unstructured<'_>) -> Re
     let mut peer = Peer { end, key, reassembly: Default::default() };
     while !input.is_empty() {
         let mut sends = Vec::new();
-        match input.int_in_range(0..=11)? {
+        match input.int_in_range(0..=13)? {
             0 => sends.push(input.arbitrary()?),
             1 => sends.extend(peer.frame(rig, input)?.into_iter().take(1)),
             2 => sends.push([peer.frame(rig, input)?, peer.frame(rig, input)?].concat().concat()),
@@ -127,6 +158,11 @@ fn play(rig: &mut Rig, transport: Transport, input: &mut Unstructured<'_>) -> Re
             6 => rig.wait(input.int_in_range(0..=6000)? * 1000),
             7 => peer.end = dial(rig, transport),
             8 => rig.node.fatal_step = Some(number(input)?),
+            9 => sends.extend(handshake(input)?),
+            10 => {
+                let held = [Extension::Hold { port: PORT }, Extension::Release { port: PORT }];
+                sends.push(control_frame(*input.choose(&held)?, &[]));
+            }
             _ => sends = peer.frame(rig, input)?,
         }
         let wide = input.arbitrary()?;
