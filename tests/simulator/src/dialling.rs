@@ -36,7 +36,7 @@ impl Attempt {
         *at
     }
 
-    fn give_up(self) {
+    fn give_up(&self) {
         if let Self::Second(_, end) = self {
             end.close();
         }
@@ -152,7 +152,8 @@ impl Dialling {
 
     /// Forgets the attempts of a daemon that has ended.
     pub fn abandon(&mut self, party: Party) {
-        self.attempts.extract_if(.., |it, _| it.0 == party).for_each(|(_, it)| it.give_up());
+        self.attempts.iter().filter(|(it, _)| it.0 == party).for_each(|(_, it)| it.give_up());
+        self.attempts.retain(|it, _| it.0 != party);
     }
 
     pub fn next_deadline(&self) -> Option<Micros> {
@@ -232,7 +233,7 @@ impl Dialling {
             let (end, is_contender) = (end.clone(), hosts.owner(key.remote) != Some(far));
             self.paths.add(Path { near, far, key, end, is_contender, excuses: Excuses::NONE });
         }
-        self.attempts.remove(&far).into_iter().for_each(Attempt::give_up);
+        self.attempts.remove(&far).iter().for_each(Attempt::give_up);
         if is_stream && hosts.peer(far).is_some() {
             self.attempts.insert(far, Attempt::Second(self.clock.now() + DIAL_TIMEOUT, far_end));
         } else {
