@@ -179,7 +179,7 @@ impl Program {
                 commons.oracle.cancelled(socket.number, (host, port));
                 socket.ask(Request::Cancel { host: socket.nat.inward(host), port });
             }
-            Some(Wait::Flush(position)) => socket.flush(position, commons.oracle),
+            Some(Wait::Flush(flush)) => socket.flush(flush, commons.oracle),
             _ if !self.script.is_empty() => self.follow_script(commons),
             Some(Wait::Wake(to) | Wait::Writable(to) | Wait::Readable(to) | Wait::Nudged(to)) => {
                 self.send_burst(Some(to), commons);
@@ -306,8 +306,7 @@ impl Program {
                 }
                 Some(Cue::Flush) => {
                     self.script.pop_front();
-                    let position = socket.header().sending.tail.load().position;
-                    return socket.flush(position, commons.oracle);
+                    return socket.begin_flush(commons.oracle);
                 }
                 None => false,
             };

@@ -1,11 +1,11 @@
 //! A socket's calls, and how its sending thread waits after each refusal, as with librds.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use rds_proto::client::{
-    Board, Header, Notify, Obstacle, Outgoing, PLUG_BYTES, Record, Request, Transfer, Verdict,
-    WakeWord, port_class,
+    Board, Flush, Flushed, Header, Notify, Obstacle, Outgoing, PLUG_BYTES, Record, Request,
+    Transfer, Verdict, WakeWord, port_class,
 };
 use rdsd_fakes::FakeConnection;
 use rdsd_store::Memory;
@@ -28,8 +28,7 @@ pub enum Wait {
     Readable(Address),
     /// Nothing any more: it has been passed on.
     Nudged(Address),
-    /// The acks of all before this position.
-    Flush(u64),
+    Flush(Flush),
 }
 
 /// Why a message was not accepted.
@@ -94,15 +93,19 @@ impl Socket {
         self.sleep(Wait::Reply(request), |header| &header.signals.control);
     }
 
-    pub fn flush(&mut self, position: u64, oracle: &mut Oracle) {
-        let header = self.header();
-        if header.drained.settled.load(Acquire) < position {
-            header.sending.flushing.fetch_max(position, Release);
-            self.connection.ring();
-            self.sleep(Wait::Flush(position), |header| &header.signals.writable);
-        } else {
-            oracle.flushed(self.number, true);
+    pub fn flush(&mut self, flush: Flush, oracle: &mut Oracle) {
+        match flush.outcome(self.header()) {
+            Flushed::Pending => self.sleep(Wait::Flush(flush), |header| &header.signals.writable),
+            outcome => oracle.flushed(self.number, outcome == Flushed::Acknowledged),
         }
+    }
+
+    pub fn begin_flush(&mut self, oracle: &mut Oracle) {
+        let flush = Flush::begin(self.header());
+        if flush.is_pending(self.header()) {
+            self.connection.ring();
+        }
+        self.flush(flush, oracle);
     }
 
     pub fn send(
