@@ -69,7 +69,8 @@ pub(crate) fn trace_frame(end: &CableEnd, host: Host, peer: Host, header: &Heade
     let Header { sequence, ack, length, source_port, destination_port, flags, .. } = header;
     end.clock().trace(format_args!(
         "{host}:{destination_port} gets a frame from {peer}:{source_port}: number {sequence}, \
-         ack {ack}, flags {flags:#x}, {length} bytes"
+         ack {ack}, flags {flags:#x}, {length} bytes, {:?}",
+        header.extensions.first()
     ));
 }
 

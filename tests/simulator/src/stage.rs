@@ -91,9 +91,9 @@ impl Stage {
         program.buffer_bytes = Some(buffer_bytes);
         self.0.programs.push(program);
         self.0.addresses.push(address);
-        let index = self.0.programs.len() - 1;
-        self.0.run_until("a bind has failed", |world| world.programs[index].unfinished());
-        Actor(index)
+        let actor = Actor(self.0.programs.len() - 1);
+        self.finish(actor, SECOND);
+        actor
     }
 
     /// Has a program send `count` messages of `length` bytes, after those that it is to send already.
@@ -207,6 +207,7 @@ impl Stage {
     /// Lets `span` pass.
     pub fn run_for(&mut self, span: Micros) {
         let until = self.0.clock.now() + span;
+        self.0.alarm_at = until;
         self.run_until("time stands still", Micros::MAX / 2, |it| it.0.clock.now() >= until);
     }
 

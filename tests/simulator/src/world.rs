@@ -79,6 +79,8 @@ pub(crate) struct World {
     lingering: Vec<(u64, Micros)>,
     /// The kernel's program sends nothing before this.
     kernel_resumes_at: Micros,
+    /// Idle time is not skipped beyond this, because a test has something to do then.
+    pub alarm_at: Micros,
     outcome: Outcome,
 }
 
@@ -111,6 +113,7 @@ impl World {
             transfers: BTreeMap::new(),
             lingering: Vec::new(),
             kernel_resumes_at: 0,
+            alarm_at: 0,
             outcome: Outcome::default(),
             scenario,
             rng,
@@ -281,8 +284,9 @@ impl World {
             let nodes = self.nodes.iter().filter_map(Node::next_deadline);
             let programs = self.programs.iter().filter_map(|program| program.next_deadline(now));
             let kernel = self.kernel.as_ref().and_then(Kernel::next_deadline);
-            let others = [kernel, self.dialling.next_deadline(), Some(self.kernel_resumes_at)];
-            let deadlines = nodes.chain(programs).chain(others.into_iter().flatten());
+            let others = [kernel, self.dialling.next_deadline()].into_iter().flatten();
+            let deadlines =
+                nodes.chain(programs).chain(others).chain([self.kernel_resumes_at, self.alarm_at]);
             let next = deadlines.filter(|&at| at > now).min().expect("a conductor always ticks");
             self.clock.advance(next - now);
         }
