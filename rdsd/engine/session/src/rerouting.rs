@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use rds_proto::Transport;
 use rds_proto::client::Incoming;
 use rds_proto::counters::Counter;
 use rdsd_base::Topic;
@@ -118,7 +119,9 @@ impl Session {
     /// If that link is up, moves every message there that is known not to have arrived.
     pub fn hand_over(&self, heir: &Self, host: &impl LocalHost, journal: &mut Journal) {
         let (core, heirs) = (&mut *self.core.lock(), &mut *heir.core.lock());
-        let link = heirs.link.as_ref().filter(|_| heirs.machine.peer().is_some());
+        // The heir's old RDMA link may still be up, and its welcome does not speak for this session.
+        let is_shared = heirs.transport == Transport::Tcp && heirs.machine.peer().is_some();
+        let link = heirs.link.as_ref().filter(|_| is_shared);
         let Some(link) = link.filter(|_| !core.is_erased() && !core.is_empty()) else { return };
         let numbering = *core.machine.numbering();
         match link.handshake.welcome_from(numbering.peer_identity) {
