@@ -14,6 +14,8 @@ struct Inventory {
     blocks: BTreeSet<BlockIndex>,
     send_bytes: u64,
     overflow_bytes: u64,
+    /// The payload of the live messages in send logs and parked logs.
+    payload_bytes: u64,
     /// Whether any message has been copied from one log to another.
     has_copies: bool,
     empty_send_logs: u64,
@@ -36,10 +38,11 @@ impl Inventory {
             .map(|root| Log::recover(&scratch, root.load()))
             .collect::<Result<_, _>>()
             .expect("the stored send logs are sound");
-        let mut has_copies = false;
+        let (mut has_copies, mut payload_bytes) = (false, 0);
         for log in &send_logs {
             for record in log.records().filter(|record| !record.dead) {
                 let Unacknowledged { envelope, origin, .. } = log.metadata(&record);
+                payload_bytes += record.length as u64;
                 has_copies |= origin != Origin::Sender;
                 if let (Some(owner), Origin::Sender) = (envelope.owner, origin) {
                     *logged_bytes.entry(owner).or_default() += record.length as u64;
@@ -50,6 +53,7 @@ impl Inventory {
             blocks: scratch.pool.blocks_in_use().into_iter().collect(),
             send_bytes: scratch.pool.used_bytes(Purpose::Send),
             overflow_bytes: scratch.pool.used_bytes(Purpose::Overflow),
+            payload_bytes,
             has_copies,
             empty_send_logs: send_logs.iter().step_by(2).filter(|log| log.is_empty()).count()
                 as u64,
@@ -66,6 +70,8 @@ pub struct Auditor {
     inventory: Inventory,
     /// How many crash points the node had passed when that was taken.
     taken_at: u64,
+    /// The most payload that send logs have held since they last had no copies.
+    peak_payload_bytes: u64,
 }
 
 impl Auditor {
@@ -104,19 +110,33 @@ impl Auditor {
     }
 
     /// A reload may lower a limit below what is held, so only growth is held against it.
-    fn check_growth(&self, node: &Node, before: &Inventory) {
+    fn check_growth(&mut self, node: &Node, before: &Inventory) {
         let (limits, now) = (&node.policy.limits, &self.inventory);
-        // However low a limit is, it admits one message, and one more to each empty log.
-        let held = limits.send_bytes.max(MAX_RECORD_BYTES).max(before.send_bytes);
-        let admitted = held + before.empty_send_logs * MAX_RECORD_BYTES;
+        // However low a limit is, it admits one message, and one more to each empty send log.
+        let most = |limit: u64, before: u64| limit.max(MAX_RECORD_BYTES).max(before);
+        let admitted =
+            |held| most(limits.send_bytes, held) + before.empty_send_logs * MAX_RECORD_BYTES;
         // A message that moves is paid for twice, until the blocks of its old log are freed.
-        let send_limit = if now.has_copies { 2 * admitted } else { admitted };
-        for (what, before, now, limit) in [
-            ("send", before.send_bytes, now.send_bytes, send_limit),
-            ("overflow", before.overflow_bytes, now.overflow_bytes, limits.overflow_bytes),
+        let earlier_peak_bytes = if before.has_copies { self.peak_payload_bytes } else { 0 };
+        self.peak_payload_bytes = earlier_peak_bytes.max(before.payload_bytes);
+        let most_send_bytes = match now.has_copies {
+            true => before.send_bytes.max(2 * admitted(self.peak_payload_bytes)),
+            false => admitted(before.send_bytes),
+        };
+        for (what, bytes, most_bytes) in [
+            ("unacknowledged messages", now.payload_bytes, admitted(before.payload_bytes)),
+            ("send logs", now.send_bytes, most_send_bytes),
+            (
+                "overflow logs",
+                now.overflow_bytes,
+                most(limits.overflow_bytes, before.overflow_bytes),
+            ),
         ] {
-            let most = limit.max(MAX_RECORD_BYTES).max(before);
-            assert!(now <= most, "{}: {what} logs grew to {now} bytes, over {limit}", node.host);
+            assert!(
+                bytes <= most_bytes,
+                "{}: {what} grew to {bytes}, over {most_bytes}",
+                node.host
+            );
         }
     }
 }
