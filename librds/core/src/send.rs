@@ -2,6 +2,7 @@
 
 use std::io::IoSlice;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use rds_proto::client::{
     self, Cookie, MAX_TRANSFER_BYTES, Notify, Outgoing, Placed, Record, Refusal, Ticket, Transfer,
@@ -23,6 +24,9 @@ use crate::wait::{DAEMON_VISIT_TIMEOUT, Mode, Waiter, lock_during};
 
 /// [`Word::RefusedDestination`] when sends to more than one were refused.
 const SEVERAL_DESTINATIONS: u64 = 0;
+/// At a limit on sessions, the daemon still admits a peer that answers. This is how long a blocking
+/// send waits for that.
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A transfer to go ahead of a message.
 #[derive(Clone, Copy, Debug)]
@@ -305,7 +309,9 @@ impl<'a> Sender<'a> {
         if throttle().is_ok() {
             return Ok(());
         }
-        if self.await_end_of_limit(to, mode)? {
+        let signals = &self.endpoint().header().signals;
+        if !Waiter::new(self.notifier, &signals.writable, mode).may_block()? {
+            self.await_end_of_limit(to, true)?;
             self.notifier.plug_for_certain()?;
         }
         throttle()
@@ -315,31 +321,35 @@ impl<'a> Sender<'a> {
     #[cold]
     fn look_up(self, local: Host, to: Address, tos: u8, mode: Mode) -> Result<()> {
         let look_up = || Routes(self.notifier).look_up(local, to.0, tos, mode);
-        match look_up() {
-            Err(error)
-                if error.errno() == libc::ENOBUFS && self.await_end_of_limit(to, mode)? =>
-            {
-                look_up()
-            }
-            outcome => outcome,
+        let is_limited = |it: &Result<()>| it.as_ref().is_err_and(|e| e.errno() == libc::ENOBUFS);
+        let outcome = look_up();
+        if !is_limited(&outcome) {
+            return outcome;
         }
+        let header = self.endpoint().header();
+        let mut waiter = Waiter::new(self.notifier, &header.signals.writable, mode);
+        let blocks = waiter.may_block()?;
+        self.await_end_of_limit(to, !blocks)?;
+        let outcome = look_up();
+        if !blocks || !is_limited(&outcome) {
+            return outcome;
+        }
+        let limit = self.options().write_timeout().unwrap_or(TRIAL_TIMEOUT).min(TRIAL_TIMEOUT);
+        while header.interest.is_waiting() && waiter.pause(Some(limit))? {}
+        drop(waiter);
+        look_up()
     }
 
-    /// A limit gives the same errno as congestion, so a send that does not block gets the same
-    /// nudge when it ends. Says whether it has asked for one. If so, the caller must look again,
-    /// since the limit may have ended just before.
+    /// A limit gives the same errno as congestion, so its end brings the same wake-up or nudge. The
+    /// caller must then look again, since the limit may have ended just before.
     #[cold]
-    fn await_end_of_limit(self, to: Address, mode: Mode) -> Result<bool> {
-        let signals = &self.endpoint().header().signals;
-        if Waiter::new(self.notifier, &signals.writable, mode).may_block()? {
-            return Ok(false);
-        }
+    fn await_end_of_limit(self, to: Address, wants_notice: bool) -> Result<()> {
         {
             let _locked = self.endpoint().lock(Side::Send)?;
             let reliefs = self.endpoint().board().reliefs[port_class(to.1)].load(Relaxed);
-            self.register_interest(to, reliefs, true);
+            self.register_interest(to, reliefs, wants_notice);
         }
-        self.notifier.ring_doorbell().map(|()| true)
+        self.notifier.ring_doorbell()
     }
 
     /// Makes every check that waiting cannot change, and gives the message's header.

@@ -1,6 +1,10 @@
 //! All sessions, and the limits on opening them.
+//!
+//! A dead peer keeps its session for as long as it has messages, so dead peers could fill a limit.
+//! Beyond that point a session is opened *on trial*: it is dialled, but takes no message until the
+//! peer has answered. One whose peer does not answer is soon reaped, being empty.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
@@ -18,11 +22,17 @@ use crate::{Report, Runtime};
 /// A session's first sequence number is the time of day at this rate, which no session outruns. So
 /// it lies above the numbers of any earlier daemon at this address, which a kernel may remember.
 const SEQUENCES_PER_MICROSECOND: u64 = 128;
+/// One part in this many of `limits.sessions` is only for peers that answer.
+const RESERVE_DIVISOR: usize = 16;
 
 #[derive(Default)]
 struct Table {
     slots: Slots<SessionSlot, Session>,
     by_key: BTreeMap<SessionKey, Arc<Session>>,
+    on_trial: BTreeSet<SessionKey>,
+    /// Each user's sessions that have a link or are on trial.
+    live: BTreeMap<Uid, BTreeSet<SessionKey>>,
+    trials_passed: u64,
 }
 
 /// The sessions of a daemon. Its lock is a leaf.
@@ -58,20 +68,38 @@ impl SessionTable {
         if !policy.allows(key.remote.ip()) {
             return Err(Refusal::PeerNotAllowed);
         }
-        if let Some(session) = self.table.read().by_key.get(&key) {
-            return Ok(Arc::clone(session));
+        let limits = &policy.limits;
+        if let Some(found) = self.table.read().find(key, opener, limits) {
+            return found;
         }
         let mut table = self.table.write();
-        if let Some(session) = table.by_key.get(&key) {
-            return Ok(Arc::clone(session));
+        if let Some(found) = table.find(key, opener, limits) {
+            return found;
         }
-        let slot = table.vacancy(opener, &policy.limits);
-        let slot = slot.inspect_err(|_| self.counters.add(Counter::QuotaHits, 1))?;
+        let (crowding, slot) = (table.crowding(opener, limits), table.vacancy(opener, limits));
+        self.counters.add(Counter::QuotaHits, (crowding.is_some() || slot.is_err()).into());
+        let slot = slot?;
         let state = &self.storage.state;
         let from_clock = self.runtime.unix_micros() * SEQUENCES_PER_MICROSECOND;
         let first_sequence = from_clock.max(state.root().sequence_floor.load()).max(1);
         state.create_session(slot, (key, transport), opener, first_sequence);
-        Ok(self.load(&mut table, slot).expect("the slot was just filled"))
+        let session = self.load(&mut table, slot).expect("the slot was just filled");
+        let Some(limit) = crowding else { return Ok(session) };
+        table.on_trial.insert(key);
+        table.set_live(&session, true);
+        Err(limit)
+    }
+
+    /// A session's peer has answered on a link, or its last link has ended.
+    pub fn set_linked(&self, session: &Session, is_linked: bool) {
+        let table = &mut *self.table.write();
+        table.set_live(session, is_linked);
+        table.trials_passed += u64::from(is_linked && table.on_trial.remove(&session.key));
+    }
+
+    /// How many sessions on trial have been answered. A refused sender is woken when this grows.
+    pub fn trials_passed(&self) -> u64 {
+        self.table.read().trials_passed
     }
 
     /// Recovery: loads every stored session.
@@ -98,14 +126,17 @@ impl SessionTable {
             let mut table = self.table.write();
             table.slots.remove(session.slot);
             table.by_key.remove(&session.key);
+            table.on_trial.remove(&session.key);
+            table.set_live(session, false);
             self.network.invalidate_routes();
             self.counters.absorb(&session.counters);
         })
     }
 
-    /// Whether a limit would refuse another session of `opener`.
+    /// Whether a limit would refuse another session of `opener`, or put it on trial.
     pub fn is_full(&self, opener: Option<Uid>, limits: &Limits) -> bool {
-        self.table.read().vacancy(opener, limits).is_err()
+        let table = self.table.read();
+        table.crowding(opener, limits).is_some() || table.vacancy(opener, limits).is_err()
     }
 
     pub fn get(&self, key: SessionKey) -> Option<Arc<Session>> {
@@ -128,10 +159,49 @@ impl SessionTable {
 }
 
 impl Table {
+    fn find(
+        &self,
+        key: SessionKey,
+        opener: Option<Uid>,
+        limits: &Limits,
+    ) -> Option<Result<Arc<Session>, Refusal>> {
+        let session = self.by_key.get(&key)?;
+        let limit = self.on_trial.contains(&key).then(|| self.crowding(opener, limits)).flatten();
+        Some(limit.map_or_else(|| Ok(Arc::clone(session)), Err))
+    }
+
+    /// The limit that keeps a user from sending to a new peer before it has answered.
+    fn crowding(&self, opener: Option<Uid>, limits: &Limits) -> Option<Refusal> {
+        if self.slots.count_of(opener?) >= limits.sessions_per_user {
+            return Some(Refusal::UserSessions);
+        }
+        let unreserved = limits.sessions - limits.sessions / RESERVE_DIVISOR;
+        (self.slots.count() >= unreserved).then_some(Refusal::DaemonSessions)
+    }
+
+    /// A slot for a new session, if need be on trial.
     fn vacancy(&self, opener: Option<Uid>, limits: &Limits) -> Result<SessionSlot, Refusal> {
-        if opener.is_some_and(|user| self.slots.count_of(user) >= limits.sessions_per_user) {
+        // Live peers can die, so the sum needs a bound of its own.
+        let is_at_limit = |user| {
+            self.live.get(&user).is_some_and(|live| live.len() >= limits.sessions_per_user)
+                || self.slots.count_of(user) >= 2 * limits.sessions_per_user
+        };
+        if opener.is_some_and(is_at_limit) {
             return Err(Refusal::UserSessions);
         }
         self.slots.vacancy(limits.sessions).ok_or(Refusal::DaemonSessions)
+    }
+
+    fn set_live(&mut self, session: &Session, is_live: bool) {
+        let Some(user) = session.opener else { return };
+        let live = self.live.entry(user).or_default();
+        if is_live {
+            live.insert(session.key);
+        } else {
+            live.remove(&session.key);
+        }
+        if live.is_empty() {
+            self.live.remove(&user);
+        }
     }
 }

@@ -103,7 +103,8 @@ keys! {
     "limits.sessions" Reload settings.limits.sessions: Count(1, MAX_SESSIONS),
         "Sessions. Each has at most one link, so this limits links too.";
     "limits.sessions_per_user" Reload settings.limits.sessions_per_user: Count(1, MAX_SESSIONS),
-        "Sessions that one user's sends opened.";
+        "Sessions that one user's sends opened. Where dead peers fill it, those that answer are still \
+         admitted, up to as many again.";
     "limits.handshakes" Reload settings.limits.handshakes: Count(1, MAX_SESSIONS),
         "Links from peers that have not yet finished their handshake.";
     "limits.send_bytes" Reload settings.limits.send_bytes: BUDGET,

@@ -90,6 +90,40 @@ fn dead_peers_leave_room_in_the_daemons_budget_too() {
 }
 
 #[test]
+fn dead_peers_leave_sessions_for_live_ones() {
+    for (key, limit, dead) in [("sessions_per_user", 30, 30), ("sessions", 64, 60)] {
+        let cluster = start(&format!("limits.{key} = {limit}"));
+        let [a, b, c] = &cluster.members;
+        let (prober, mut hosts) = (a.bind(0), silent_hosts(a, b));
+        hosts.by_ref().take(dead).for_each(|host| _ = prober.send_to(b"x", host).unwrap());
+        send_until_limited(&prober, hosts.next().unwrap(), key);
+
+        // A send that does not block is woken once the peer has answered.
+        let (socket, receiver, target) = (a.bind(0), b.bind(6000), (b.ip(), 6000).into());
+        let readiness = Readiness::of(socket.rds());
+        socket.set_nonblocking(true);
+        if socket.send_to(b"x", target).is_err() {
+            readiness.wait_for(PollFlags::IN);
+            socket.send_to(b"x", target).expect("a send after the wake-up");
+        }
+        assert_eq!(receiver.recv_from(&mut [0; 8]).unwrap().0, 1);
+        // One that blocks waits for the answer.
+        checks::ping_from(&prober, c.ip());
+        assert_eq!(queued_messages(a), dead as u64);
+    }
+}
+
+#[test]
+fn a_limit_on_a_users_sessions_still_bounds_live_peers() {
+    let cluster = start("limits.sessions_per_user = 1");
+    let [a, b, c] = &cluster.members;
+    let socket = a.bind(0);
+    checks::ping_from(&socket, b.ip());
+    assert_eq!(send_until_limited(&socket, (c.ip(), 9).into(), "limits.sessions_per_user"), 0);
+    assert_eq!(a.daemon.status().sessions.len(), 1);
+}
+
+#[test]
 fn closed_sockets_give_way_at_a_limit_on_sockets() {
     for limit in ["sockets", "sockets_per_user"] {
         let cluster = start(&format!(
@@ -305,6 +339,8 @@ fn a_socket_is_woken_when_a_limit_on_sessions_eases() {
         let (hog, socket, receiver) = (a.bind(0), a.bind(0), b.bind(6000));
         let target = (b.ip(), 6000).into();
         hog.send_to(b"x", (ABSENT, 9).into()).unwrap();
+        // A peer that answered would be admitted.
+        cluster.network.cut_off(&b.host);
 
         let readiness = Readiness::of(socket.rds());
         socket.set_nonblocking(true);
@@ -316,6 +352,7 @@ fn a_socket_is_woken_when_a_limit_on_sessions_eases() {
         hog.rds().cancel((ABSENT, 9)).unwrap();
         readiness.wait_for(PollFlags::IN);
         socket.send_to(b"x", target).expect("a send after the wake-up");
+        cluster.network.reconnect(&b.host);
         (0..=accepted).for_each(|_| assert_eq!(receiver.recv_from(&mut [0; 8]).unwrap().0, 1));
     }
 }

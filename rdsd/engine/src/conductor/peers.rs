@@ -264,6 +264,7 @@ impl Peers {
         let Some(link) = entry.links.iter_mut().find(|link| link.id == id) else { return };
         entry.clash.take_if(|(decision, _)| *decision == Decision::AddressTaken);
         link.greeted = Some((peer, now));
+        self.sessions.set_linked(&entry.session, true);
         self.handshakes.remove(&key);
         entry.session.counters.add(Counter::LinksUp, 1);
         let peer = if peer == Peer::Kernel { "a kernel" } else { "rdsd" };
@@ -289,6 +290,7 @@ impl Peers {
             entry.session.counters.add(Counter::LinkErrors, 1);
         }
         if let Some((_, since)) = link.greeted {
+            self.sessions.set_linked(&entry.session, entry.greeted_link().is_some());
             entry.wanted_at = now;
             if now - since >= WORKING_LINK_AGE && !matches!(reason, LinkError::Violation(_)) {
                 entry.failures = 0;

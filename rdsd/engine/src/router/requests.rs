@@ -66,9 +66,11 @@ impl Requests<'_> {
     }
 
     fn route(&mut self, binding: Binding, host: Host, tos: u8) -> Result<Route, Refusal> {
+        let trials_passed = self.router.sessions.trials_passed();
         let route = self.routes.find(self.router, (self.socket, binding), host, tos);
-        self.routes.awaits_vacancy |=
-            matches!(route, Err(Refusal::UserSessions | Refusal::DaemonSessions));
+        if matches!(route, Err(Refusal::UserSessions | Refusal::DaemonSessions)) {
+            self.routes.awaits_vacancy.get_or_insert(trials_passed);
+        }
         route
     }
 

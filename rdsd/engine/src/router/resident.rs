@@ -66,10 +66,11 @@ impl Resident {
         let subscribe = |classes| backpressure.congestion.await_relief(socket.id().slot(), classes);
         let mut nudge = || socket.receive.nudge(backpressure, journal);
         let user = Some(socket.endpoint.owner.uid);
-        let found_vacancy = routes.awaits_vacancy
-            && !router.sessions.is_full(user, &router.network.policy().limits);
-        routes.awaits_vacancy &= !found_vacancy;
-        if ended_throttle || found_vacancy {
+        let has_eased = |trials_passed: &mut u64| {
+            *trials_passed != router.sessions.trials_passed()
+                || !router.sessions.is_full(user, &router.network.policy().limits)
+        };
+        if routes.awaits_vacancy.take_if(has_eased).is_some() || ended_throttle {
             socket.reliefs.end_all_waits(&mut nudge);
         }
         busy |= socket.reliefs.settle(backpressure.board(), subscribe, &mut nudge);
@@ -78,7 +79,7 @@ impl Resident {
         Visit::Made(match activity {
             Activity::Behind => Activity::Behind,
             _ if busy => Activity::Busy,
-            Activity::Idle if routes.awaits_vacancy => Activity::Blocked,
+            Activity::Idle if routes.awaits_vacancy.is_some() => Activity::Blocked,
             other => other,
         })
     }

@@ -32,8 +32,9 @@ pub(super) struct Routes {
     pairs: BTreeSet<SessionKey>,
     /// How many of them had sessions when that was last checked.
     live_pairs: usize,
-    /// Whether a limit on sessions has refused the client a route, and may not have eased since.
-    pub awaits_vacancy: bool,
+    /// Set if a limit on sessions has refused the client a route, and may not have eased since. It
+    /// holds how many sessions had passed their trial before that.
+    pub awaits_vacancy: Option<u64>,
 }
 
 impl Routes {

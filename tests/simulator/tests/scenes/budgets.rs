@@ -1,6 +1,6 @@
 //! Those who share a user's budget for unacknowledged messages.
 
-use rds_simulator::{Actor, Quality, SECOND, Setting};
+use rds_simulator::{Actor, Cue, Quality, SECOND, Setting};
 use rdsd_base::Limits;
 use rdsd_fakes::host;
 
@@ -21,6 +21,21 @@ fn dead_peers_leave_a_user_room_for_live_ones() {
         stage.send(hog, (host(100), 4000), 50, 60_000);
         stage.run_until("the budget has not run out", 3 * SECOND, |it| it.is_throttled(hog));
         [known, new].into_iter().for_each(|live| reach(stage, sender, live, 50));
+    });
+}
+
+#[test]
+fn dead_peers_leave_a_user_sessions_for_live_ones() {
+    play(limited(Limits { sessions_per_user: 4, ..Limits::default() }, hosts(3)), |stage| {
+        let [prober, sender] = [4000, 4001].map(|it| start(stage, 0, it, SMALL_BUFFER).0);
+        (100..104).for_each(|dead| stage.send(prober, (host(dead), 4000), 1, 8));
+        stage.run_for(2 * SECOND);
+        for node in [1, 2] {
+            let live = start(stage, node, 4000, SMALL_BUFFER);
+            stage.cue(sender, Cue::LookUp(live.1), 1);
+            stage.finish(sender, SECOND);
+            reach(stage, sender, live, 10);
+        }
     });
 }
 

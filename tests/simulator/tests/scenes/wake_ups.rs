@@ -33,6 +33,8 @@ fn a_socket_that_was_refused_a_session_is_woken_when_there_is_room_for_one() {
         let (peer, dead) = (start(stage, 1, 4000, SMALL_BUFFER), (host(100), 4000));
         stage.send(hog, dead, 1, 100);
         stage.run_for(SECOND);
+        // A peer that answered would be admitted.
+        stage.isolate(1, 5 * SECOND);
         stage.cue(sender, Cue::LookUp(peer.1), 1);
         stage.run_for(3 * SECOND);
         assert_eq!(stage.unsent(sender), 1, "the route was not refused");
@@ -42,6 +44,7 @@ fn a_socket_that_was_refused_a_session_is_woken_when_there_is_room_for_one() {
             stage.reload(0, Policy::default());
         }
         stage.finish(sender, 4 * SECOND);
+        stage.run_for(10 * SECOND);
         reach(stage, sender, peer, 1);
     });
 }
