@@ -8,15 +8,15 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use super::Violation;
 
-const ADDRESS: u8 = 1;
+const ADDRESSES: u8 = 1;
 const FORGOTTEN_BELOW: u8 = 2;
 const EXPECTED: u8 = 3;
 
 /// Who an end is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Introduction {
-    /// Its address, as its own sockets know it. Behind NAT the peer sees another.
-    pub address: IpAddr,
+    /// Its address and the peer's, as its own sockets know them. Behind NAT the peer sees others.
+    pub addresses: [IpAddr; 2],
 }
 
 /// What an end remembers of the peer that has introduced itself.
@@ -54,25 +54,27 @@ fn read_fields(
 impl Introduction {
     /// The payload of its frame.
     pub fn encode(self) -> Vec<u8> {
-        let mapped = match self.address {
-            IpAddr::V4(address) => address.to_ipv6_mapped(),
-            IpAddr::V6(address) => address,
-        };
+        let mapped = self.addresses.map(|address| match address {
+            IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+            IpAddr::V6(address) => address.octets(),
+        });
         let mut payload = Vec::new();
-        put(&mut payload, ADDRESS, &mapped.octets());
+        put(&mut payload, ADDRESSES, mapped.as_flattened());
         payload
     }
 
     /// Reads that payload.
     pub fn decode(payload: &[u8]) -> Result<Self, Violation> {
-        let mut address = None;
+        let mut addresses = None;
         read_fields(payload, |kind, body| {
-            if kind == ADDRESS {
-                address = Some(Ipv6Addr::from(<[u8; 16]>::try_from(body).ok()?).to_canonical());
+            if kind == ADDRESSES {
+                let (&own, peers) = body.split_first_chunk::<16>()?;
+                let octets = [own, peers.try_into().ok()?];
+                addresses = Some(octets.map(|it| Ipv6Addr::from(it).to_canonical()));
             }
             Some(())
         })?;
-        Ok(Self { address: address.ok_or(Violation::Handshake)? })
+        Ok(Self { addresses: addresses.ok_or(Violation::Handshake)? })
     }
 }
 
@@ -112,8 +114,8 @@ mod tests {
 
     #[test]
     fn fields_keep_their_bytes_and_unknown_ones_are_passed_over() {
-        let introduction = Introduction { address: [198, 18, 0, 1].into() };
-        let bytes = [&[1, 0, 16][..], &[0; 10], &[255, 255, 198, 18, 0, 1]].concat();
+        let introduction = Introduction { addresses: [[198, 18, 0, 1].into(), [7_u8; 16].into()] };
+        let bytes = [&[1, 0, 32][..], &[0; 10], &[255, 255, 198, 18, 0, 1], &[7; 16]].concat();
         assert_eq!(introduction.encode(), bytes);
         assert_eq!(Introduction::decode(&[&[99, 0, 1, 7][..], &bytes].concat()), Ok(introduction));
 
@@ -125,7 +127,7 @@ mod tests {
 
     #[test]
     fn a_field_that_is_missing_or_cut_short_is_a_violation() {
-        for payload in [&[][..], &[1, 0], &[1, 0, 16, 0], &[1, 0, 1, 0]] {
+        for payload in [&[][..], &[1, 0], &[1, 0, 32, 0], &[1, 0, 1, 0]] {
             assert_eq!(Introduction::decode(payload), Err(Violation::Handshake), "{payload:?}");
         }
         assert_eq!(Welcome::decode(&[3, 0, 1, 5]), Err(Violation::Handshake));

@@ -40,10 +40,10 @@ impl FormerPeers {
         Self(Mutex::new(state))
     }
 
-    /// What names a daemon that has stated its `address`. One daemon numbers the messages from each
-    /// of its addresses separately, and NAT can make those addresses look the same.
-    pub fn identity(incarnation: u64, address: Host) -> u64 {
-        incarnation ^ hash(&[address])
+    /// What names a daemon that has stated a session's `addresses`, its own first. One daemon numbers
+    /// the messages between each pair of addresses separately, and NAT can make pairs look the same.
+    pub fn identity(incarnation: u64, addresses: [Host; 2]) -> u64 {
+        incarnation ^ hash(&addresses)
     }
 
     /// Notes what the session with `key` expects of a peer. This takes effect at once.

@@ -275,20 +275,26 @@ impl<M: Metadata> Log<M> {
         Ok(())
     }
 
-    /// Adds the payload of a record of `source`, with this `metadata`. Whoever paid for the original
-    /// pays for the copy, even beyond their budget, since the original is about to be freed.
+    /// Who pays for the block in which a record ends. Where users share a log, that need not be the
+    /// record's sender.
+    pub fn payer_of(&self, storage: &Storage, record: &Record) -> Account {
+        let link = link_of(storage, self.block_at(record.next - 1)).load();
+        link.payer.expect("a block in use has a payer")
+    }
+
+    /// Adds the payload of a record of `source`, with this `metadata`. The `payer` may go beyond
+    /// their budget, since the original is about to be freed.
     pub fn append_copy(
         &mut self,
         storage: &Storage,
+        payer: Account,
         metadata: &M,
         (source, original): (&Self, &Record),
     ) -> Result<(), Exhausted> {
         let (words, metadata_words) = metadata.to_words();
         let record = Record::new(self.tail, RecordPrefix { metadata_words, ..original.prefix() });
         if record.next > self.paid_end {
-            let link = link_of(storage, source.block_at(original.position)).load();
-            let account = link.payer.expect("a block in use has a payer");
-            self.grow(storage, (account, Allowance::Whole), record.next)?;
+            self.grow(storage, (payer, Allowance::Whole), record.next)?;
         }
         self.begin_record(&record, words.as_ref().iter().copied());
         for (to_offset, to) in self.payload(&record) {

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rds_proto::memory::Span;
 
 use crate::layout::{Account, BLOCK_BYTES, BLOCKS_OFFSET, MAX_BLOCKS, Purpose};
-use crate::{BlockIndex, Memory};
+use crate::{BlockIndex, MAX_RECORD_BYTES, Memory};
 
 /// The limits of one [`Purpose`].
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +33,8 @@ pub enum Allowance {
     /// For going on after a refusal, so that the next is some way off.
     Half,
     /// For a queue that moves: as much must stay free as the queue holds. So busy queues come to
-    /// equal shares and leave one more unused. An empty queue always takes one message.
+    /// equal shares and leave one more unused. An empty queue may go beyond the budget for one
+    /// message, until twice the budget is in use.
     Fair,
 }
 
@@ -90,7 +91,9 @@ impl Ledger {
                 Allowance::Whole => limit,
                 Allowance::ThreeQuarters => limit / 4 * 3,
                 Allowance::Half => limit / 2,
-                Allowance::Fair if queue_bytes == 0 => u64::MAX,
+                Allowance::Fair if queue_bytes == 0 => {
+                    limit.max(MAX_RECORD_BYTES).saturating_mul(2)
+                }
                 Allowance::Fair => limit.saturating_sub(queue_bytes.min(held)),
             };
             // Whoever holds nothing may take one message, so that no limit is too low for progress.
@@ -105,9 +108,9 @@ impl Ledger {
         }
     }
 
-    /// The free block that is quickest to send from.
-    fn take_hot(&mut self) -> Option<BlockIndex> {
-        let reused = self.registered.pop().or_else(|| self.warm.pop());
+    /// A free block that has its pages, but is not registered.
+    fn take_warm(&mut self) -> Option<BlockIndex> {
+        let reused = self.warm.pop();
         self.warm_low_water = self.warm_low_water.min(self.warm.len());
         reused
     }
@@ -189,21 +192,24 @@ impl Pool {
     /// Takes a block and charges `bytes` for it, whatever the budgets say. [`Pool::check`] is for
     /// asking them first.
     ///
-    /// What may wait for ever gets a block without pages if it can. That takes no more memory than
-    /// is paid for, and leaves the registered blocks to queues that move.
+    /// What may wait for ever leaves the registered blocks to queues that move, and keeps no more
+    /// pages than it pays for.
     pub(crate) fn allocate(
         self: &Arc<Self>,
         (account, allowance): (Account, Allowance),
         bytes: u64,
     ) -> Result<Block, Exhausted> {
         let (mut ledger, blocks) = (self.ledger.lock(), self.references.len());
-        let index = if allowance == Allowance::ThreeQuarters {
-            ledger.take_cold(blocks).or_else(|| ledger.take_hot())
-        } else {
-            ledger.take_hot().or_else(|| ledger.take_cold(blocks))
-        };
+        let may_wait = allowance == Allowance::ThreeQuarters;
+        let registered = if may_wait { None } else { ledger.registered.pop() };
+        let reused = registered.or_else(|| ledger.take_warm());
+        let index = reused.or_else(|| ledger.take_cold(blocks)).or_else(|| ledger.registered.pop());
         let index = index.ok_or(Exhausted::Total)?;
         ledger.set_charge(index, Some((account, bytes)));
+        drop(ledger);
+        if may_wait && reused.is_some() && bytes < BLOCK_BYTES as u64 {
+            self.discard(index);
+        }
         Ok(self.hand_out(index))
     }
 
@@ -246,10 +252,12 @@ impl Pool {
             ledger.bytes_by_account.retain(|_, bytes| *bytes > 0);
             ledger.warm.drain(..count).collect()
         };
-        for index in idle.iter().map(|index| index.0 as usize) {
-            self.state.discard(offset_of(index)..offset_of(index + 1));
-        }
+        idle.iter().for_each(|&index| self.discard(index));
         self.ledger.lock().cold.extend(idle);
+    }
+
+    fn discard(&self, BlockIndex(index): BlockIndex) {
+        self.state.discard(offset_of(index as usize)..offset_of(index as usize + 1));
     }
 
     fn hand_out(self: &Arc<Self>, index: BlockIndex) -> Block {

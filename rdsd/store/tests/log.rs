@@ -64,8 +64,13 @@ fn a_log_keeps_its_records_through_recovery_and_rewriting() {
                 1 => {
                     let mut copy = Log::default();
                     for record in log.records() {
-                        copy.append_copy(&storage, &log.metadata(&record), (&log, &record))
-                            .unwrap();
+                        copy.append_copy(
+                            &storage,
+                            ACCOUNT,
+                            &log.metadata(&record),
+                            (&log, &record),
+                        )
+                        .unwrap();
                     }
                     log = copy;
                 }
@@ -148,6 +153,17 @@ fn queues_that_wait_leave_a_quarter_and_queues_that_move_leave_room_for_one_more
     };
     let logs: Vec<_> = allowances.map(fill).collect();
     assert_eq!(Vec::from_iter(logs.iter().map(|log| log.records().count())), [24, 4, 2, 1, 1, 1]);
+}
+
+#[test]
+fn empty_queues_stop_at_twice_the_budget() {
+    let storage = rdsd_fakes::storage(2);
+    let budget = Budget { total_bytes: 1 << 30, account_bytes: 32 * BLOCK };
+    storage.pool.set_budget(Purpose::Send, budget);
+    let (payload, payer) = (vec![7; BLOCK as usize - 8], (ACCOUNT, Allowance::Fair));
+    let mut logs = Vec::from_iter((0..100).map(|_| Log::default()));
+    let append = |log: &mut Log<_>| log.append(&storage, payer, &Words(vec![]), payload[..].into());
+    assert_eq!(logs.iter_mut().map(append).filter(Result::is_ok).count(), 64);
 }
 
 #[test]

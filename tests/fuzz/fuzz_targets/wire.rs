@@ -120,12 +120,12 @@ fn control_frame(extension: Extension, payload: &[u8]) -> Vec<u8> {
 fn handshake(input: &mut Unstructured<'_>) -> Result<[Vec<u8>; 3]> {
     let features = input.arbitrary::<u32>()? | FEATURE_HANDSHAKE;
     let incarnation = u64::MAX / 2 + input.int_in_range(0..=2)?;
-    let address = host(*input.choose(&[PEER, PEER + 1])?).ip();
+    let addresses = [*input.choose(&[PEER, PEER + 1])?, 1].map(|it| host(it).ip());
     let expected_by_tos = [(input.arbitrary()?, number(input)?)].into();
     let welcome = Welcome { forgotten_below: number(input)?, expected_by_tos };
     Ok([
         control_frame(Extension::Hello(Hello { features, incarnation }), &[]),
-        control_frame(Extension::Introduction, &Introduction { address }.encode()),
+        control_frame(Extension::Introduction, &Introduction { addresses }.encode()),
         control_frame(Extension::Welcome, &welcome.encode()),
     ])
 }

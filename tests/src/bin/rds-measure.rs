@@ -8,15 +8,17 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use rds_proto::admin::SessionState;
+use rds_tests::incast::{Flood, Incast};
 use rds_tests::traffic::{Exchange, Plan, Sizes};
 use rds_tests::{Cluster, Daemon, Member, Usage, checks, scale, seed, wait_until};
 
-const MEASUREMENTS: [(&str, fn()); 5] = [
+const MEASUREMENTS: [(&str, fn()); 6] = [
     ("idle", idle_cpu),
     ("system-calls", system_calls),
     ("resume", resume_time),
     ("dead-peer", dead_peer_detection),
     ("neighbours", neighbours_rate),
+    ("incast", beside_an_incast),
 ];
 
 /// Makes the measurements that the arguments name, or else all.
@@ -34,6 +36,13 @@ fn main() {
 fn sorted(mut values: Vec<f64>) -> Vec<f64> {
     values.sort_by(f64::total_cmp);
     values
+}
+
+/// The median and the range.
+fn spread(values: impl Iterator<Item = f64>) -> String {
+    let values = sorted(values.collect());
+    let (least, median, most) = (values[0], values[values.len() / 2], values[values.len() - 1]);
+    format!("{median:.2} ({least:.2} to {most:.2})")
 }
 
 fn idle_cpu() {
@@ -184,11 +193,57 @@ fn neighbours_rate() {
         ("sends and cancels to a dead peer, 1 MiB every 10 ms", &|| dead_peer(true)),
     ];
     for (name, beside) in nuisances {
-        let ratios = sorted((0..scale(1, 5)).map(|_| beside() / rate(&traffic)).collect());
-        let (least, median, most) = (ratios[0], ratios[ratios.len() / 2], ratios[ratios.len() - 1]);
-        println!(
-            "A busy pair's rate beside {name}: {median:.2} of its own ({least:.2} to {most:.2})"
-        );
+        let ratios = spread((0..scale(1, 5)).map(|_| beside() / rate(&traffic)));
+        println!("A busy pair's rate beside {name}, over its own: {ratios}");
     }
     traffic.finish();
+}
+
+/// The rate and the median round trip of another pair of ports, on one of the flood's links.
+fn bystanders(Incast { sending, receiving, peers, .. }: &Incast) -> [f64; 2] {
+    let (near, far) = (sending.daemon.stack(), receiving.daemon.stack());
+    let (asker, server) = (near.bind((peers[0], 0).into()), receiving.bind(5000));
+    let round_trip = |_| {
+        let start = Instant::now();
+        asker.send_to(b"?", (receiving.ip(), 5000).into()).expect("asking");
+        let (_, source) = server.recv_from(&mut [0]).expect("the question");
+        server.send_to(b"!", source).expect("answering");
+        asker.recv_from(&mut [0]).expect("the answer");
+        start.elapsed().as_secs_f64()
+    };
+    let times = sorted((0..5000).map(round_trip).collect());
+    let plan = Plan::endless(1, Sizes::Fixed(1024));
+    let traffic = Exchange::start((&near, peers[0]), (&far, receiving.ip()), plan);
+    traffic.wait_for_progress();
+    let rate = rate(&traffic);
+    traffic.finish();
+    [rate, times[times.len() / 2]]
+}
+
+/// Measures bystanders while a flood waits for its reader, and again once it has been read.
+fn beside_an_incast() {
+    for (messages, bytes) in [(4000, 8), (3, 50_000), (1, 1 << 20)] {
+        let round = |_| {
+            let flood = Flood { messages, bytes, ..Flood::crowd() };
+            let mut incast = Incast::start([0; 2].map(|_| Daemon::builder()), "", flood);
+            let (sending, mut parked) = (&incast.sending.daemon, 0);
+            wait_until("the flood to come to rest", || {
+                thread::sleep(Duration::from_millis(200));
+                let before = std::mem::replace(&mut parked, sending.counter("messages_parked"));
+                parked > 0 && parked == before
+            });
+            let beside = bystanders(&incast);
+            incast.assert_within_limits();
+            let resident_bytes = Usage::of(incast.receiving.daemon.status().pid).resident_bytes;
+            incast.finish();
+            let alone = bystanders(&incast);
+            [beside[0] / alone[0], beside[1] / alone[1], resident_bytes as f64 / f64::from(1 << 20)]
+        };
+        let rounds: Vec<_> = (0..scale(1, 7)).map(round).collect();
+        let [rate, time, memory] = [0, 1, 2].map(|at| spread(rounds.iter().map(|it| it[at])));
+        println!(
+            "Beside 1,000 senders of {bytes} bytes onto a stopped reader: rate {rate} and round \
+             trip {time} of their own; {memory} MiB resident in the reader's daemon"
+        );
+    }
 }

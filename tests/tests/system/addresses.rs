@@ -399,7 +399,8 @@ fn an_old_map_on_a_slow_second_link_does_not_end_congestion() {
     // TCP's handshake gets through, and the opening map, in which the port is clear, does not.
     a.host.while_dropping(&format!("ip daddr {FLOATING} meta length > 100"), || {
         second.send_to(&[], (b.ip(), 0).into()).unwrap();
-        wait_until("the map to be sent", || second_link_is_up(b));
+        let maps_sent = || b.daemon.session(FLOATING).map_or(0, |it| it.counters["maps_sent"]);
+        wait_until("the map to be sent", || maps_sent() > 0);
         congest(&sender, &receiver);
     });
     second.recv_from(&mut []).expect("the pong, which is behind the map");

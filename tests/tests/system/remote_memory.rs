@@ -163,7 +163,7 @@ fn a_transfer_that_is_cut_short_is_dropped_with_its_message() {
         let (header, payload) = next_frame(&mut peer);
         assert_eq!(payload, fault.as_bytes(), "the transfer or its message was sent again");
         peer.write(&frame(Header { ack: header.sequence, ..Header::default() }, &[]));
-        socket.flush().unwrap();
+        assert_eq!(socket.flush().map_err(|it| it.errno()), Err(libc::EIO), "{fault}");
     }
 }
 

@@ -115,8 +115,8 @@ impl<H: LocalHost> Greeter<'_, H> {
                 handshake.refusal = Some(Decision::AddressTaken)
             }
             (Some(Extension::Introduction), None) => {
-                let address = Introduction::decode(payload)?.address.into();
-                let identity = FormerPeers::identity(caller.incarnation, address);
+                let addresses = Introduction::decode(payload)?.addresses.map(Into::into);
+                let identity = FormerPeers::identity(caller.incarnation, addresses);
                 let identity = *handshake.identity.insert(identity.max(MIN_INCARNATION));
                 let welcome = self.meet(identity, caller);
                 handshake.due.push((Extension::Welcome, welcome.encode()));
@@ -150,7 +150,8 @@ impl<H: LocalHost> Greeter<'_, H> {
                 .due
                 .extend(caller.shakes_hands().then_some((Extension::AddressTaken, vec![])));
         } else if caller.shakes_hands() {
-            let introduction = Introduction { address: self.session.key.local.ip() };
+            let key = self.session.key;
+            let introduction = Introduction { addresses: [key.local.ip(), key.remote.ip()] };
             handshake.due.push((Extension::Introduction, introduction.encode()));
         } else {
             self.meet(caller.incarnation, caller);

@@ -3,7 +3,7 @@
 use rds_proto::client::{Incoming, Status};
 use rds_proto::wire::{MAP_BYTES, TransferRequest};
 use rdsd_base::{OfferId, Operation, Outstanding, StallSerial};
-use rdsd_store::{Exhausted, Journal, SocketId};
+use rdsd_store::{Exhausted, Journal, SocketId, Uid};
 
 /// The sockets at the session's local address.
 pub trait Sockets {
@@ -12,6 +12,9 @@ pub trait Sockets {
 
     /// The socket that has `port`.
     fn bound_to(&self, port: u16) -> Option<SocketId>;
+
+    /// Whose a socket is, unless it is gone.
+    fn user_of(&self, socket: SocketId) -> Option<Uid>;
 
     /// Starts a delivery to the socket that has `port`, unless none is open there. A sender that
     /// `can_park` is refused a little earlier, which leaves room for those that cannot.

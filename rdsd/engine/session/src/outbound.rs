@@ -236,7 +236,9 @@ impl<H: LocalHost> Batch<'_, H> {
     fn park(&mut self, message: &Message) -> bool {
         self.core.commit_if_full(self.journal);
         let Core { parking, log, storage, .. } = &mut *self.core;
-        let is_parked = parking.park((storage, self.journal), log, message).is_ok();
+        // The send log's blocks may be paid for by other users, whose messages go on.
+        let sender = message.envelope.owner.and_then(|owner| self.host.user_of(owner));
+        let is_parked = parking.park((storage, self.journal), log, (message, sender)).is_ok();
         if is_parked {
             self.moved_bytes += Load::of(message.record.length).real_bytes();
             self.session

@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use rdsd_base::Load;
 use rdsd_store::layout::{LogRoot, Origin, Unacknowledged};
-use rdsd_store::{Damage, Exhausted, Journal, Log, SocketId, Storage};
+use rdsd_store::{Damage, Exhausted, Journal, Log, SocketId, Storage, Uid};
 
 use crate::Maps;
 use crate::machine::Machine;
@@ -142,13 +142,13 @@ impl Parking {
         &mut self,
         (storage, journal): (&Storage, &mut Journal),
         send_log: &mut SendLog,
-        message: &Message,
+        (message, sender): (&Message, Option<Uid>),
     ) -> Result<(), Exhausted> {
         let queue = self.queues.entry(message.envelope.destination_port).or_default();
         let goes_first = message.origin == Origin::ParkedLog;
         let rank = if goes_first { queue.ranks.start.saturating_sub(1) } else { queue.ranks.end };
         let position =
-            self.log.append_copy(storage, (rank, Origin::SendLog), (send_log, message))?;
+            self.log.append_copy(storage, sender, (rank, Origin::SendLog), (send_log, message))?;
         if goes_first {
             queue.positions.push_front(position);
             (queue.ranks.start, queue.awaited, queue.batch_left_bytes) = (rank, None, 0);
@@ -199,7 +199,9 @@ impl Parking {
         let bytes = Load::of(message.record.length).real_bytes();
         let sequence = machine.numbering().next_sequence;
         message.envelope.wants_ack = bytes >= queue.batch_left_bytes || queue.positions.len() == 1;
-        send_log.append_copy(storage, (sequence, Origin::ParkedLog), (&self.log, &message)).ok()?;
+        send_log
+            .append_copy(storage, None, (sequence, Origin::ParkedLog), (&self.log, &message))
+            .ok()?;
         machine.advance_sequence();
         queue.positions.pop_front();
         queue.awaited = Some(sequence);

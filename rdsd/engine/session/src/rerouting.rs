@@ -149,8 +149,12 @@ impl Session {
             let (log, mut message) = core.find(place);
             // The first release did not store it.
             message.envelope.tos = self.key.tos;
-            let copy =
-                heirs.log.append_copy(&heirs.storage, (sequence, Origin::SendLog), (log, &message));
+            let copy = heirs.log.append_copy(
+                &heirs.storage,
+                None,
+                (sequence, Origin::SendLog),
+                (log, &message),
+            );
             copy.map(|position| _ = first_copy.get_or_insert(position))
         });
         if copied.is_ok() {

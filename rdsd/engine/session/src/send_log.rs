@@ -10,7 +10,9 @@ use rds_proto::memory::View;
 use rds_proto::wire::Extension;
 use rdsd_base::{Load, Outstanding};
 use rdsd_store::layout::{Account, BLOCK_BYTES, Envelope, LogRoot, Origin, Unacknowledged};
-use rdsd_store::{Allowance, Block, Damage, Exhausted, Journal, Log, Record, SocketId, Storage};
+use rdsd_store::{
+    Allowance, Block, Damage, Exhausted, Journal, Log, Record, SocketId, Storage, Uid,
+};
 
 /// A log is rewritten when dead messages take more than this, and more than the live ones.
 const TOLERATED_DEAD_BYTES: u64 = 4 * BLOCK_BYTES as u64;
@@ -116,16 +118,20 @@ impl SendLog {
         Ok(())
     }
 
-    /// Adds a copy of a message of `source`, under a new number.
+    /// Adds a copy of a message of `source`, under a new number. Unless its `sender` is known,
+    /// whoever pays for the original's block pays for the copy.
     pub fn append_copy(
         &mut self,
         storage: &Storage,
+        sender: Option<Uid>,
         (sequence, origin): (u64, Origin),
         (source, message): (&Self, &Message),
     ) -> Result<u64, Exhausted> {
         let (position, envelope) = (self.log.tail(), message.envelope);
         let copy = Unacknowledged { sequence, envelope, origin };
-        self.log.append_copy(storage, &copy, (&source.log, &message.record))?;
+        let payer =
+            sender.map_or_else(|| source.log.payer_of(storage, &message.record), Account::Send);
+        self.log.append_copy(storage, payer, &copy, (&source.log, &message.record))?;
         self.live += Load::of(message.record.length);
         Ok(position)
     }
@@ -313,7 +319,12 @@ impl SendLog {
         let (mut compacted, mut cursor) = (Log::default(), 0);
         for record in self.log.records().filter(|record| !record.dead) {
             compacted
-                .append_copy(storage, &self.log.metadata(&record), (&self.log, &record))
+                .append_copy(
+                    storage,
+                    self.log.payer_of(storage, &record),
+                    &self.log.metadata(&record),
+                    (&self.log, &record),
+                )
                 .ok()?;
             if record.position < self.cursor {
                 cursor = compacted.tail();

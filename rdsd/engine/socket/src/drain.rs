@@ -46,13 +46,15 @@ struct PendingCancel {
 /// What is kept from one drain of a ring to the next.
 pub(crate) struct Consumer {
     pub cursor: SendCursor,
+    /// Whether every message is dropped when its turn comes.
+    pub is_given_up: bool,
     cancels: Vec<PendingCancel>,
     overshoot: Overshoot,
 }
 
 impl Consumer {
     pub fn new(cursor: SendCursor) -> Self {
-        Self { cursor, cancels: Vec::new(), overshoot: Overshoot::default() }
+        Self { cursor, is_given_up: false, cancels: Vec::new(), overshoot: Overshoot::default() }
     }
 
     /// Has the messages for `destination` that lie before `position` dropped when their turn comes.
@@ -73,10 +75,11 @@ impl Consumer {
 
     #[inline]
     fn is_cancelled(&self, entry: &Entry<'_>) -> bool {
-        self.cancels.iter().any(|cancel| {
-            cancel.destination == (entry.record.host, entry.record.port)
-                && entry.next <= cancel.before_position
-        })
+        self.is_given_up
+            || self.cancels.iter().any(|cancel| {
+                cancel.destination == (entry.record.host, entry.record.port)
+                    && entry.next <= cancel.before_position
+            })
     }
 }
 

@@ -219,11 +219,15 @@ impl SendHalf {
         (state.is_left_blocked && !is_drained).then_some(state.throttled)
     }
 
-    /// Drops what a closed socket has left in its ring.
+    /// Cancels what a closed socket has left in its ring. The next drains drop and count it.
     pub fn give_up(&self) {
-        let mut state = self.state.lock();
-        state.final_tail = Some(Tail { position: state.consumer.cursor.read, ..self.tail(&state) });
+        self.state.lock().consumer.is_given_up = true;
         self.endpoint.notifier.wake_worker();
+    }
+
+    /// Whether [`SendHalf::give_up`] has been called.
+    pub fn is_given_up(&self) -> bool {
+        self.state.lock().consumer.is_given_up
     }
 
     /// Has the messages for a destination that are still in the ring dropped when their turn comes.

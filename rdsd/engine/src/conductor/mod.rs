@@ -242,7 +242,9 @@ impl Conductor {
     /// Whether `user` has a socket whose slot will be free as soon as its worker has seen to it.
     pub fn has_closing_socket(&self, user: Uid) -> bool {
         self.router.sockets.all().iter().any(|socket| {
-            socket.endpoint.owner.uid == user && socket.has_hung_up() && socket.send.is_drained()
+            socket.endpoint.owner.uid == user
+                && socket.has_hung_up()
+                && (socket.send.is_drained() || socket.send.is_given_up())
         })
     }
 

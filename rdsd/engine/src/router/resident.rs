@@ -94,8 +94,12 @@ impl Resident {
         // The time does not run while the ring waits for a destination that is alive.
         let running = self.linger_until.filter(|_| !matches!(stop, Some(Stop::Wait(_))));
         let deadline = *self.linger_until.insert(running.unwrap_or(renewed));
-        if activity != Activity::Idle && !self.socket.send.is_drained() && now < deadline {
-            return Visit::Made(activity);
+        if activity != Activity::Idle && !self.socket.send.is_drained() {
+            if now < deadline {
+                return Visit::Made(activity);
+            }
+            self.socket.send.give_up();
+            _ = self.drain(router, journal, now, true);
         }
         self.join_line(router, None);
         if self.socket.send.buffer.logged().messages > 0 {

@@ -5,7 +5,7 @@ use rds_proto::client::{Direction, Incoming, Status, Verdict};
 use rds_proto::wire::{MAP_BYTES, TransferRequest};
 use rdsd_base::{OfferId, Operation, Outstanding, StallSerial};
 use rdsd_session::{Maps, Offers, Session, Sockets};
-use rdsd_store::{Exhausted, Journal, SessionKey, SessionSlot, SocketId};
+use rdsd_store::{Exhausted, Journal, SessionKey, SessionSlot, SocketId, Uid};
 
 use super::Router;
 use crate::backpressure::Backpressure;
@@ -58,6 +58,10 @@ impl<'a> Sockets for SessionHost<'a> {
 
     fn bound_to(&self, port: u16) -> Option<SocketId> {
         self.router.sockets.bound_to(self.key.local, port).map(|socket| socket.id())
+    }
+
+    fn user_of(&self, socket: SocketId) -> Option<Uid> {
+        self.router.sockets.get(socket).map(|socket| socket.endpoint.owner.uid)
     }
 
     #[inline]

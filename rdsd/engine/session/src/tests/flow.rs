@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use rdsd_base::Decision;
+use rdsd_store::layout::Account;
+use rdsd_store::{Allowance, Uid};
 
-use super::rig::OTHER_PORT;
+use super::rig::{OTHER_PORT, USER};
 use super::*;
 
 /// Long enough for every timer of flow control.
@@ -35,6 +37,20 @@ fn a_full_port_holds_up_no_other_and_frees_the_send_buffer() {
     converse(&mut ends, now + PAUSE);
     assert_eq!((ends[1].delivered(), parked_ports(&ends[0])), (vec![1, 0, 2, 3], vec![]));
     assert_eq!((ends[0].socket.credited.get(), ends[0].unacknowledged()), (4, 0));
+}
+
+#[test]
+fn a_parked_message_is_paid_for_by_its_sender_alone() {
+    let ((mut ends, now), other) = (linked(), Uid(2));
+    ends[1].socket.is_full.set(true);
+    ends[0].send_as(other, OTHER_PORT, 0);
+    ends[0].send(1);
+    converse(&mut ends, now);
+    converse(&mut ends, now + PAUSE);
+    // Only an account that holds nothing may go beyond its budget.
+    let pool = &ends[0].storage.pool;
+    let pays = |user| pool.check((Account::Send(user), Allowance::Whole), 0, 1 << 24).is_err();
+    assert_eq!((pays(USER), pays(other)), (true, false));
 }
 
 #[test]

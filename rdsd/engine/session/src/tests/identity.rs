@@ -29,6 +29,15 @@ fn a_sender_that_gets_its_address_back_repeats_nothing() {
 }
 
 #[test]
+fn a_sender_that_reaches_one_address_by_two_outer_ones_is_two_peers() {
+    let (mut ends, now) = delivered_without_an_ack();
+    ends[0] = End::calling(rdsd_fakes::host(3), 2, 1);
+    ends[0].send(1);
+    relink(&mut ends, now);
+    assert_eq!(ends[1].delivered(), [0, 1], "a new message was taken for a duplicate");
+}
+
+#[test]
 fn a_forgotten_session_still_knows_a_duplicate() {
     let (mut ends, now) = delivered_without_an_ack();
     assert!(!ends[0].session.erase(|| unreachable!("it has a message")));

@@ -7,9 +7,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rds_proto::Transport;
 use rds_proto::client::{Incoming, Status};
 use rds_proto::wire::{Extensions, Header, MAP_BYTES, StreamBuffer, TransferRequest, Violation};
+use rds_proto::{Host, Transport};
 use rdsd_base::{
     Capabilities, FrameSink, LinkError, OfferId, Operation, Outbox, Outstanding, StallSerial, Task,
     Timeouts, Waker,
@@ -27,6 +27,9 @@ use crate::{Delivery, Maps, Offers, Session, Sockets};
 pub const PORT: u16 = 4000;
 /// A second port of that socket, which is never full.
 pub const OTHER_PORT: u16 = 4002;
+
+/// Whose that socket is.
+pub const USER: Uid = Uid(1);
 
 pub type Frame = (Header, Vec<u8>);
 
@@ -74,6 +77,10 @@ impl Sockets for Rc<Socket> {
 
     fn bound_to(&self, port: u16) -> Option<SocketId> {
         (port == PORT).then(socket)
+    }
+
+    fn user_of(&self, _: SocketId) -> Option<Uid> {
+        Some(USER)
     }
 
     fn open_delivery(&self, port: u16, _: bool) -> Option<Run> {
@@ -140,8 +147,13 @@ pub struct End {
 
 impl End {
     pub fn new(incarnation: u64, first_sequence: u64) -> Self {
+        Self::calling(host(2), incarnation, first_sequence)
+    }
+
+    /// An end that knows its peer as `remote`.
+    pub fn calling(remote: Host, incarnation: u64, first_sequence: u64) -> Self {
         let storage = rdsd_fakes::storage(incarnation);
-        let key = SessionKey { local: host(1), remote: host(2), tos: 0 };
+        let key = SessionKey { local: host(1), remote, tos: 0 };
         let slot = SessionSlot::new(0).unwrap();
         storage.state.create_session(slot, (key, Transport::Tcp), None, first_sequence);
         Self::load(storage, Rc::default())
@@ -188,6 +200,10 @@ impl End {
     }
 
     pub fn send_to(&mut self, destination_port: u16, name: u8) {
+        self.send_as(USER, destination_port, name);
+    }
+
+    pub fn send_as(&mut self, payer: Uid, destination_port: u16, name: u8) {
         let (owner, extensions) = (Some(socket()), Extensions::default());
         let envelope = Envelope {
             owner,
@@ -198,7 +214,7 @@ impl End {
             extensions,
         };
         let mut appender = self.session.appender().unwrap();
-        appender.append((Uid(1), socket()), envelope, [name].as_slice().into()).unwrap();
+        appender.append((payer, socket()), envelope, [name].as_slice().into()).unwrap();
         appender.commit(&mut self.journal, || ());
     }
 
