@@ -2,7 +2,8 @@
 //!
 //! A dead peer keeps its session for as long as it has messages, so dead peers could fill a limit.
 //! Beyond that point a session is opened *on trial*: it is dialled, but takes no message until the
-//! peer has answered. One whose peer does not answer is soon reaped, being empty.
+//! peer has answered or the limit has eased. One whose peer does not answer is soon reaped, being
+//! empty.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -68,15 +69,20 @@ impl SessionTable {
         if !policy.allows(key.remote.ip()) {
             return Err(Refusal::PeerNotAllowed);
         }
-        let limits = &policy.limits;
-        if let Some(found) = self.table.read().find(key, opener, limits) {
-            return found;
+        if let Some(session) = self.table.read().admitted(key) {
+            return Ok(session);
         }
-        let mut table = self.table.write();
-        if let Some(found) = table.find(key, opener, limits) {
-            return found;
+        let (mut table, limits) = (self.table.write(), &policy.limits);
+        if let Some(session) = table.by_key.get(&key).cloned() {
+            if opener.is_some() && table.on_trial.contains(&key) {
+                table.crowding(opener, limits, Some(&session)).map_or(Ok(()), Err)?;
+                table.set_live(&session, false);
+                table.end_trial(key);
+            }
+            return Ok(session);
         }
-        let (crowding, slot) = (table.crowding(opener, limits), table.vacancy(opener, limits));
+        let (crowding, slot) =
+            (table.crowding(opener, limits, None), table.vacancy(opener, limits));
         self.counters.add(Counter::QuotaHits, (crowding.is_some() || slot.is_err()).into());
         let slot = slot?;
         let state = &self.storage.state;
@@ -94,10 +100,12 @@ impl SessionTable {
     pub fn set_linked(&self, session: &Session, is_linked: bool) {
         let table = &mut *self.table.write();
         table.set_live(session, is_linked);
-        table.trials_passed += u64::from(is_linked && table.on_trial.remove(&session.key));
+        if is_linked {
+            table.end_trial(session.key);
+        }
     }
 
-    /// How many sessions on trial have been answered. A refused sender is woken when this grows.
+    /// How many sessions have been admitted after a trial. A refused sender is woken when this grows.
     pub fn trials_passed(&self) -> u64 {
         self.table.read().trials_passed
     }
@@ -136,7 +144,7 @@ impl SessionTable {
     /// Whether a limit would refuse another session of `opener`, or put it on trial.
     pub fn is_full(&self, opener: Option<Uid>, limits: &Limits) -> bool {
         let table = self.table.read();
-        table.crowding(opener, limits).is_some() || table.vacancy(opener, limits).is_err()
+        table.crowding(opener, limits, None).is_some() || table.vacancy(opener, limits).is_err()
     }
 
     pub fn get(&self, key: SessionKey) -> Option<Arc<Session>> {
@@ -159,24 +167,29 @@ impl SessionTable {
 }
 
 impl Table {
-    fn find(
-        &self,
-        key: SessionKey,
-        opener: Option<Uid>,
-        limits: &Limits,
-    ) -> Option<Result<Arc<Session>, Refusal>> {
-        let session = self.by_key.get(&key)?;
-        let limit = self.on_trial.contains(&key).then(|| self.crowding(opener, limits)).flatten();
-        Some(limit.map_or_else(|| Ok(Arc::clone(session)), Err))
+    fn admitted(&self, key: SessionKey) -> Option<Arc<Session>> {
+        self.by_key.get(&key).filter(|_| !self.on_trial.contains(&key)).cloned()
     }
 
-    /// The limit that keeps a user from sending to a new peer before it has answered.
-    fn crowding(&self, opener: Option<Uid>, limits: &Limits) -> Option<Refusal> {
-        if self.slots.count_of(opener?) >= limits.sessions_per_user {
+    fn end_trial(&mut self, key: SessionKey) {
+        self.trials_passed += u64::from(self.on_trial.remove(&key));
+    }
+
+    /// The limit that keeps a user from sending to a new peer before it has answered. If that peer
+    /// has a session on `trial`, it does not count against itself.
+    fn crowding(
+        &self,
+        opener: Option<Uid>,
+        limits: &Limits,
+        trial: Option<&Session>,
+    ) -> Option<Refusal> {
+        let is_own = trial.is_some_and(|session| session.opener == opener);
+        if self.slots.count_of(opener?) - usize::from(is_own) >= limits.sessions_per_user {
             return Some(Refusal::UserSessions);
         }
         let unreserved = limits.sessions - limits.sessions / RESERVE_DIVISOR;
-        (self.slots.count() >= unreserved).then_some(Refusal::DaemonSessions)
+        (self.slots.count() - usize::from(trial.is_some()) >= unreserved)
+            .then_some(Refusal::DaemonSessions)
     }
 
     /// A slot for a new session, if need be on trial.

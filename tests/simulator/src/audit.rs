@@ -123,8 +123,11 @@ impl Auditor {
             true => before.send_bytes.max(2 * admitted(self.peak_payload_bytes)),
             false => admitted(before.send_bytes),
         };
+        // Over a lowered limit, messages may still fill the room that is paid for already.
+        let paid_bytes = if now.send_bytes <= before.send_bytes { now.send_bytes } else { 0 };
+        let most_payload_bytes = admitted(before.payload_bytes).max(paid_bytes);
         for (what, bytes, most_bytes) in [
-            ("unacknowledged messages", now.payload_bytes, admitted(before.payload_bytes)),
+            ("unacknowledged messages", now.payload_bytes, most_payload_bytes),
             ("send logs", now.send_bytes, most_send_bytes),
             (
                 "overflow logs",

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::image::{self, Image};
 use crate::layout_1::scene::{
-    Hosts, IMAGE, KERNEL, NEIGHBOUR, PONG_FOR_NEIGHBOUR, QUEUED_FOR_NEIGHBOUR,
+    Hosts, IMAGE, KERNEL, NEIGHBOUR, PONG_FOR_NEIGHBOUR, QUEUED_FOR_NEIGHBOUR, charge_by_pages,
 };
 
 fn ask(daemon: &Daemon, request: Request) -> Value {
@@ -116,7 +116,8 @@ fn output_of(find: fn(&str) -> PathBuf) -> Value {
 /// The fields about HCAs are compared in `peers::on_rdma`.
 #[test]
 fn every_field_of_the_release_is_still_there() {
-    let [old, new] = [released::path, built].map(output_of);
+    let [mut old, new] = [released::path, built].map(output_of);
+    charge_by_pages(&mut old["status"]);
     assert_has_the_fields_of(&new, &old);
     let steady = "/messages /metrics /reset /status/format /status/workers /status/has_store \
         /status/memlock_limit_bytes /status/allowed_peers /status/pools";

@@ -189,6 +189,19 @@ fn the_limits_on_sessions_are_for_each_user_and_for_all() {
 }
 
 #[test]
+fn a_dead_peer_that_another_user_sends_to_leaves_room_for_a_live_one() {
+    let mut rig = Rig::new(Limits { sessions_per_user: 2, ..Limits::default() });
+    let refusals = [(2, USER), (3, USER), (4, USER), (4, Uid(2))]
+        .map(|(peer, user)| rig.open(peer, user).err());
+    assert_eq!(refusals, [None, None, Some(Refusal::UserSessions), None]);
+    rig.link_up(2);
+
+    assert_eq!(rig.open(5, USER).err(), Some(Refusal::UserSessions));
+    rig.link_up(5);
+    assert!(rig.open(5, USER).is_ok());
+}
+
+#[test]
 fn a_refused_peer_is_reported_with_the_cause() {
     let mut rig = Rig::new(Limits { handshakes: 1, ..Limits::default() });
     assert!(rig.refusal(to(1)).unwrap().contains("not another host's"));

@@ -26,7 +26,9 @@ impl Restored {
         let (hosts, (daemon, clients)) = (Hosts::new(), image.hand_to(Daemon::builder()));
         let daemon = hosts.start(daemon, configuration);
         assert!(!daemon.log().contains("discarding"), "{}", daemon.log());
-        Self { daemon, clients, hosts, facts: image::facts(IMAGE) }
+        let mut facts: Facts = image::facts(IMAGE);
+        charge_by_pages(&mut facts.status);
+        Self { daemon, clients, hosts, facts }
     }
 
     /// Starts on the image as it is, and checks that status shows what it did in the release.

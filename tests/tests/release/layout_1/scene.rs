@@ -225,6 +225,14 @@ pub struct Facts {
 /// The pools whose blocks are stored.
 pub const LOG_POOLS: [&str; 2] = ["send log", "overflow"];
 
+/// Corrects the release's `status` of the image. It charged a block of 64 KiB for the short log that
+/// waits for [`KERNEL`], where one page is in use.
+pub fn charge_by_pages(status: &mut Value) {
+    let pools = status["pools"].as_array_mut().unwrap();
+    let used = &mut pools.iter_mut().find(|pool| pool["name"] == "send log").unwrap()["used_bytes"];
+    *used = json!(used.as_u64().unwrap() - (64 << 10) + 4096);
+}
+
 /// The parts of a daemon's status that come from stored state.
 pub fn stored_status(daemon: &Daemon) -> Value {
     let status: Value = admin::request(&daemon.socket_path(), &Request::Status).unwrap();

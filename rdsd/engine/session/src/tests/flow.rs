@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rdsd_base::Decision;
 use rdsd_store::layout::Account;
-use rdsd_store::{Allowance, Uid};
+use rdsd_store::{Allowance, Exhausted, Uid};
 
 use super::rig::{OTHER_PORT, USER};
 use super::*;
@@ -49,7 +49,8 @@ fn a_parked_message_is_paid_for_by_its_sender_alone() {
     converse(&mut ends, now + PAUSE);
     // Only an account that holds nothing may go beyond its budget.
     let pool = &ends[0].storage.pool;
-    let pays = |user| pool.check((Account::Send(user), Allowance::Whole), 0, 1 << 24).is_err();
+    let ask = |user| pool.check((Account::Send(user), Allowance::Whole), 0, 1 << 24);
+    let pays = |user| ask(user) == Err(Exhausted::Account);
     assert_eq!((pays(USER), pays(other)), (true, false));
 }
 
