@@ -18,10 +18,10 @@ pub enum Shortage {
     /// The link is live. The socket is in line for the room that acks free, and is woken at its
     /// turn. It must call [`Session::leave_line`] once it no longer waits.
     Turn(Exhausted),
-    /// The link is live, but the port's messages are being parked.
-    Parked(Exhausted),
-    /// There is no link.
-    NoLink(Exhausted),
+    /// The port's messages are being parked, or the peer has yet to answer a first dial.
+    Delay(Exhausted),
+    /// A dial has failed, and there has been no link since.
+    OutOfReach(Exhausted),
 }
 
 /// A session that is locked for a run of messages from one socket. [`Appender::commit`] must follow.
@@ -40,16 +40,18 @@ impl Appender<'_> {
         payload: View<'_>,
     ) -> Result<(), Shortage> {
         self.core.may_have_tos |= envelope.tos != 0;
-        let Core { machine, log, parking, turns, storage, .. } = &mut *self.core;
+        let Core { machine, log, parking, turns, storage, is_out_of_reach, .. } = &mut *self.core;
         let message = machine.number(envelope);
         let mut append =
             |allowance| log.append(storage, (Account::Send(user), allowance), &message, payload);
-        let has_link = machine.peer().is_some();
-        if has_link && !parking.diverts(envelope.destination_port) {
+        if machine.peer().is_some() && !parking.diverts(envelope.destination_port) {
             turns.take((user, socket), || append(Allowance::Fair)).map_err(Shortage::Turn)?;
         } else {
-            let shortage = if has_link { Shortage::Parked } else { Shortage::NoLink };
-            append(Allowance::ThreeQuarters).map_err(shortage)?;
+            let shortage = if *is_out_of_reach { Shortage::OutOfReach } else { Shortage::Delay };
+            // Even where the log has room that is paid for, since parking copies the message out.
+            let allowance = Allowance::ThreeQuarters;
+            storage.pool.check((Account::Send(user), allowance), 0, 0).map_err(shortage)?;
+            append(allowance).map_err(shortage)?;
         }
         machine.advance_sequence();
         Ok(())

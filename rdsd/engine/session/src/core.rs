@@ -62,6 +62,8 @@ pub struct Core {
     pub link: Option<LinkState>,
     /// When the peer's last link ended, or if this daemon has seen none, when it was first called.
     pub linkless_since: Option<Instant>,
+    /// Whether a dial has failed since the peer last answered.
+    pub is_out_of_reach: bool,
     /// That of the latest link, or before any, that of the local address.
     pub transport: Transport,
     /// The latest stall that the last map to be sent accounted for.
@@ -93,6 +95,7 @@ impl Core {
             transfers: Transfers::new(stored.transferred_through.load()),
             link: None,
             linkless_since: None,
+            is_out_of_reach: false,
             transport,
             told_stall: StallSerial::default(),
             lingering: Vec::new(),

@@ -213,6 +213,7 @@ impl<H: LocalHost> Batch<'_, H> {
         let greeted = greeted?;
         if let Some(peer) = greeted {
             self.core.machine.greeted(peer, now);
+            self.core.is_out_of_reach = false;
             self.outcome.greeted_by = Some(peer);
             // The kernel's probe may have been waiting since an earlier link.
             if self.core.machine.peer_never_resends() {

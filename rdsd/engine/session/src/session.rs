@@ -77,6 +77,11 @@ impl Session {
         self.waker.wake();
     }
 
+    /// No link could be made. Until the peer answers, senders that a limit holds up do not wait.
+    pub fn note_failed_dial(&self) {
+        self.core.lock().is_out_of_reach = true;
+    }
+
     /// Forgets the session, unless a socket has a message in it. If so, `unlist` is called under the
     /// lock, so that whoever finds the session erased no longer finds it listed either.
     pub fn erase(&self, unlist: impl FnOnce()) -> bool {

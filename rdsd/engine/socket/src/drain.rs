@@ -24,8 +24,8 @@ pub enum Stop {
     Fault(Fault),
     /// The socket has all the unacknowledged messages that it may, or is ignoring congestion.
     Full,
-    /// A limit has no room for the next message just now. Its destination is alive and will make
-    /// room, so the socket waits as it would for its send buffer.
+    /// A limit has no room for the next message just now. Its destination is not known to be
+    /// dead, so the socket waits as it would for its send buffer.
     Wait(Refusal),
     /// A limit has no room for the next message, and nothing says that it ever will.
     Limit(Refusal),
@@ -98,6 +98,8 @@ pub struct Drain<'a> {
     share_bytes: u64,
     /// The run so far.
     taken: Load,
+    /// How far the client knows that the ring has been drained.
+    published_read: u64,
 }
 
 impl<'a> Drain<'a> {
@@ -108,7 +110,18 @@ impl<'a> Drain<'a> {
         share_bytes: u64,
     ) -> Self {
         let (ring, taken) = (endpoint.mapping().send_ring, Load::default());
-        Self { endpoint, buffer, transfers, consumer, ring, tail, share_bytes, taken }
+        let published_read = consumer.cursor.read;
+        Self {
+            endpoint,
+            buffer,
+            transfers,
+            consumer,
+            ring,
+            tail,
+            share_bytes,
+            taken,
+            published_read,
+        }
     }
 
     /// Gives `forward` the first message of each run, with what is attached to it.
@@ -202,8 +215,13 @@ impl<'a> Drain<'a> {
     /// After the commit: gives the client the run's room in the ring, and credits all of it but what
     /// was `logged`. That log must still be locked, so that no ack can come first.
     #[inline]
-    pub fn publish(&self, logged: Load) {
-        self.buffer.publish_taken(self.consumer.cursor, logged);
+    pub fn publish(&mut self, logged: Load) {
+        // A sender that is woken for nothing rings as it goes back to sleep, and so starts another
+        // drain. The two would keep each other busy for as long as a limit lasts.
+        let cursor = self.consumer.cursor;
+        if std::mem::replace(&mut self.published_read, cursor.read) != cursor.read {
+            self.buffer.publish_taken(cursor, logged);
+        }
     }
 
     /// Drops a message as a run of its own, and ends its transfer with `status` unless that has

@@ -17,7 +17,7 @@ use crate::{Drain, Endpoint, SendBuffer, Stop, Transfers};
 /// How much of its ring each busy socket has drained before the next one gets a turn.
 const SHARE_BYTES: u64 = 256 << 10;
 /// Once a limit has held the ring up for this long, it is no passing peak. The operator is told,
-/// and if the destination has no link, new sends fail.
+/// and if the destination has been out of reach for all that time, new sends fail.
 const THROTTLE_AFTER: Duration = Duration::from_secs(1);
 
 /// How much of a ring to drain.
@@ -66,6 +66,8 @@ struct State {
     limited_since: Option<Instant>,
     /// Whether the operator has been told of that.
     has_warned: bool,
+    /// Since when its destination has been out of reach as well.
+    stranded_since: Option<Instant>,
     /// Whether the client has been told to fail new sends because of that.
     throttled: bool,
     /// Where the ring ended when the socket was closed.
@@ -94,6 +96,7 @@ impl SendHalf {
             asked_at: 0,
             limited_since: None,
             has_warned: false,
+            stranded_since: None,
             throttled: false,
             final_tail: None,
             is_left_blocked: false,
@@ -162,19 +165,26 @@ impl SendHalf {
 
     /// Acts on how a drain that began at position `start` has ended.
     fn review(&self, state: &mut State, start: u64, result: Result<(), Stop>, now: Instant) {
-        if state.consumer.cursor.read != start {
+        let has_moved = state.consumer.cursor.read != start;
+        if has_moved {
             (state.limited_since, state.has_warned) = (None, false);
         }
+        if has_moved || !matches!(result, Err(Stop::Limit(_))) {
+            state.stranded_since = None;
+        }
+        let has_lasted =
+            |since: &mut Option<Instant>| now - *since.get_or_insert(now) >= THROTTLE_AFTER;
         let mut throttle = Ok(());
         match result {
             Err(Stop::Fault(fault)) => self.endpoint.cut_off(fault),
             Err(stop @ (Stop::Wait(limit) | Stop::Limit(limit))) => {
-                let has_lasted = now - *state.limited_since.get_or_insert(now) >= THROTTLE_AFTER;
-                if has_lasted && !std::mem::replace(&mut state.has_warned, true) {
+                if has_lasted(&mut state.limited_since)
+                    && !std::mem::replace(&mut state.has_warned, true)
+                {
                     self.endpoint.counters.add(Counter::QuotaHits, 1);
                     self.endpoint.warn(limit);
                 }
-                if has_lasted && stop == Stop::Limit(limit) {
+                if stop == Stop::Limit(limit) && has_lasted(&mut state.stranded_since) {
                     throttle = Err(limit);
                 }
             }
@@ -212,7 +222,7 @@ impl SendHalf {
         !self.is_drained() && !self.state.lock().is_left_blocked
     }
 
-    /// Of a closed socket whose ring is held up: whether that is for a destination with no link.
+    /// Of a closed socket whose ring is held up: whether that is for a destination out of reach.
     pub fn is_left_throttled(&self) -> Option<bool> {
         let is_drained = self.is_drained();
         let state = self.state.lock();

@@ -113,7 +113,13 @@ impl Rig {
     /// Looks at the ring while a limit admits nothing.
     fn drain_against(&mut self, stop: Stop, now: Instant) -> Activity {
         let shared = (self.board.bytes().overlay(0), &mut self.journal);
-        self.socket.send.drain(shared, Share::Fair, now, |_, _, _, _| Err(stop)).activity
+        let drained = self.socket.send.drain(shared, Share::Fair, now, |drain, journal, _, _| {
+            let taken = drain.end_run(journal);
+            journal.commit();
+            drain.publish(taken);
+            Err(stop)
+        });
+        drained.activity
     }
 
     /// Delivers a message that consists of `name`.
@@ -193,6 +199,23 @@ fn a_wait_for_a_live_destination_fails_no_send_however_long_it_is() {
     [0, 1, 60].into_iter().for_each(|s| _ = rig.drain_against(wait, now + Duration::from_secs(s)));
     assert_eq!(rig.client.mapping().header.identity.throttle(), Ok(()));
     assert_eq!(rig.recorder.take_events().len(), 1);
+
+    // Nor does a short loss of the link, at the end of such a wait.
+    rig.drain_against(Stop::Limit(Refusal::UserSendBytes), now + Duration::from_secs(61));
+    assert_eq!(rig.client.mapping().header.identity.throttle(), Ok(()));
+}
+
+#[test]
+fn a_drain_that_takes_nothing_wakes_no_sender() {
+    let mut rig = Rig::new();
+    rig.send(1, 10).unwrap();
+    let client = Arc::clone(&rig.client);
+    let writable = &client.mapping().header.signals.writable;
+    client.sleep_on(writable);
+    rig.drain_against(Stop::Wait(Refusal::UserSendBytes), start_time());
+    assert!(client.is_asleep_on(writable));
+    rig.drain();
+    assert!(!client.is_asleep_on(writable));
 }
 
 #[test]

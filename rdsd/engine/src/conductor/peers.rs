@@ -139,11 +139,12 @@ impl Peers {
         loop {
             let &(_, key) = self.due.first().filter(|(at, _)| *at <= now)?;
             self.schedule(key, None);
+            let entry = self.entries.get_mut(&key)?;
             // A change of the addresses has every session dialled again.
             if Displacement::of(key, &self.network.addresses()).is_some() {
+                entry.session.note_failed_dial();
                 continue;
             }
-            let entry = self.entries.get_mut(&key)?;
             entry.dialling = true;
             let is_redial = std::mem::replace(&mut entry.has_dialled, true);
             entry.session.counters.add(Counter::Redials, is_redial.into());
@@ -430,6 +431,9 @@ impl Peers {
         self.tell(key, reason, if was_up { DOWN } else { "no link" });
         let Some(entry) = self.entries.get_mut(&key) else { return };
         entry.dialling = false;
+        if !was_up {
+            entry.session.note_failed_dial();
+        }
         // Something that connected and never spoke RDS is no peer, and is not called back.
         let is_stranger = entry.session.opener.is_none() && entry.session.is_unanswered();
         let failures = entry.failures;

@@ -188,8 +188,8 @@ impl Forwarder<'_> {
                 self.line = Some(Arc::clone(session));
                 Stop::Wait(refusal(limit))
             }
-            Shortage::Parked(limit) => Stop::Wait(refusal(limit)),
-            Shortage::NoLink(limit) => Stop::Limit(refusal(limit)),
+            Shortage::Delay(limit) => Stop::Wait(refusal(limit)),
+            Shortage::OutOfReach(limit) => Stop::Limit(refusal(limit)),
         })
     }
 

@@ -91,7 +91,7 @@ impl Resident {
             self.socket.send.seal();
         }
         let Drained { activity, stop, .. } = self.drain(router, journal, now, false);
-        // The time does not run while the ring waits for a destination that is alive.
+        // The time does not run while the ring waits for a destination that may be alive.
         let running = self.linger_until.filter(|_| !matches!(stop, Some(Stop::Wait(_))));
         let deadline = *self.linger_until.insert(running.unwrap_or(renewed));
         if activity != Activity::Idle && !self.socket.send.is_drained() {

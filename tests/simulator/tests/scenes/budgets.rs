@@ -1,6 +1,6 @@
 //! Those who share a user's budget for unacknowledged messages.
 
-use rds_simulator::{Actor, Cue, Quality, SECOND, Setting};
+use rds_simulator::{Actor, Cue, MILLISECOND, Quality, SECOND, Setting};
 use rdsd_base::Limits;
 use rdsd_fakes::host;
 
@@ -76,6 +76,22 @@ fn senders_on_a_slow_link_take_turns_at_a_low_budget() {
             let (least, most) = (arrivals.clone().min().unwrap(), arrivals.max().unwrap());
             assert!(most < MESSAGES || least > 0, "one has finished before another has begun");
             least == MESSAGES
+        });
+    });
+}
+
+#[test]
+fn a_sender_waits_for_a_peer_that_is_slow_to_answer_its_first_dial() {
+    let limits = Limits { send_bytes_per_user: 128 << 10, ..Limits::default() };
+    let delay = 400 * MILLISECOND;
+    let quality = Quality { delay, bytes_per_micro: 100, window_bytes: 1 << 20, receives: 128 };
+    play(limited(limits, Setting { quality: Some(quality), ..hosts(2) }), |stage| {
+        let (reader, to) = start(stage, 1, 4000, LARGE_BUFFER);
+        let (sender, _) = start(stage, 0, 4000, LARGE_BUFFER);
+        stage.send(sender, to, 10, 100_000);
+        stage.run_until("not all has arrived", 30 * SECOND, |it| {
+            assert!(!it.is_throttled(sender), "a send would fail");
+            it.arrivals(sender, reader) == 10
         });
     });
 }

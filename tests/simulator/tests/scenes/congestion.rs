@@ -53,6 +53,35 @@ fn a_flood_onto_a_stopped_reader_holds_up_no_other_port_and_all_arrives_later() 
     });
 }
 
+/// Each of the bystander's messages pays for a block, with room to spare for one of the flood's.
+#[test]
+fn a_flood_beyond_the_send_budget_never_takes_the_rest_of_it() {
+    let mut setting = little_overflow();
+    setting.policy.limits.send_bytes_per_user = 1 << 20;
+    play(setting, |stage| {
+        let [(victim, flooded), (neighbour, to)] =
+            [4000, 4001].map(|port| start(stage, 0, port, SMALL_BUFFER));
+        let [bystander, senders @ ..] =
+            [4000, 4001, 4002, 4003].map(|port| start(stage, 1, port, LARGE_BUFFER).0);
+        stage.set_reading(victim, false);
+        senders.iter().for_each(|&sender| stage.send_at_once(sender, flooded, 120, 30_000));
+        stage.run_until("the flood found room", 5 * SECOND, |it| count(it, 1, "quota_hits") > 0);
+        let parked = count(stage, 1, "messages_parked");
+        for sent in 1..50 {
+            stage.send(bystander, to, 1, 33_000);
+            stage.run_until("the bystander is held up", 2 * SECOND, |it| {
+                it.arrivals(bystander, neighbour) == sent
+            });
+            stage.run_for(30 * MILLISECOND);
+        }
+        assert_eq!(count(stage, 1, "messages_parked"), parked, "the flood has taken more");
+        stage.set_reading(victim, true);
+        stage.run_until("some of the flood is lost", 10 * SECOND, |it| {
+            senders.iter().all(|&sender| it.arrivals(sender, victim) == 120)
+        });
+    });
+}
+
 #[test]
 fn messages_that_are_held_back_survive_faults() {
     use Fault::*;
