@@ -1,6 +1,7 @@
 //! The RDMA transport, in guests on Soft-RoCE. A boot is costly, so each test has many scenarios.
 
 mod between_daemons;
+mod cluster;
 mod devices;
 mod kernel;
 mod peer;
