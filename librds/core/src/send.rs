@@ -20,6 +20,7 @@ use crate::receive::Receiver;
 use crate::remote::RemoteMemory;
 use crate::routes::{Routes, hash_destination};
 use crate::sys::{BorrowedPayload, Locked};
+use crate::sys;
 use crate::wait::{DAEMON_VISIT_TIMEOUT, Mode, Waiter, lock_during};
 
 /// [`Word::RefusedDestination`] when sends to more than one were refused.
@@ -327,17 +328,25 @@ impl<'a> Sender<'a> {
             return outcome;
         }
         let header = self.endpoint().header();
-        let mut waiter = Waiter::new(self.notifier, &header.signals.writable, mode);
-        let blocks = waiter.may_block()?;
-        self.await_end_of_limit(to, !blocks)?;
-        let outcome = look_up();
-        if !blocks || !is_limited(&outcome) {
-            return outcome;
-        }
         let limit = self.options().write_timeout().unwrap_or(TRIAL_TIMEOUT).min(TRIAL_TIMEOUT);
-        while header.interest.is_waiting() && waiter.pause(Some(limit))? {}
-        drop(waiter);
-        look_up()
+        let deadline = sys::now() + limit;
+        // Any peer's answer ends the wait, so it may take several.
+        loop {
+            let mut waiter = Waiter::new(self.notifier, &header.signals.writable, mode);
+            let blocks = waiter.may_block()?;
+            self.await_end_of_limit(to, !blocks)?;
+            let outcome = look_up();
+            let left = deadline.saturating_sub(sys::now());
+            if !blocks || !is_limited(&outcome) || left.is_zero() {
+                return outcome;
+            }
+            while header.interest.is_waiting() {
+                if !waiter.pause(Some(left))? {
+                    drop(waiter);
+                    return look_up();
+                }
+            }
+        }
     }
 
     /// A limit gives the same errno as congestion, so its end brings the same wake-up or nudge. The

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rds_client::{Handle, Mode, Submission};
 use rds_proto::client::{Direction, Extent, Notify, TICKETS, Transfer};
@@ -111,6 +111,25 @@ fn dead_peers_leave_sessions_for_live_ones() {
         checks::ping_from(&prober, c.ip());
         assert_eq!(queued_messages(a), dead as u64);
     }
+}
+
+#[test]
+fn a_send_waits_for_its_own_peer_although_another_answers() {
+    let cluster = start("limits.sessions_per_user = 4");
+    let [a, b] = &cluster.members;
+    let (prober, mut hosts) = (a.bind(0), silent_hosts(a, b));
+    hosts.by_ref().take(4).for_each(|host| _ = prober.send_to(b"x", host).unwrap());
+    let (other, silent) = (a.bind(0), hosts.next().unwrap());
+    thread::scope(|scope| {
+        let sender = scope.spawn(|| {
+            let start = Instant::now();
+            assert_eq!(send_until_limited(&prober, silent, "limits.sessions_per_user"), 0);
+            start.elapsed()
+        });
+        wait_until("the send to be refused", || a.daemon.counter("quota_hits") > 0);
+        checks::ping_from(&other, b.ip());
+        assert!(sender.join().unwrap() >= Duration::from_secs(1));
+    });
 }
 
 #[test]
