@@ -70,6 +70,11 @@ fn cut_short(node: &Node, daemon: &Daemon) {
     let endpoint = daemon.stack().bind((node.ipv4(node.number()), PORT).into());
     let (socket, peer) = (endpoint.rds(), SocketAddr::new(node.ipv4(other(node)), PORT));
     let mut region = socket.allocate_region(1 << 20).unwrap();
+    // Adding a qdisc stops the interface for a moment, which can fail a busy queue pair. Changing
+    // one does not.
+    if node.number() != OWNER {
+        sh("tc qdisc add dev eth0 root netem");
+    }
     node.barrier("bound for faults");
     for (token, fault) in (1..).zip(["reset", "crash"]) {
         if node.number() == OWNER {
@@ -84,7 +89,7 @@ fn cut_short(node: &Node, daemon: &Daemon) {
         let cookie = socket.recv_in_place().unwrap().offer().unwrap();
         checks::ping(&daemon.stack(), node.ipv4(node.number()), peer.ip());
         let taken = daemon.counter("socket_bytes_sent");
-        sh("tc qdisc add dev eth0 root netem loss 100%");
+        sh("tc qdisc change dev eth0 root netem loss 100%");
         socket
             .send_transfer(b"moved", Transfer::write(&region, .., cookie).token(token), peer)
             .unwrap();
@@ -97,7 +102,7 @@ fn cut_short(node: &Node, daemon: &Daemon) {
         }
         let completion = socket.recv_completion().unwrap();
         assert_eq!((completion.token, completion.status), (token, Status::Dropped));
-        sh("tc qdisc del dev eth0 root");
+        sh("tc qdisc change dev eth0 root netem loss 0%");
         socket.send_to(fault.as_bytes(), peer).unwrap();
     }
 
