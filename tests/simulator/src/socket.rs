@@ -89,6 +89,8 @@ impl Socket {
     }
 
     pub fn ask(&mut self, request: Request) {
+        // It may have left `poll` for this, so its next send was promised no room.
+        self.false_alarms = 0;
         self.connection.post(request);
         self.sleep(Wait::Reply(request), |header| &header.signals.control);
     }
