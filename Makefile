@@ -134,6 +134,7 @@ release-images: test-programs
 SOAK = RDS_TEST_SOAK=1 $(CARGO) test --locked --workspace $(AS_ROOT)
 soak: test-packages test-programs fuzz
 	RDS_TEST_SOAK=1 $(SIMULATOR)
+	$(SOAK) --test scenes
 	$(SOAK) --test system -- --nocapture --test-threads=6 --skip guest_faults:: --skip kernel_tcp::
 	$(SOAK) --test system -- --nocapture guest_faults::
 	$(SOAK) --test rdma --test c_api -- --nocapture
