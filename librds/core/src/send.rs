@@ -19,8 +19,7 @@ use crate::options::Options;
 use crate::receive::Receiver;
 use crate::remote::RemoteMemory;
 use crate::routes::{Routes, hash_destination};
-use crate::sys;
-use crate::sys::{BorrowedPayload, Locked};
+use crate::sys::{self, BorrowedPayload, Locked};
 use crate::wait::{DAEMON_VISIT_TIMEOUT, Mode, Waiter, lock_during};
 
 /// [`Word::RefusedDestination`] when sends to more than one were refused.
