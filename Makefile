@@ -16,6 +16,7 @@ LINT_PACKAGES := shellcheck python3 python3-venv
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers
 DEB_PACKAGES := dpkg-dev binutils
 BENCH_PACKAGES := $(GUEST_PACKAGES) python3 util-linux procps libzmq3-dev perftest ucx-utils
+PEER_PACKAGES := g++ python3-venv libbsd-dev uuid-dev
 TEST_PACKAGES := $(BENCH_PACKAGES) $(DEB_PACKAGES) lintian systemd git strace
 TEST_PACKAGES += qperf libpython3.11-testsuite nftables
 
@@ -98,6 +99,7 @@ lint: $(VENV)/installed
 	$(CARGO) fmt $(FUZZ_MANIFEST) --check
 	@# Nothing is linked, so libFuzzer itself need not be built.
 	$(CARGO) clippy --locked $(FUZZ_MANIFEST) --target-dir '$(FUZZ_DIR)' --no-default-features -- -D warnings
+	$(CARGO) fmt --manifest-path tests/bench/peers/iceoryx2/Cargo.toml --check
 	shellcheck $(SHELL_SCRIPTS)
 	$(if $(PYTHON_FILES),$(VENV)/bin/ruff check $(PYTHON_FILES))
 	$(if $(TYPED_PYTHON_FILES),$(VENV)/bin/mypy --strict $(TYPED_PYTHON_FILES))
@@ -143,18 +145,26 @@ soak: test-packages test-programs fuzz
 SUDO := $(if $(AS_ROOT),tests/as-root)
 BENCH = python3 -B tests/bench/bench.py
 .PHONY: bench test-bench
-bench: build $(TARGET_DIR)/release/yardstick
-	$(if $(HOSTS),,$(SUDO)) $(BENCH) $(TARGET_DIR)/release --chart $(TARGET_DIR)/performance.svg \
-		$(if $(HOSTS),--hosts $(HOSTS)) $(BENCH_FLAGS)
+WORKLOADS := yardstick datagrams relay-model.so
+bench: build $(addprefix $(TARGET_DIR)/release/,$(WORKLOADS))
+	$(if $(HOSTS),,$(NEED) $(PEER_PACKAGES) && CARGO='$(CARGO)' tests/bench/peers/build $(TARGET_DIR)/peers)
+	$(if $(HOSTS),,$(SUDO)) $(BENCH) $(TARGET_DIR)/release --charts $(TARGET_DIR) \
+		$(if $(HOSTS),--hosts $(HOSTS),--peers $(TARGET_DIR)/peers) $(BENCH_FLAGS)
 
 # Only that it runs: figures of a test build mean nothing.
-test-bench: test-programs $(TARGET_DIR)/debug/yardstick
-	$(SUDO) $(BENCH) $(TARGET_DIR)/debug --chart $(TARGET_DIR)/debug/performance.svg \
+test-bench: test-programs $(addprefix $(TARGET_DIR)/debug/,$(WORKLOADS))
+	$(SUDO) $(BENCH) $(TARGET_DIR)/debug --charts $(TARGET_DIR)/debug \
 		--suites tcp,local --rounds 1 --seconds 0.02 >/dev/null
 
 $(TARGET_DIR)/%/yardstick: tests/bench/yardstick.c
 	@$(NEED) $(BENCH_PACKAGES)
 	$(CC) -O2 -DWITH_ZMQ $< -o $@ -lzmq
+
+$(TARGET_DIR)/%/datagrams: tests/bench/datagrams.c tests/bench/pace.h
+	$(CC) -O2 -pthread $< -o $@
+
+$(TARGET_DIR)/%/relay-model.so: tests/bench/relay-model.c
+	$(CC) -O2 -shared -fPIC $< -o $@
 
 test-install:
 	@$(NEED) $(BUILD_PACKAGES) git

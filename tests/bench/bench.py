@@ -14,27 +14,32 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import charts
 import contenders
+import cpu
 import places
+import polling
 import report
-from contenders import Contender
+import situations
 from places import Place
 from report import Target
+from running import Contender, Figures
 
 GUESTS = Path(__file__).resolve().parent.parent / "guests" / "run"
-GUEST_LIMIT_S = 1800
+GUEST_LIMIT_S = 3600
 PROGRAMS = ("rdsd", "rdsctl", "librds_preload.so", "yardstick", "rds-yardstick", "rds-transfer-rate")
 
 
 @dataclass(frozen=True)
 class Suite:
-    """What runs in one kind of place. `others` are reported, and have no target."""
+    """What runs in one kind of place, by name."""
 
     title: str
     tcp: bool
-    ours: Contender
-    peers: dict[str, Contender]
-    others: dict[str, Contender]
+    # The yardstick's workload.
+    stacks: dict[str, Contender]
+    # Other workloads, and other tools. Their figures join those of a stack of the same name.
+    extras: dict[str, Contender]
     targets: list[Target]
 
 
@@ -42,68 +47,105 @@ def rust_styles(tcp: bool) -> dict[str, Contender]:
     return {f"rdsd, {s}": contenders.rust(s, tcp) for s in ("batch", "in-place", "epoll")}
 
 
+def tcp_suite(peers: str | None) -> Suite:
+    return Suite(
+        "Two namespaces, TCP link",
+        tcp=True,
+        stacks={
+            "rdsd": contenders.preloaded(tcp=True),
+            "the model": polling.model,
+            **({"Aeron": polling.aeron(peers)} if peers else {}),
+            "plain TCP": contenders.plain("tcp"),
+            "ZeroMQ": contenders.plain("zmq"),
+        },
+        extras={
+            "rdsd": situations.rdsd,
+            "UDP": situations.udp,
+            "UCX": contenders.ucx,
+            **rust_styles(tcp=True),
+        },
+        targets=[
+            Target("busy_rtt_p50_us", "UDP", 8),
+            Target("rtt_p50_us", "the model", 1.15),
+            Target("per_s_64", "Aeron", 1.1),
+            Target("per_s_4096", "the model", 0.85),
+            Target("per_s_65536", "the model", 0.95),
+            Target("per_s_65536", "plain TCP", 1.4),
+            Target("churn_per_s", "UDP", 0.15),
+        ],
+    )
+
+
+def local_suite(peers: str | None) -> Suite:
+    polled = {"Aeron IPC": polling.aeron(peers), "iceoryx2": polling.iceoryx2(peers)} if peers else {}
+    return Suite(
+        "One host",
+        tcp=False,
+        stacks={
+            "rdsd": contenders.preloaded(tcp=False),
+            **polled,
+            "Unix datagrams": contenders.plain("unix"),
+        },
+        extras={
+            "rdsd": situations.blocked(situations.BLOCKED_THREADS),
+            "rdsd, one thread": situations.blocked(1),
+            **rust_styles(tcp=False),
+        },
+        targets=[
+            Target("per_s_64", "Aeron IPC", 0.7),
+            Target("blocked_rtt_p50_us", "rdsd, one thread", 2),
+        ],
+    )
+
+
 def rdma_suite(title: str) -> Suite:
     return Suite(
         title,
         tcp=False,
-        ours=contenders.preloaded_and_transfers,
-        peers={"kernel rds_rdma": contenders.kernel("rds_rdma"), "bare verbs": contenders.verbs},
-        others={"kernel rds_tcp": contenders.kernel("rds_tcp")},
+        stacks={
+            "rdsd": contenders.preloaded(tcp=False),
+            "kernel rds_rdma": contenders.kernel("rds_rdma"),
+            "kernel rds_tcp": contenders.kernel("rds_tcp"),
+        },
+        extras={"rdsd": contenders.transfers, "bare verbs": contenders.verbs},
         targets=[
-            Target("per_s_64", "kernel rds_rdma", 10),
-            Target("per_s_4096", "kernel rds_rdma", 1.1),
-            Target("per_s_65536", "kernel rds_rdma", 1.1),
-            Target("rtt_p50_us", "kernel rds_rdma", 1.25),
+            Target("per_s_64", "kernel rds_rdma", 20),
+            Target("per_s_4096", "kernel rds_rdma", 1.3),
+            Target("per_s_65536", "kernel rds_rdma", 1.3),
+            Target("rtt_p50_us", "kernel rds_rdma", 2),
             Target("writes_per_s", "bare verbs", 0.9),
             Target("reads_per_s", "bare verbs", 0.9),
         ],
     )
 
 
-SUITES = {
-    "tcp": Suite(
-        "Two namespaces, TCP link",
-        tcp=True,
-        ours=contenders.preloaded(tcp=True),
-        peers={"plain TCP": contenders.plain("tcp"), "ZeroMQ": contenders.plain("zmq")},
-        others={"UCX": contenders.ucx, **rust_styles(tcp=True)},
-        targets=[
-            Target("per_s_64", "ZeroMQ", 3),
-            Target("per_s_4096", "ZeroMQ", 3),
-            Target("per_s_65536", "plain TCP", 1),
-            Target("rtt_p50_us", "plain TCP", 1.25),
-            Target("rtt_p99_us", "ZeroMQ", 0.6),
-        ],
-    ),
-    "local": Suite(
-        "One host",
-        tcp=False,
-        ours=contenders.preloaded(tcp=False),
-        peers={"Unix datagrams": contenders.plain("unix")},
-        others=rust_styles(tcp=False),
-        targets=[
-            Target("per_s_64", "Unix datagrams", 25),
-            Target("rtt_p50_us", "Unix datagrams", 0.8),
-        ],
-    ),
-    "guests": rdma_suite("Two guests, Soft-RoCE"),
-    "hosts": rdma_suite("Two hosts, RDMA"),
-}
+def suite_named(name: str, options: argparse.Namespace) -> Suite:
+    return {
+        "tcp": tcp_suite(options.peers),
+        "local": local_suite(options.peers),
+        "guests": rdma_suite("Two guests, Soft-RoCE"),
+        "hosts": rdma_suite("Two hosts, RDMA"),
+    }[name]
 
 
 def measure(name: str, place: Place, options: argparse.Namespace) -> dict[str, Any]:
     """Runs every contender once a round, so that a slow spell of the machine hits them all."""
-    suite = SUITES[name]
-    entrants = {"rdsd": suite.ours, **suite.peers}
-    entrants |= {} if options.targets_only else suite.others
-    result: dict[str, Any] = {"runs": {entrant: [] for entrant in entrants}}
-    for round_number in range(1, options.rounds + 1):
-        for entrant, contend in entrants.items():
-            figures = contend(place, options.seconds)
-            print(f"{suite.title}, round {round_number}, {entrant}: {figures}", file=sys.stderr)
-            result["runs"][entrant].append(figures)
+    suite, seconds = suite_named(name, options), options.seconds
+    wanted = {"rdsd", *(target.peer for target in suite.targets)}
+    entrants = [*suite.stacks.items(), *suite.extras.items()]
+    entrants = [it for it in entrants if it[0] in wanted or not options.targets_only]
+    runs: dict[str, list[Figures]] = {it: [{} for _ in range(options.rounds)] for it, _ in entrants}
+    for index in range(options.rounds):
+        for entrant, contend in entrants:
+            figures = {k: v for k, v in contend(place, seconds).items() if k in report.MEASURES}
+            print(f"{suite.title}, round {index + 1}, {entrant}: {figures}", file=sys.stderr)
+            runs[entrant][index] |= figures
+    result: dict[str, Any] = {"runs": runs}
     if not options.targets_only:
-        result["costs"] = list(contenders.costs(place, options.seconds, suite.tcp).items())
+        result["cpu"] = {it: cpu.per_message(run, place, 2 * seconds) for it, run in suite.stacks.items()}
+        result["costs"] = list(contenders.costs(place, seconds, suite.tcp).items())
+        if name == "tcp":
+            result["load"] = situations.latency_under_load(place, seconds, options.peers)
         if name in ("guests", "hosts"):
             result["idle_peer_bytes"] = contenders.idle_peer_bytes(place)
     return result
@@ -148,10 +190,11 @@ def main() -> None:
     parser.add_argument("programs", type=os.path.abspath, help="the directory of the programs")
     parser.add_argument("--suites", default="tcp,local,guests,scale", help="which, by comma")
     parser.add_argument("--hosts", nargs=2, metavar="SSH_DESTINATION=RDMA_ADDRESS")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=1, help="for each measure of each run")
     parser.add_argument("--targets-only", action="store_true", help="skip what has no target")
-    parser.add_argument("--chart", type=Path, help="write an SVG chart of the ratios here")
+    parser.add_argument("--peers", type=os.path.abspath, help="where Aeron and iceoryx2 are built")
+    parser.add_argument("--charts", type=Path, help="write the SVG charts to this directory")
     parser.add_argument("--beside-guests", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.beside_guests:
@@ -164,17 +207,22 @@ def main() -> None:
             scale = [f"{options.programs}/rds-scale", str(options.seconds), str(options.rounds)]
             subprocess.run(scale, check=True)
             continue
-        suite, result = SUITES[name], run_suite(name, options)
+        suite, result = suite_named(name, options), run_suite(name, options)
+        targets = [target for target in suite.targets if target.peer in result["runs"]]
         print(f"### {suite.title}\n\n{report.figures_table(result['runs'])}")
-        print(report.targets_table(result["runs"], suite.targets))
+        print(report.targets_table(result["runs"], targets))
+        if "cpu" in result:
+            print(report.cpu_table(result["cpu"]))
+        if "load" in result and options.charts:
+            (options.charts / "latency.svg").write_text(charts.latency(result["load"]))
         if "costs" in result:
             print(report.costs_table(dict(result["costs"])))
         if "idle_peer_bytes" in result:
             print(f"An idle RDMA session holds {result['idle_peer_bytes'] / 1024:.0f} KiB.\n")
         sys.stdout.flush()
-        charted.append((suite.title, result["runs"], suite.targets))
-    if options.chart:
-        options.chart.write_text(report.chart(charted))
+        charted.append((suite.title, result["runs"], targets))
+    if options.charts:
+        (options.charts / "performance.svg").write_text(charts.ratios(charted))
 
 
 if __name__ == "__main__":

@@ -1,48 +1,20 @@
 """The stacks under comparison. Each runs once in a place and gives its figures by name."""
 
-import contextlib
-import json
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
 
-from places import End, Place
-
-Figures = dict[str, float]
-Contender = Callable[[Place, float], Figures]
-
-SIZES = (64, 4096, 65536)
-SERVER_PORT = 4700
-LIMIT = "timeout 120"
-
-
-def wait_until(condition: str) -> str:
-    return f"for _ in $(seq 600); do {condition} && break; sleep 0.05; done; {condition}"
-
-
-def listening(port: int) -> str:
-    return wait_until(f"ss -Hltn sport = {port} | grep -q .")
-
-
-def exchange(place: Place, serve: str, ready: str, run: str) -> str:
-    """Starts a server, waits until it is `ready`, and gives the client's output."""
-    server = place.server.start(serve)
-    try:
-        place.server.run(ready)
-        return place.client.run(run)
-    finally:
-        server.output()
-
-
-def parse(output: str) -> Figures:
-    return {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)", output)}
-
-
-def yardstick(place: Place, command: Callable[[End], str], ready: str, tail: str) -> Figures:
-    server, client = place.server, place.client
-    serve = f"{command(server)} serve {server.address} {client.address}"
-    run = f"{command(client)} run {client.address} {server.address} {tail}"
-    return parse(exchange(place, serve, ready, run))
+from places import Place
+from running import (
+    LIMIT,
+    SERVER_PORT,
+    SIZES,
+    Contender,
+    Figures,
+    Program,
+    daemons,
+    exchange,
+    listening,
+    wait_until,
+)
 
 
 def plain(kind: str) -> Contender:
@@ -52,7 +24,7 @@ def plain(kind: str) -> Contender:
     def contend(place: Place, seconds: float) -> Figures:
         command = f"{LIMIT} {place.programs}/yardstick {kind}"
         ready = unix_ready if kind == "unix" else listening(SERVER_PORT)
-        return yardstick(place, lambda _: command, ready, str(seconds))
+        return Program(place, lambda _: command, ready).run(str(seconds))
 
     return contend
 
@@ -67,7 +39,7 @@ def kernel(module: str) -> Contender:
             end.run(f"modprobe {module}; sysctl -q net.core.{{r,w}}mem_max=4194304")
         try:
             # Nothing shows a bound RDS socket without rds-tools.
-            return yardstick(place, lambda _: command, "sleep 2", str(seconds))
+            return Program(place, lambda _: command, "sleep 2").run(str(seconds))
         finally:
             for end in place.ends:
                 end.run(wait_until(f"rmmod {module} 2>/dev/null || ! test -d /sys/module/{module}"))
@@ -75,69 +47,20 @@ def kernel(module: str) -> Contender:
     return contend
 
 
-class Daemons:
-    """An rdsd with default settings on each end."""
-
-    def __init__(self, place: Place, directories: dict[str, str]) -> None:
-        self.place = place
-        self.directories = directories
-
-    def client(self, end: End, program: str) -> str:
-        socket = f"{self.directories[end.address]}/socket"
-        return f"{LIMIT} env RDSD_SOCKET={socket} {program}"
-
-    def rdsctl(self, end: End) -> str:
-        return self.client(end, f"{self.place.programs}/rdsctl")
-
-    def status(self, end: End) -> Any:
-        return json.loads(end.run(f"{self.rdsctl(end)} status --json"))
-
-    def yardstick(self, program: str, tail: str) -> Figures:
-        status = f"{self.rdsctl(self.place.server)} status --json"
-        ready = wait_until(f"{status} | grep -q '\"port\": *{SERVER_PORT}'")
-        return yardstick(self.place, lambda end: self.client(end, program), ready, tail)
-
-    def cpu_ns(self) -> int:
-        pids = ((end, f"$(cat {self.directories[end.address]}/pid)") for end in self.place.ends)
-        threads = "".join(end.run(f"cat /proc/{pid}/task/*/schedstat") for end, pid in pids)
-        return sum(int(line.split()[0]) for line in threads.splitlines() if line)
-
-
-@contextlib.contextmanager
-def daemons(place: Place, tcp: bool) -> Iterator[Daemons]:
-    started = Daemons(place, {})
-    try:
-        for end in place.ends:
-            directory = started.directories[end.address] = end.run("mktemp -d").strip()
-            flags = f"--socket {directory}/socket" + (f" --tcp {end.address}" if tcp else "")
-            end.run(
-                f"{place.programs}/rdsd {flags} >{directory}/log 2>&1 & echo $! >{directory}/pid\n"
-                + wait_until(f"{started.rdsctl(end)} status >/dev/null 2>&1")
-            )
-        yield started
-    finally:
-        for end in place.ends:
-            if directory := started.directories.get(end.address, ""):
-                gone = wait_until(f"! test -e {directory}/socket")
-                end.run(f"kill $(cat {directory}/pid); {gone}; rm -r {directory}")
-
-
 def preloaded(tcp: bool) -> Contender:
     """The yardstick on rdsd, through the preload library."""
 
     def contend(place: Place, seconds: float) -> Figures:
-        program = f"LD_PRELOAD={place.programs}/librds_preload.so {place.programs}/yardstick rds"
         with daemons(place, tcp) as running:
-            return running.yardstick(program, str(seconds))
+            return running.program("yardstick rds", preloaded=True).run(str(seconds))
 
     return contend
 
 
-def preloaded_and_transfers(place: Place, seconds: float) -> Figures:
-    """The same on RDMA, and then 1 MiB WRITEs and READs on regions."""
-    figures = preloaded(tcp=False)(place, seconds)
+def transfers(place: Place, seconds: float) -> Figures:
+    """1 MiB WRITEs and READs on regions."""
     with daemons(place, tcp=False) as running:
-        return figures | running.yardstick(f"{place.programs}/rds-transfer-rate", str(2 * seconds))
+        return running.program("rds-transfer-rate").run(str(2 * seconds))
 
 
 def rust(style: str, tcp: bool) -> Contender:
@@ -145,7 +68,7 @@ def rust(style: str, tcp: bool) -> Contender:
 
     def contend(place: Place, seconds: float) -> Figures:
         with daemons(place, tcp) as running:
-            return running.yardstick(f"{place.programs}/rds-yardstick {style}", str(seconds))
+            return running.program(f"rds-yardstick {style}").run(str(seconds))
 
     return contend
 
@@ -157,8 +80,7 @@ def costs(place: Place, seconds: float, tcp: bool) -> dict[int, Figures]:
     for size in SIZES:
         with daemons(place, tcp) as running:
             before_ns = running.cpu_ns()
-            program = f"{place.programs}/rds-yardstick single"
-            figures = running.yardstick(program, f"{seconds} {size}")
+            figures = running.program("rds-yardstick single").run(f"{seconds} {size}")
             totals = {"daemon_cpu_ns": float(running.cpu_ns() - before_ns)}
             totals["sender_cpu_ns"] = figures["cpu_ns"]
             counters = [running.status(end)["counters"] for end in place.ends]

@@ -57,10 +57,15 @@ class Place:
     server: End
     client: End
     programs: str
+    shares_kernel: bool = False
 
     @property
     def ends(self) -> list[End]:
         return [self.server] if self.server == self.client else [self.server, self.client]
+
+    @property
+    def machines(self) -> list[End]:
+        return [self.server] if self.shares_kernel else self.ends
 
 
 @contextlib.contextmanager
@@ -85,13 +90,14 @@ def inside(pid: int, address: str) -> End:
 def one_host(programs: str) -> Iterator[Place]:
     with namespace() as pid:
         end = inside(pid, "127.0.0.1")
-        yield Place(end, end, programs)
+        yield Place(end, end, programs, shares_kernel=True)
 
 
 @contextlib.contextmanager
 def two_namespaces(programs: str) -> Iterator[Place]:
     with namespace() as first, namespace() as second:
-        place = Place(inside(first, "198.18.0.1"), inside(second, "198.18.0.2"), programs)
+        ends = inside(first, "198.18.0.1"), inside(second, "198.18.0.2")
+        place = Place(*ends, programs, shares_kernel=True)
         place.server.run(f"ip link add eth0 type veth peer name eth0 netns {second}")
         for end in place.ends:
             end.run(f"ip addr add {end.address}/24 dev eth0; ip link set eth0 up")
@@ -126,3 +132,16 @@ def real_hosts(specifications: list[str], files: list[str]) -> Iterator[Place]:
     finally:
         for end in ends:
             end.run(f"rm -r {programs}")
+
+
+@contextlib.contextmanager
+def busy_cores() -> Iterator[None]:
+    """One busy loop for each core of this machine."""
+    spin = ["timeout", str(SCRIPT_LIMIT_S), "bash", "-c", "while :; do :; done"]
+    loops = [subprocess.Popen(spin) for _ in os.sched_getaffinity(0)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.terminate()
+            loop.wait()

@@ -1,10 +1,9 @@
-"""Medians, spreads and ratios, as Markdown tables and as a chart."""
+"""Medians, spreads and ratios, as Markdown tables."""
 
-import math
 from dataclasses import dataclass
 from statistics import median
 
-from contenders import Figures
+from running import Figures
 
 MEASURES = {
     "rtt_p50_us": "64 B round trip, µs",
@@ -14,6 +13,10 @@ MEASURES = {
     "per_s_65536": "64 KiB per s",
     "writes_per_s": "1 MiB WRITEs per s",
     "reads_per_s": "1 MiB READs per s",
+    "busy_rtt_p50_us": "Round trip beside busy loops, µs",
+    "busy_rtt_p99_us": "its p99 there, µs",
+    "churn_per_s": "Open, bind, send and close, per s",
+    "blocked_rtt_p50_us": "Round trip to blocked threads, µs",
 }
 
 Runs = dict[str, list[Figures]]
@@ -29,7 +32,7 @@ class Target:
 
     @property
     def is_time(self) -> bool:
-        return self.measure.startswith("rtt")
+        return self.measure.endswith("_us")
 
     def reached(self, runs: Runs) -> float:
         ours, theirs = (median(r[self.measure] for r in runs[name]) for name in ("rdsd", self.peer))
@@ -54,7 +57,7 @@ def figures_table(runs: Runs) -> str:
         middle = median(values)
         return f"{number(middle)} ±{(max(values) - min(values)) / 2 / middle:.0%}"
 
-    keys = [key for key in MEASURES if key in runs["rdsd"][0]]
+    keys = [key for key in MEASURES if key in next(iter(runs.values()))[0]]
     rows = [
         [name, *(cell([run[key] for run in each if key in run]) for key in keys)]
         for name, each in runs.items()
@@ -79,35 +82,6 @@ def costs_table(costs: dict[int, Figures]) -> str:
     return table([["Per message", *(name.replace("_", " ") for name in names)], *rows])
 
 
-def chart(results: list[tuple[str, Runs, list[Target]]]) -> str:
-    """How many times better rdsd is than each peer, on a logarithmic scale, with the targets."""
-    origin_px, decade_px, row_px = 470, 170, 22
-    shapes, y = [], 10
-
-    def x_of(advantage: float) -> float:
-        return origin_px + decade_px * math.log10(advantage)
-
-    for title, runs, targets in results:
-        y += row_px
-        shapes.append(f'<text x="10" y="{y}" font-weight="bold">{title}</text>')
-        for target in targets:
-            y += row_px
-            power = -1 if target.is_time else 1
-            advantage = target.reached(runs) ** power
-            left, right = sorted((origin_px, x_of(advantage)))
-            mark = x_of(target.ratio**power)
-            shapes += [
-                f'<text x="24" y="{y}">{MEASURES[target.measure]}, against {target.peer}</text>',
-                (f'<rect x="{left:.0f}" y="{y - 13}" width="{right - left:.0f}" height="16" '
-                 'fill="#4a7fb5"/>'),
-                f'<path d="M{mark:.0f} {y - 16}v22" stroke="#c33" stroke-width="2"/>',
-                f'<text x="{max(right, mark) + 8:.0f}" y="{y}">{advantage:.2f}×</text>',
-            ]
-    legend = "Bars: how many times better rdsd is (logarithmic). Red marks: the targets."
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="880" height="{y + 44}" '
-        'font-family="sans-serif" font-size="13">\n<rect width="100%" height="100%" fill="#fff"/>\n'
-        + "\n".join(shapes)
-        + f'\n<path d="M{origin_px} 36V{y + 8}" stroke="#888"/>\n'
-        + f'<text x="10" y="{y + 32}" fill="#555">{legend}</text>\n</svg>\n'
-    )
+def cpu_table(costs: dict[str, Figures]) -> str:
+    rows = [[name, *map(number, each.values())] for name, each in costs.items()]
+    return table([["CPU µs per", *costs["rdsd"]], *rows])
