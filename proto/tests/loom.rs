@@ -206,7 +206,7 @@ fn trimming_never_wipes_a_record() {
         nothing,
         |socket| socket.send(0, SMALL),
         |socket| {
-            socket.header.sending.gate.trim(|| {
+            socket.header.trim_send_ring(|| {
                 if socket.header.sending.tail.load().position == 0 {
                     socket.payloads[0].swap(0, Relaxed);
                 }

@@ -78,7 +78,7 @@ fn header_layout() {
         signals.control: 400,
         signals.plugged: 404,
         signals.attached: 408,
-        signals.waiter_cpu: 412,
+        signals.readers: 416,
         send_lock: 448,
         receive_lock: 512,
         control_lock: 576,

@@ -9,11 +9,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use libc::{EBADF, EIO, ETIMEDOUT, MSG_DONTWAIT, c_int};
-use rds_client::{Handle, Mode};
+use rds_client::{Handle, Mode, Thread};
 
-use crate::errno::{Errno, Result};
+use crate::errno::{self, Errno, Result};
+use crate::rdma_state::RdmaState;
 use crate::sys::FileId;
-use crate::table::{self, CallGuard};
+use crate::table::{self, CallGuard, Direction};
 use crate::{recognition, sys};
 
 /// A blocked call waits in slices of this length, and looks for a cancellation between them. A
@@ -81,6 +82,36 @@ fn verified(fd: RawFd) -> Option<CallGuard> {
             hold()
         })
     })
+}
+
+/// Tries the usual case of a send or a receive, which does not wait. If this gives `None`, nothing
+/// has been done, and [`blocking`] must follow. It is a cancellation point.
+#[inline(always)]
+pub fn briefly(
+    fd: RawFd,
+    direction: Direction,
+    call: impl FnOnce(Handle<'_>, Thread) -> Option<Result<usize>>,
+) -> Option<isize> {
+    if !table::contains(fd) {
+        return None;
+    }
+    pthread_testcancel();
+    enter_briefly(fd, direction, call)
+}
+
+#[inline(never)]
+fn enter_briefly(
+    fd: RawFd,
+    direction: Direction,
+    call: impl FnOnce(Handle<'_>, Thread) -> Option<Result<usize>>,
+) -> Option<isize> {
+    let work = || {
+        let thread = Thread::current()?;
+        let held = table::hold_briefly(fd, direction, thread)?;
+        let socket = held.mapped_handle().filter(|&socket| !RdmaState::exists(socket))?;
+        call(socket, thread).map(errno::size)
+    };
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Some(errno::size(Err(Errno(EIO)))))
 }
 
 /// What limits a call that may block.

@@ -21,8 +21,7 @@ pub enum Ownership {
 
 /// The id of the process that owns the table.
 pub struct Owner {
-    /// It lies in a page that the kernel wipes in every child with memory of its own. That also
-    /// catches `_Fork` and `clone`, which run no fork handlers.
+    /// It is zero again in every child with memory of its own.
     process_id: AtomicPtr<AtomicU32>,
     fork_handler: extern "C" fn(),
 }
@@ -62,14 +61,5 @@ impl Owner {
 }
 
 fn wiped_on_fork() -> *mut AtomicU32 {
-    let bytes = size_of::<AtomicU32>();
-    let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
-    // SAFETY: a new anonymous mapping disturbs no other memory.
-    let page = unsafe { libc::mmap(null_mut(), bytes, access, kind, -1, 0) };
-    if page == libc::MAP_FAILED {
-        return (&raw const WITHOUT_PAGE).cast_mut();
-    }
-    // SAFETY: the page is this function's own. If the kernel refuses, the fork handler remains.
-    unsafe { libc::madvise(page, bytes, libc::MADV_WIPEONFORK) };
-    page.cast()
+    std::ptr::from_ref(rds_client::word_wiped_on_fork().unwrap_or(&WITHOUT_PAGE)).cast_mut()
 }

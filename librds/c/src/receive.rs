@@ -9,7 +9,7 @@ use libc::{
     MSG_WAITFORONE, SOL_SOCKET, c_int, c_uint, iovec, mmsghdr, msghdr, sockaddr, socklen_t,
     timespec,
 };
-use rds_client::{Address, Arrival, Handle, Mode, ReceiveFlags, Receiver};
+use rds_client::{Address, Arrival, Handle, MessageInfo, Mode, ReceiveFlags, Receiver, Thread};
 use rds_proto::memory::View;
 
 use crate::address::Name;
@@ -18,6 +18,7 @@ use crate::cmsg::{self, Cmsg, CmsgWriter};
 use crate::errno::{self, Errno, Result};
 use crate::linux::{MSG_CMSG_COMPAT, RDS_CMSG_CONG_UPDATE, RDS_CMSG_RDMA_DEST, SOL_RDS};
 use crate::rdma_state::RdmaState;
+use crate::table::Direction;
 use crate::user::{self, Buffers};
 use crate::{descriptors, remote, settings, table};
 
@@ -26,6 +27,13 @@ use crate::{descriptors, remote, settings, table};
 pub(crate) struct Received {
     pub length: usize,
     sender: Option<Address>,
+}
+
+impl From<MessageInfo> for Received {
+    #[inline(always)]
+    fn from(message: MessageInfo) -> Self {
+        Self { length: message.length, sender: Some(message.source) }
+    }
 }
 
 impl Received {
@@ -80,11 +88,25 @@ pub(crate) fn take(
         describe(socket, &arrival, controls)?;
     }
     Ok(match arrival {
-        Arrival::Message(message) => {
-            Received { length: message.length, sender: Some(message.source) }
-        }
+        Arrival::Message(message) => message.into(),
         Arrival::Notice(_) | Arrival::Completion => Received::default(),
     })
+}
+
+/// The usual case of [`take`], on a socket that has no remote memory.
+#[inline(always)]
+fn take_briefly(
+    (socket, thread): (Handle<'_>, Thread),
+    flags: c_int,
+    buffers: Buffers<'_>,
+) -> Option<MessageInfo> {
+    if flags & (MSG_OOB | MSG_ERRQUEUE | MSG_PEEK) != 0
+        || buffers.check(buffers.total_bytes).is_err()
+    {
+        return None;
+    }
+    // Only the check above can make it fail.
+    socket.receiver().receive_briefly(thread, |payload| _ = buffers.scatter(payload))
 }
 
 /// Writes the control messages that go with an arrival.
@@ -142,12 +164,22 @@ pub unsafe fn recvfrom(
     next: impl FnOnce() -> isize,
 ) -> isize {
     // SAFETY: the caller's promise.
-    call::blocking(fd, Trust::Table, Limit::Receive(flags), move |socket, mode| unsafe {
-        let taken = copy_out(socket, mode, flags, Buffers::new(&user::single(data, length))?)?;
-        taken.write_sender(from, from_room)?;
-        Ok(taken.count(length, flags))
+    let report = move |taken: Received| unsafe {
+        taken.write_sender(from, from_room).map(|()| taken.count(length, flags))
+    };
+    let usual = call::briefly(fd, Direction::Receive, move |socket, thread| {
+        let part = user::single(data, length);
+        // SAFETY: the caller's promise.
+        let buffers = unsafe { Buffers::new(&part) }.ok()?;
+        take_briefly((socket, thread), flags, buffers).map(|message| report(message.into()))
+    });
+    usual.unwrap_or_else(|| {
+        // SAFETY: the caller's promise.
+        call::blocking(fd, Trust::Table, Limit::Receive(flags), move |socket, mode| unsafe {
+            report(copy_out(socket, mode, flags, Buffers::new(&user::single(data, length))?)?)
+        })
+        .map_or_else(next, errno::size)
     })
-    .map_or_else(next, errno::size)
 }
 
 #[inline]
@@ -181,7 +213,13 @@ unsafe fn receive_message(fd: c_int, header: *mut msghdr, flags: c_int) -> Optio
         let buffers = user::buffers_of(&message)?;
         let mut controls = CmsgWriter::new(message.msg_control, message.msg_controllen);
         let scatter = |payload: View<'_>| buffers.scatter(payload);
-        let taken = take(socket, socket.receiver(), mode, flags, Some(&mut controls), scatter)?;
+        let thread = Thread::current().filter(|_| !RdmaState::exists(socket));
+        let taken = match thread.and_then(|thread| take_briefly((socket, thread), flags, buffers)) {
+            Some(it) => {
+                describe(socket, &Arrival::Message(it), &mut controls).map(|()| it.into())?
+            }
+            None => take(socket, socket.receiver(), mode, flags, Some(&mut controls), scatter)?,
+        };
 
         taken.write_sender(message.msg_name.cast(), &raw mut message.msg_namelen)?;
         message.msg_controllen = controls.used_bytes;

@@ -8,7 +8,7 @@ use libc::{
     EINVAL, EMSGSIZE, ENOBUFS, ENOTCONN, EOPNOTSUPP, MSG_DONTWAIT, c_int, c_uint, iovec, mmsghdr,
     msghdr, sockaddr, socklen_t,
 };
-use rds_client::{Address, Handle, Mode};
+use rds_client::{Address, Handle, Mode, Thread};
 use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::memory::Span;
 
@@ -18,6 +18,7 @@ use crate::errno::{self, Errno, Result};
 use crate::linux::MSG_CMSG_COMPAT;
 use crate::rdma_state::RdmaState;
 use crate::remote::RdmaCmsgs;
+use crate::table::Direction;
 use crate::user::{self, Buffers};
 
 /// The kernel's default `optmem_max`.
@@ -61,14 +62,30 @@ unsafe fn transmit(
             return sent.map_err(|fault| first_fault(socket, to, length, fault));
         }
     }
-    let gather = |payload: Span<'_>| {
-        buffers.gather(payload);
-        Ok(())
+    let (sender, gather) = (socket.sender(), |payload: Span<'_>| buffers.gather(payload));
+    let send = || match Thread::current().and_then(|it| sender.send_briefly(it, length, to, gather))
+    {
+        Some(sent) => Ok(sent.map(|()| length)?),
+        None => sender.send_with(length, to, mode, |payload| Ok((gather(payload), ()).1)),
     };
     buffers
         .check(length)
-        .and_then(|()| socket.sender().send_with(length, to, mode, gather))
+        .and_then(|()| send())
         .map_err(|fault| first_fault(socket, to, length, fault))
+}
+
+/// The usual case of [`transmit`]. Faults in the arguments are left for that to report.
+#[inline(always)]
+fn transmit_briefly(
+    (socket, thread): (Handle<'_>, Thread),
+    (flags, name): (c_int, &[u8]),
+    buffers: Buffers<'_>,
+) -> Option<Result<usize>> {
+    let (to, length) = (destination(flags, name).ok()?, buffers.total_bytes);
+    buffers.check(length).ok()?;
+    let sent =
+        socket.sender().send_briefly(thread, length, to, |payload| buffers.gather(payload))?;
+    Some(sent.map(|()| length).map_err(Errno::from))
 }
 
 /// Sends a message that has an offer or a transfer. For any other message it only brings the
@@ -124,11 +141,18 @@ pub unsafe fn sendto(
     next: impl FnOnce() -> isize,
 ) -> isize {
     // SAFETY: the caller's promise.
-    call::blocking(fd, Trust::Table, Limit::Send(flags), move |socket, mode| unsafe {
-        let to = destination(flags, optional_name(to, to_length)?)?;
-        transmit(socket, mode, to, Buffers::new(&user::single(data, length))?, &[])
+    let usual = call::briefly(fd, Direction::Send, move |socket, thread| unsafe {
+        let (name, part) = (optional_name(to, to_length).ok()?, user::single(data, length));
+        transmit_briefly((socket, thread), (flags, name), Buffers::new(&part).ok()?)
+    });
+    usual.unwrap_or_else(|| {
+        // SAFETY: the caller's promise.
+        call::blocking(fd, Trust::Table, Limit::Send(flags), move |socket, mode| unsafe {
+            let to = destination(flags, optional_name(to, to_length)?)?;
+            transmit(socket, mode, to, Buffers::new(&user::single(data, length))?, &[])
+        })
+        .map_or_else(next, errno::size)
     })
-    .map_or_else(next, errno::size)
 }
 
 #[inline]

@@ -25,6 +25,11 @@ impl Socket {
         self.endpoint.get().map_or_else(|| self.reattach(fd), Ok)
     }
 
+    #[inline(always)]
+    pub fn mapped_endpoint(&self) -> Option<&Endpoint> {
+        self.endpoint.get()
+    }
+
     #[cold]
     fn reattach(&self, fd: BorrowedFd<'_>) -> Result<&Endpoint> {
         let endpoint = rds_client::reattach(fd).map_err(|error| match error.errno() {

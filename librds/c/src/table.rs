@@ -13,7 +13,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
 use std::time::{Duration, Instant};
 
-use rds_client::{Closing, Handle};
+use rds_client::{Closing, Handle, Thread};
+use rds_proto::client::FirstCaller;
 
 use crate::errno::{Errno, Result};
 use crate::owner::{Owner, Ownership};
@@ -42,7 +43,7 @@ static PAGES: [AtomicPtr<Page>; PAGE_COUNT] = [const { AtomicPtr::new(null_mut()
 static OWNER: Owner = Owner::new(take_over);
 static HIGHEST: AtomicI32 = AtomicI32::new(-1);
 
-/// Has a cache line to itself, because every call on the descriptor writes `state`.
+/// Has cache lines to itself, because every call on the descriptor writes to it.
 #[repr(align(64))]
 struct Entry {
     /// [`OPEN`] or [`CHANGING`] or neither, perhaps [`CLOSING`], and the number of calls inside.
@@ -50,12 +51,38 @@ struct Entry {
     closing: Closing,
     /// Written only by the thread that set [`CHANGING`], while no call is inside.
     socket: UnsafeCell<Option<Arc<Socket>>>,
+    /// By [`Direction`]. Their calls are not counted in `state`. A thread keeps its claim on the
+    /// number for later sockets too, since it may be just about to use it.
+    first_callers: [FirstCaller; 2],
+}
+
+impl Entry {
+    fn has_calls(&self) -> bool {
+        self.state.load(Acquire) & !(OPEN | CHANGING | CLOSING) != 0
+            || self.first_callers.iter().any(FirstCaller::is_inside)
+    }
+
+    /// Once no call may enter: makes sure that [`Entry::has_calls`] is true of those that have.
+    fn reveal_calls(&self) -> bool {
+        let closer = Thread::current().map_or(0, Thread::token);
+        !self.first_callers.iter().any(|caller| caller.is_foreign_to(closer))
+            || Errno::preserved(rds_client::fence_all_threads)
+    }
+}
+
+/// Whether a call sends or receives. Programs often have one thread for each.
+#[derive(Clone, Copy)]
+pub enum Direction {
+    Send,
+    Receive,
 }
 
 /// A call's hold on a descriptor: the socket stays mapped, and `close` waits for it.
 pub struct CallGuard {
     entry: &'static Entry,
     fd: RawFd,
+    /// None if the call is counted in the entry's state.
+    first_caller: Option<&'static FirstCaller>,
 }
 
 impl CallGuard {
@@ -69,17 +96,30 @@ impl CallGuard {
     /// The socket, mapped and ready for calls.
     #[inline]
     pub fn handle(&self) -> Result<Handle<'_>> {
+        Ok(Handle::closable(self.socket().endpoint(self.fd())?, self.fd(), &self.entry.closing))
+    }
+
+    /// The socket, if it is mapped already.
+    #[inline(always)]
+    pub fn mapped_handle(&self) -> Option<Handle<'_>> {
+        Some(Handle::closable(self.socket().mapped_endpoint()?, self.fd(), &self.entry.closing))
+    }
+
+    #[inline(always)]
+    fn fd(&self) -> BorrowedFd<'_> {
         // SAFETY: a listed descriptor is open, and `close` waits for this hold to end or else
         // takes the number from the handle.
-        let fd = unsafe { BorrowedFd::borrow_raw(self.fd) };
-        Ok(Handle::closable(self.socket().endpoint(fd)?, fd, &self.entry.closing))
+        unsafe { BorrowedFd::borrow_raw(self.fd) }
     }
 }
 
 impl Drop for CallGuard {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        self.entry.state.fetch_sub(1, Release);
+        match self.first_caller {
+            Some(caller) => caller.leave(),
+            None => _ = self.entry.state.fetch_sub(1, Release),
+        }
     }
 }
 
@@ -145,7 +185,34 @@ pub fn hold(fd: RawFd) -> Option<CallGuard> {
     let entry = open_entry(fd)?;
     let enter = |state| (state & OPEN != 0).then_some(state + 1);
     entry.state.fetch_update(Acquire, Relaxed, enter).ok()?;
-    Some(CallGuard { entry, fd })
+    Some(CallGuard { entry, fd, first_caller: None })
+}
+
+/// Like [`hold`], for a call that will not wait. For one thread it takes no atomic operation.
+#[inline(always)]
+pub fn hold_briefly(fd: RawFd, direction: Direction, thread: Thread) -> Option<CallGuard> {
+    let entry = entry(fd)?;
+    let caller = &entry.first_callers[direction as usize];
+    if caller.enter(thread.token(), || entry.state.load(Acquire) & OPEN != 0) {
+        return Some(CallGuard { entry, fd, first_caller: Some(caller) });
+    }
+    let held = hold(fd)?;
+    if caller.is_vacant() {
+        claim(&held.entry.first_callers[direction as usize], thread);
+    }
+    Some(held)
+}
+
+#[cold]
+fn claim(caller: &FirstCaller, thread: Thread) {
+    const UNKNOWN: i32 = -1;
+    static CAN_FENCE: AtomicI32 = AtomicI32::new(UNKNOWN);
+    if CAN_FENCE.load(Relaxed) == UNKNOWN {
+        CAN_FENCE.store(Errno::preserved(rds_client::can_fence_all_threads).into(), Relaxed);
+    }
+    if CAN_FENCE.load(Relaxed) == 1 {
+        caller.claim(thread.token());
+    }
 }
 
 /// Lists `fd`, which is open, in place of whatever had its number.
@@ -172,6 +239,7 @@ fn new_entry(socket: Arc<Socket>) -> *mut Entry {
         state: OPEN.into(),
         closing: Closing::new(),
         socket: Some(socket).into(),
+        first_callers: Default::default(),
     }))
 }
 
@@ -223,8 +291,8 @@ fn empty(entry: &Entry, marks: u32) {
         return;
     }
     entry.closing.end_waits();
-    let start = Instant::now();
-    while entry.state.load(Acquire) & !CLOSING != CHANGING {
+    let (start, are_calls_known) = (Instant::now(), entry.reveal_calls());
+    while !are_calls_known || entry.has_calls() {
         let waited = start.elapsed();
         if waited > LEAVING_TIME - LAST_CALL_TIME {
             entry.closing.withdraw_number();
@@ -268,7 +336,8 @@ extern "C" fn take_over() {
 fn forget_other_threads() {
     for fd in 0..=highest() {
         if let (Some(slot), Some(held)) = (slot(fd), hold(fd))
-            && held.entry.state.load(Relaxed) != OPEN + 1
+            && (held.entry.state.load(Relaxed) != OPEN + 1
+                || held.entry.first_callers.iter().any(FirstCaller::is_inside))
         {
             slot.store(new_entry(Arc::clone(held.socket())), Release);
         }

@@ -2,8 +2,8 @@
 
 use std::any::Any;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
@@ -16,7 +16,8 @@ use rds_proto::memory::Span;
 
 use crate::error::{self, Result};
 use crate::sys::{
-    self, Arena, BorrowedPayload, Descriptor, FileStatus, Lock, Locked, RegionMemory, SharedMemory,
+    self, Arena, BorrowedPayload, BrieflyLocked, Descriptor, FileStatus, Lock, Locked,
+    RegionMemory, SharedMemory, Thread,
 };
 
 /// A host and a port.
@@ -30,6 +31,8 @@ pub(crate) mod flag {
     /// A copy of the descriptor's `O_NONBLOCK`. It is right until the application gets the
     /// descriptor.
     pub const NONBLOCKING: u32 = 1 << 19;
+    /// Some call has found `O_NONBLOCK` set, so none may take for granted that it is clear.
+    pub const SEEN_NONBLOCKING: u32 = 1 << 20;
 }
 
 /// Indices into [`Header::library`]. Two versions of the library may share a socket across `exec`,
@@ -67,6 +70,10 @@ pub struct Endpoint {
     generation: u32,
     arena: OnceLock<Arc<Arena>>,
     c_state: OnceLock<Box<dyn Any + Send + Sync>>,
+    /// The host and ToS that this process last sent to. It is used under the send lock.
+    pub(crate) latest_route: [AtomicU64; 3],
+    /// Whether a thread of this process is polling the receive ring.
+    pub(crate) has_polling_reader: AtomicBool,
 }
 
 type BoardMemory = SharedMemory<{ size_of::<Board>() }>;
@@ -86,6 +93,8 @@ impl Endpoint {
             generation: sys::fork_generation(),
             arena: Default::default(),
             c_state: Default::default(),
+            latest_route: Default::default(),
+            has_polling_reader: Default::default(),
         };
         let magic =
             (endpoint.header().identity.magic.load(Acquire), endpoint.board().magic.load(Relaxed));
@@ -126,6 +135,9 @@ impl Endpoint {
     pub fn wake_sleepers(&self) {
         let signals = &self.header().signals;
         [&signals.readable, &signals.writable, &signals.control].into_iter().for_each(wake);
+        if signals.readers.advance_all() {
+            sys::wake_all(&signals.readers.word.0);
+        }
     }
 
     pub(crate) fn wake_senders(&self) {
@@ -174,6 +186,11 @@ impl Endpoint {
             Side::Send => &self.header().send_lock,
             Side::Receive => &self.header().receive_lock,
         })
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock_briefly(&self, side: Side, thread: Thread) -> Option<BrieflyLocked<'_>> {
+        self.lock_of(side).take_briefly(thread)
     }
 
     #[inline]

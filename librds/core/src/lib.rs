@@ -71,5 +71,8 @@ pub use receive::{Arrival, BorrowedMessage, MessageInfo, ReceiveFlags, Receiver}
 pub use remote::{OfferId, RemoteMemory};
 pub use requests::Requester;
 pub use send::{Reservation, Sender, Submission};
-pub use sys::{RegionMemory, fork_generation, pause};
+pub use sys::{
+    RegionMemory, Thread, can_fence_all_threads, fence_all_threads, fork_generation, pause,
+    word_wiped_on_fork,
+};
 pub use wait::Mode;

@@ -94,6 +94,15 @@ impl<'a> Notifier<'a> {
         (!self.endpoint.has(option::WATCHED)).then(|| self.endpoint.has(flag::NONBLOCKING))
     }
 
+    /// Asks the kernel for the descriptor's `O_NONBLOCK`.
+    pub(crate) fn is_nonblocking(self) -> Result<bool> {
+        let is_nonblocking = sys::is_nonblocking(self.fd()?)?;
+        if is_nonblocking {
+            self.endpoint.set(flag::SEEN_NONBLOCKING, true);
+        }
+        Ok(is_nonblocking)
+    }
+
     /// Makes the descriptor's readiness true, and keeps it so from now on. Call it before the
     /// descriptor goes to `poll`, `select` or `epoll_ctl`. It makes no system call if all is well.
     pub fn watch(self) {

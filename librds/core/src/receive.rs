@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use rds_proto::Host;
-use rds_proto::client::{self, Completion, Entry, Incoming, Kind, ReadError};
+use rds_proto::client::{self, Completion, Entry, Incoming, Kind, ReadError, option};
 use rds_proto::memory::View;
 
 use crate::endpoint::{Address, Endpoint, Side};
 use crate::error::{self, Error, Result};
 use crate::notifier::Notifier;
 use crate::options::Options;
-use crate::sys::{BorrowedPayload, Locked};
+use crate::sys::{BorrowedPayload, Locked, Thread};
 use crate::wait::{DAEMON_VISIT_TIMEOUT, Mode, Waiter, lock_during};
 
 /// How to receive.
@@ -183,14 +183,49 @@ impl<'a> Receiver<'a> {
     /// Receives one message into `parts`. What does not fit is dropped, unless peeking.
     #[inline]
     pub fn receive(self, parts: &mut [IoSliceMut<'_>], flags: ReceiveFlags) -> Result<Arrival> {
-        self.receive_with(flags, |mut rest| {
-            for part in parts {
+        let mut read = |mut rest: View<'_>| {
+            for part in &mut *parts {
                 let length = part.len().min(rest.len());
                 rest.slice(0, length).copy_to(&mut part[..length]);
                 rest = rest.slice(length, rest.len() - length);
             }
-            Ok(())
-        })
+        };
+        let thread = Thread::current().filter(|_| !flags.peek);
+        match thread.and_then(|thread| self.receive_briefly(thread, &mut read)) {
+            Some(info) => Ok(Arrival::Message(info)),
+            None => self.receive_with(flags, |payload| Ok((read(payload), ()).1)),
+        }
+    }
+
+    /// The usual receive: the lock is free, and a message is next. In any other case it does
+    /// nothing, and [`Receiver::receive_with`] must follow. `read` may only copy.
+    #[inline(always)]
+    pub fn receive_briefly(
+        self,
+        thread: Thread,
+        read: impl FnOnce(View<'_>),
+    ) -> Option<MessageInfo> {
+        let locked = self.endpoint().lock_briefly(Side::Receive, thread)?;
+        let mut reader = client::Reader::new(self.endpoint().mapping(), self.notifier);
+        let entry = reader.next_plain_message()?;
+        read(entry.payload.view());
+        let info = self.info(&entry);
+        reader.pass(&entry);
+        let read_bytes = reader.commit();
+        drop(locked);
+        if reader.leaves_work(read_bytes) {
+            self.follow_up();
+        }
+        Some(info)
+    }
+
+    /// The message already belongs to the caller, so a failure is left for the next call.
+    #[cold]
+    fn follow_up(self) {
+        if self.endpoint().has(option::WATCHED) {
+            self.notifier.watch();
+        }
+        let _ = self.notifier.ring_doorbell();
     }
 
     /// Receives one message through `read`, under the receive lock. If that fails, it stays queued.
@@ -352,9 +387,8 @@ impl<'a> Receiver<'a> {
     /// Returns when it is time to look again, or gives the receive's error.
     #[cold]
     fn wait_for_more(self, mode: Mode, waiter: &mut Option<Waiter<'a>>) -> Result<()> {
-        let readable = &self.endpoint().header().signals.readable;
-        let waiter = waiter.get_or_insert_with(|| Waiter::new(self.notifier, readable, mode));
-        if waiter.may_block()? {
+        let waiter = waiter.get_or_insert_with(|| Waiter::for_message(self.notifier, mode));
+        if waiter.may_pause()? {
             if !waiter.pause(self.options().read_timeout())? {
                 return Err(error::READ_TIMED_OUT);
             }

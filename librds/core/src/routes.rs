@@ -53,6 +53,26 @@ impl<'a> Routes<'a> {
         }
     }
 
+    /// Like [`Routes::contains`], under the send lock. It is false for a socket that is not bound.
+    #[inline(always)]
+    pub fn is_known(self, host: Host, tos: u8) -> bool {
+        let [first, second, scope] = host.to_words();
+        let wanted = [first, second, scope | u64::from(tos) << 32 | 1 << 63];
+        let latest = &self.0.endpoint().latest_route;
+        latest.iter().zip(wanted).all(|(word, value)| word.load(Relaxed) == value) || {
+            let is_known = self.is_bound_and_contains(host, tos);
+            if is_known {
+                latest.iter().zip(wanted).for_each(|(word, value)| word.store(value, Relaxed));
+            }
+            is_known
+        }
+    }
+
+    #[inline(always)]
+    fn is_bound_and_contains(self, host: Host, tos: u8) -> bool {
+        self.0.endpoint().binding().is_some_and(|local| self.contains(local.host, host, tos))
+    }
+
     fn remember(self, host: Host, tos: u8) {
         let (set, tag) = self.route_set(host, tos);
         // Each entry moves along by one and the oldest is dropped. A race can only lose an entry,

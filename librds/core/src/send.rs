@@ -11,7 +11,7 @@ use rds_proto::client::{
 use rds_proto::memory::Span;
 use rds_proto::{Host, MAX_MESSAGE_BYTES};
 
-use crate::endpoint::{Address, Endpoint, Side, Word};
+use crate::endpoint::{Address, Endpoint, Side, Word, flag};
 use crate::error::{self, Error, Result};
 use crate::flush::Flusher;
 use crate::notifier::Notifier;
@@ -19,7 +19,7 @@ use crate::options::Options;
 use crate::receive::Receiver;
 use crate::remote::RemoteMemory;
 use crate::routes::{Routes, hash_destination};
-use crate::sys::{self, BorrowedPayload, Locked};
+use crate::sys::{self, BorrowedPayload, Locked, Thread};
 use crate::wait::{DAEMON_VISIT_TIMEOUT, Mode, Waiter, lock_during};
 
 /// [`Word::RefusedDestination`] when sends to more than one were refused.
@@ -155,14 +155,58 @@ impl<'a> Sender<'a> {
     #[inline]
     pub fn send(self, parts: &[IoSlice<'_>], to: Option<Address>, mode: Mode) -> Result<usize> {
         let length = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
-        self.send_with(length, to, mode, |payload| {
+        let fill = |payload: Span<'_>| {
             let mut offset = 0;
             for part in parts {
                 payload.slice(offset, part.len()).copy_from(&**part);
                 offset += part.len();
             }
-            Ok(())
-        })
+        };
+        match Thread::current().and_then(|thread| self.send_briefly(thread, length, to, fill)) {
+            Some(sent) => sent.map(|()| length),
+            None => self.send_with(length, to, mode, |payload| Ok((fill(payload), ()).1)),
+        }
+    }
+
+    /// The usual send: the way is known, the lock is free and there is room. In any other case it
+    /// does nothing, and [`Sender::send_with`] must follow. `fill` may only copy.
+    #[inline(always)]
+    pub fn send_briefly(
+        self,
+        thread: Thread,
+        length: usize,
+        to: Option<Address>,
+        fill: impl FnOnce(Span<'_>),
+    ) -> Option<Result<()>> {
+        let (endpoint, options) = (self.endpoint(), self.options());
+        let (header, (host, port), tos) =
+            (endpoint.header(), to.or_else(|| options.peer())?, options.tos());
+        if length > options.send_buffer_bytes().min(MAX_MESSAGE_BYTES)
+            || endpoint.has(flag::HUNG_UP)
+            || header.identity.is_throttled()
+            || header.interest.notice() != 0
+        {
+            return None;
+        }
+        let locked = endpoint.lock_briefly(Side::Send, thread)?;
+        let mut writer = client::Writer::brief(endpoint.mapping(), endpoint.board());
+        if !Routes(self.notifier).is_known(host, tos) {
+            return None;
+        }
+        let placed =
+            writer.place(&Record { tos, ..Record::message(host, port, length as u32) }).ok()?;
+        fill(placed.payload);
+        let probes = writer.is_time_to_probe(&placed);
+        writer.add(&placed);
+        writer.commit();
+        drop((writer, locked));
+        let has_work = probes || header.signals.doorbell.is_due() || header.needs_plug();
+        Some(if has_work { self.follow_up() } else { Ok(()) })
+    }
+
+    #[inline(never)]
+    fn follow_up(self) -> Result<()> {
+        self.announce_send().and_then(|()| self.notifier.probe_connection())
     }
 
     /// Sends a message that `fill` writes, under the send lock. If that fails, nothing is sent.
@@ -422,7 +466,7 @@ impl<'a> Sender<'a> {
         let header = self.endpoint().header();
         let waiter = waiter
             .get_or_insert_with(|| Waiter::new(self.notifier, &header.signals.writable, mode));
-        let blocks = waiter.may_block()?;
+        let blocks = waiter.may_pause()?;
         let congested = obstacle == Obstacle::Ring(client::Obstacle::Congestion);
         if !blocks || waiter.is_about_to_sleep() {
             if congested && !self.await_relief(to, !blocks, waiter)? {

@@ -1,18 +1,19 @@
-//! How a call waits: it yields the CPU for a short while, and then sleeps on a futex.
+//! How a call waits: it polls for a short while, and then sleeps on a futex.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use rds_proto::client::{Sleeper, WakeWord};
-use rds_proto::yielding::Yielding;
+use rds_proto::client::{Sleeper, WakeWord, ability};
+use rds_proto::yielding::{Solitude, Yielding};
 
-use crate::endpoint::{Endpoint, Side};
+use crate::endpoint::{Endpoint, Side, flag};
 use crate::error::{self, Result};
 use crate::notifier::Notifier;
 use crate::sys::{self, HeldSignals, Locked, WakeReason};
 
-/// How long to yield the CPU before sleeping. A daemon that is polling answers within this time.
-const SPIN: Duration = Duration::from_micros(100);
+/// How long to poll before sleeping. A daemon that is polling answers within this time.
+const POLLING: Duration = Duration::from_micros(100);
 /// How often a sleeper looks for a hang-up. A signal that lands just between two sleeps interrupts
 /// neither, so the period avoids the round numbers that programs set their timers to.
 const HANG_UP_CHECK: Duration = Duration::from_micros(173_300);
@@ -23,6 +24,12 @@ pub const DAEMON_VISIT_TIMEOUT: Duration = Duration::from_millis(10);
 const LOCK_TIMEOUT: Duration = Duration::from_millis(1);
 
 static YIELDING: Yielding = Yielding::new();
+
+thread_local! {
+    static SOLITUDE: Cell<Solitude> = const { Cell::new(Solitude::UNKNOWN) };
+    /// Whether this thread's last wait ended while it polled, as waits do in a busy exchange.
+    static POLLING_PAID: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Whether a call may block.
 #[derive(Clone, Copy, Debug, Default)]
@@ -53,9 +60,22 @@ pub struct Waiter<'a> {
     longest: Duration,
     interruptible: bool,
     started: Option<Duration>,
-    /// Signals are blocked except during a sleep. If a handler ran at any other time, the call
-    /// could not tell, and would not give `EINTR`.
+    /// Signals are blocked while it yields. If a handler ran then, the call could not tell, and
+    /// would not give `EINTR`.
     signals: Option<HeldSignals>,
+    /// Whether it is expected to end while it polls. Until it is to sleep it then saves the system
+    /// calls for the signal mask and `O_NONBLOCK`, and behaves as if it had not begun yet.
+    is_hopeful: bool,
+    has_stopped_polling: bool,
+    /// For a wait that any one thread of several can end.
+    turn: Option<Turn>,
+}
+
+#[derive(Default)]
+struct Turn {
+    /// Whether this is the one thread of its process that polls the ring.
+    polls: bool,
+    is_in_line: bool,
 }
 
 impl<'a> Waiter<'a> {
@@ -66,22 +86,56 @@ impl<'a> Waiter<'a> {
             Mode::WaitFor { micros } => (Mode::Wait, Some(time(micros)), Duration::MAX),
             mode => (mode, None, Duration::MAX),
         };
-        let (sleeper, interruptible, started, signals) = (Sleeper::new(word), true, None, None);
-        Self { notifier, sleeper, mode, own_limit, longest, interruptible, started, signals }
+        Self {
+            notifier,
+            sleeper: Sleeper::new(word),
+            mode,
+            own_limit,
+            longest,
+            interruptible: true,
+            started: None,
+            signals: None,
+            is_hopeful: POLLING_PAID.get(),
+            has_stopped_polling: false,
+            turn: None,
+        }
+    }
+
+    /// For a call that takes the next message. Of many such, only one is woken for each.
+    pub fn for_message(notifier: Notifier<'a>, mode: Mode) -> Self {
+        let header = notifier.endpoint().header();
+        if !header.identity.has(ability::WAKES_ONE_READER) {
+            return Self::new(notifier, &header.signals.readable, mode);
+        }
+        let mut waiter = Self::new(notifier, &header.signals.readers.word, mode);
+        waiter.turn = Some(Turn::default());
+        waiter
     }
 
     /// For calls that never give `EINTR` in the kernel.
     pub fn uninterruptible(notifier: Notifier<'a>, word: &'a WakeWord) -> Self {
-        Self { interruptible: false, ..Self::new(notifier, word, Mode::Wait) }
+        let mut waiter = Self::new(notifier, word, Mode::Wait);
+        waiter.interruptible = false;
+        waiter
     }
 
     /// Whether the call may block. If not, it can still pause with a short limit.
     pub fn may_block(&mut self) -> Result<bool> {
         if let Mode::Descriptor = self.mode {
-            let nonblocking = sys::is_nonblocking(self.notifier.fd()?)?;
+            let nonblocking = self.notifier.is_nonblocking()?;
             self.mode = if nonblocking { Mode::DontWait } else { Mode::Wait };
         }
         Ok(matches!(self.mode, Mode::Wait))
+    }
+
+    /// Like [`Waiter::may_block`], for a caller that asks again after each pause. While the call
+    /// polls, it may take for granted that the descriptor still blocks.
+    pub fn may_pause(&mut self) -> Result<bool> {
+        let is_presumed = matches!(self.mode, Mode::Descriptor)
+            && self.is_hopeful
+            && !self.has_stopped_polling
+            && !self.notifier.endpoint().has(flag::SEEN_NONBLOCKING);
+        Ok(is_presumed || self.may_block()?)
     }
 
     fn let_signals_in(&mut self) -> Result<()> {
@@ -110,26 +164,31 @@ impl<'a> Waiter<'a> {
     /// Lets a little time pass, or returns false once the call has waited for `limit`.
     pub fn pause(&mut self, limit: Option<Duration>) -> Result<bool> {
         self.notifier.check_not_closing()?;
-        let interruptible = self.interruptible && self.may_block()?;
+        let interruptible = self.interruptible && self.may_pause()?;
         if interruptible {
-            self.signals.get_or_insert_with(HeldSignals::all);
             self.own_limit.get_or_insert(limit.unwrap_or(Duration::MAX));
         }
         let now = sys::now();
-        let started = *self.started.get_or_insert_with(|| {
-            note_cpu(self.notifier);
-            now
-        });
+        let started = *self.started.get_or_insert(now);
         let limit = self.own_limit.or(limit).unwrap_or(Duration::MAX).min(self.longest);
         let deadline = started.saturating_add(limit);
         if now >= deadline {
             self.notifier.check_connection()?;
-            return Ok(false);
+            let was_presumed = self.stop_polling();
+            return Ok(was_presumed);
         }
-        if now < started + SPIN && YIELDING.pays(now) {
-            std::thread::yield_now();
-            YIELDING.note(now, sys::now());
-            return Ok(true);
+        if !self.has_stopped_polling {
+            if now < started + POLLING && YIELDING.pays(now) && self.may_poll() {
+                self.poll(interruptible, now - started, now);
+                return Ok(true);
+            }
+            if self.stop_polling() {
+                return Ok(true);
+            }
+        }
+        if let Some(turn @ Turn { is_in_line: false, .. }) = &mut self.turn {
+            self.notifier.endpoint().header().signals.readers.join();
+            turn.is_in_line = true;
         }
         let Some((futex, value)) = self.sleeper.prepare() else { return Ok(true) };
         self.notifier.check_known_hang_up()?;
@@ -152,15 +211,48 @@ impl<'a> Waiter<'a> {
         }
         Ok(true)
     }
+
+    /// More than one thread that polls for the same message would only be in each other's way.
+    fn may_poll(&mut self) -> bool {
+        let Some(turn) = &mut self.turn else { return true };
+        turn.polls = turn.polls || !self.notifier.endpoint().has_polling_reader.swap(true, Relaxed);
+        turn.polls
+    }
+
+    fn poll(&mut self, interruptible: bool, waited: Duration, now: Duration) {
+        if SOLITUDE.get().is_alone() && waited < Solitude::SPIN {
+            return std::hint::spin_loop();
+        }
+        if interruptible && !self.is_hopeful {
+            self.signals.get_or_insert_with(HeldSignals::all);
+        }
+        std::thread::yield_now();
+        YIELDING.note(now, sys::now());
+        SOLITUDE.set(SOLITUDE.get().after_yield(sys::involuntary_switches));
+    }
+
+    /// Says whether the caller must ask again if it may block, because that was only presumed.
+    fn stop_polling(&mut self) -> bool {
+        if self.turn.as_mut().is_some_and(|turn| std::mem::take(&mut turn.polls)) {
+            self.notifier.endpoint().has_polling_reader.store(false, Relaxed);
+        }
+        !std::mem::replace(&mut self.has_stopped_polling, true)
+            && matches!(self.mode, Mode::Descriptor)
+    }
 }
 
-/// Tells the daemon where this thread runs. The daemon polls the word's cache line, so the word is
-/// written only when it changes.
-fn note_cpu(notifier: Notifier<'_>) {
-    let word = &notifier.endpoint().header().signals.waiter_cpu;
-    let cpu = sys::cpu().map_or(0, |cpu| cpu + 1);
-    if word.load(Relaxed) != cpu {
-        word.store(cpu, Relaxed);
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        if self.started.is_some() {
+            POLLING_PAID.set(!self.has_stopped_polling);
+        }
+        self.stop_polling();
+        let header = self.notifier.endpoint().header();
+        if self.turn.as_ref().is_some_and(|turn| turn.is_in_line)
+            && header.signals.readers.leave(|| header.has_unread_record())
+        {
+            sys::wake(&header.signals.readers.word.0, 1);
+        }
     }
 }
 

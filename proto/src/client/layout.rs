@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::atomic::{AtomicU32, AtomicU64, fence};
 use super::{
-    Binding, Doorbell, Granules, Interest, Mailbox, RING_BYTES, Readiness, ReceiveTail, Refusal,
-    Ring, SendTail, Tail, Tally, Tickets, TrimGate, WakeWord, length,
+    Binding, Doorbell, Granules, Interest, LockRoom, Mailbox, RING_BYTES, ReaderLine, Readiness,
+    ReceiveTail, Refusal, Ring, SendTail, Tail, Tally, Tickets, TrimGate, WakeWord, length,
 };
 use crate::Host;
 
@@ -48,6 +48,14 @@ pub mod option {
     pub const CONGESTION_MONITOR: u32 = 1 << 17;
 }
 
+/// What a daemon does that the first release's does not. See [`Identity::has`].
+pub mod ability {
+    /// It does not trim the send ring while the send lock is held.
+    pub const WATCHES_SEND_LOCK: u32 = 1 << 0;
+    /// It wakes the members of [`Signals::readers`](super::Signals::readers).
+    pub const WAKES_ONE_READER: u32 = 1 << 1;
+}
+
 /// Written by the daemon, seldom.
 #[derive(Debug)]
 #[cfg_attr(loom, derive(Default))]
@@ -58,9 +66,21 @@ pub struct Identity {
     binding: [AtomicU64; 4],
     throttled_because: AtomicU32,
     closed_because: AtomicU32,
+    abilities: AtomicU32,
 }
 
 impl Identity {
+    /// Whether the daemon has this [`ability`]. Every later daemon of the socket has it too.
+    #[inline(always)]
+    pub fn has(&self, ability: u32) -> bool {
+        self.abilities.load(Relaxed) & ability != 0
+    }
+
+    /// Daemon: claims every [`ability`].
+    pub fn state_abilities(&self) {
+        self.abilities.store(ability::WATCHES_SEND_LOCK | ability::WAKES_ONE_READER, Relaxed);
+    }
+
     /// The socket's address, once it has one. It never changes after that.
     #[inline]
     pub fn binding(&self) -> Option<Binding> {
@@ -79,6 +99,12 @@ impl Identity {
     #[inline]
     pub fn throttle(&self) -> Result<(), Refusal> {
         Refusal::decode(self.throttled_because.load(Relaxed) as u16)
+    }
+
+    /// Whether [`Identity::throttle`] fails.
+    #[inline(always)]
+    pub fn is_throttled(&self) -> bool {
+        self.throttled_because.load(Relaxed) != 0
     }
 
     /// Daemon: sets or clears [`Identity::throttle`].
@@ -267,7 +293,7 @@ impl Receiving {
 pub struct Signals {
     /// Whether the daemon must be woken.
     pub doorbell: Doorbell,
-    /// Readers sleep here.
+    /// Readers sleep here if each must be woken for every record.
     pub readable: WakeWord,
     /// Senders sleep here while they wait for room, for an end to congestion or for a flush.
     pub writable: WakeWord,
@@ -279,15 +305,11 @@ pub struct Signals {
     /// recovered daemon that finds neither the answer queued nor this set knows that the answer was
     /// never sent.
     pub attached: AtomicU32,
-    /// One more than the CPU on which a call last waited, or 0. It is only a hint.
-    pub waiter_cpu: AtomicU32,
+    /// The first release's library writes a hint here, which is ignored.
+    _retired: AtomicU32,
+    /// Readers sleep here if any one of them can take the next message.
+    pub readers: ReaderLine,
 }
-
-/// Room for a process-shared `pthread_mutex_t`. The daemon never touches it.
-#[derive(Debug)]
-#[cfg_attr(loom, derive(Default))]
-#[repr(C, align(64))]
-pub struct LockRoom(pub [AtomicU64; length(8, 0)]);
 
 /// The start of a mapping. New fields take spare room or go at the end, and start as zero.
 #[derive(Debug)]
@@ -351,6 +373,18 @@ impl Header {
             && self.unacknowledged_bytes() >= self.options.send_buffer_bytes.load(Relaxed).into()
     }
 
+    /// Client: whether the receive ring holds a record. It needs no lock.
+    #[inline]
+    pub fn has_unread_record(&self) -> bool {
+        self.delivered.tail.load().0.position != self.receiving.read.load(Relaxed)
+    }
+
+    /// Daemon: calls `trim` unless a client is writing to the send ring. `trim` must check that the
+    /// ring is empty.
+    pub fn trim_send_ring(&self, trim: impl FnOnce()) {
+        self.sending.gate.trim(&self.send_lock, trim);
+    }
+
     #[inline]
     pub(super) fn discarded_token(&self) -> &AtomicU64 {
         &self.library[DISCARDED_TOKEN_WORD]
@@ -397,6 +431,7 @@ impl<'a> Mapping<'a> {
         header.delivered.watermarks.bytes.store(u64::MAX, Relaxed);
         header.delivered.tail.park(0);
         header.signals.doorbell.sleep();
+        header.identity.state_abilities();
         header.identity.magic.store(MAPPING_MAGIC, Release);
     }
 }

@@ -8,6 +8,7 @@
 mod board;
 mod flush;
 mod layout;
+mod lock;
 mod mailbox;
 mod opening;
 mod reader;
@@ -21,6 +22,7 @@ mod writer;
 pub use board::{BOARD_HOSTS, BOARD_MAGIC, Board, PORT_CLASSES, Verdict, port_class};
 pub use flush::{Flush, Flushed};
 pub use layout::*;
+pub use lock::{FirstCaller, LockRoom};
 pub use mailbox::{Binding, Mailbox, Reply, Request};
 pub use opening::{Answer, Opening, PROTOCOL_VERSION, Role};
 pub use reader::{Queued, ReadError, Reader, TokenQueue};
@@ -30,8 +32,8 @@ pub use ring::{
     Entry, Kind, MAX_ATTACHMENT_WORDS, Placed, RING_BYTES, Record, Ring, RingError, Tail,
 };
 pub use signal::{
-    Doorbell, Interest, Readiness, ReceiveTail, SendTail, Settled, Sleeper, Tally, Token, TrimGate,
-    WakeWord,
+    Doorbell, Interest, ReaderLine, Readiness, ReceiveTail, SendTail, Settled, Sleeper, Tally,
+    Token, TrimGate, WakeWord,
 };
 pub use tickets::{Completion, Notify, Progress, Status, TICKETS, Ticket, Tickets};
 pub use writer::{Obstacle, Writer};
@@ -67,4 +69,18 @@ mod atomic {
     pub use loom::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
     #[cfg(not(loom))]
     pub use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
+    use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+
+    /// Makes a full fence of the read-modify-write just before. On x86 that is one already.
+    #[inline(always)]
+    pub fn fence_after_exchange() {
+        let is_one = cfg!(all(target_arch = "x86_64", not(loom)));
+        if is_one { compiler_fence(SeqCst) } else { fence(SeqCst) }
+    }
+
+    /// Acts as a full fence for a thread that calls `membarrier`, and costs nothing.
+    #[inline(always)]
+    pub fn fence_against_membarrier() {
+        if cfg!(loom) { fence(SeqCst) } else { compiler_fence(SeqCst) }
+    }
 }

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 use super::atomic::{AtomicU32, AtomicU64, fence};
-use super::{PORT_CLASSES, Tail};
+use super::{LockRoom, PORT_CLASSES, Tail};
 
 /// The send ring's tail, which the client owns.
 #[derive(Debug, Default)]
@@ -192,12 +192,25 @@ impl Doorbell {
     #[inline]
     pub fn ring(&self, ring: impl FnOnce() -> bool) {
         fence(SeqCst);
-        let epoch = self.epoch.load(Relaxed);
         // The ring is recorded only afterwards. Otherwise a client that was killed here would stop
         // others from ringing.
-        if epoch & 1 == 1 && self.rung_epoch.load(Relaxed) != epoch && ring() {
+        if let Some(epoch) = self.unrung_epoch()
+            && ring()
+        {
             self.rung_epoch.store(epoch, Relaxed);
         }
+    }
+
+    /// Client, after a change and a fence of its own: whether it must call [`Doorbell::ring`].
+    #[inline(always)]
+    pub fn is_due(&self) -> bool {
+        self.unrung_epoch().is_some()
+    }
+
+    #[inline(always)]
+    fn unrung_epoch(&self) -> Option<u32> {
+        let epoch = self.epoch.load(Relaxed);
+        (epoch & 1 == 1 && self.rung_epoch.load(Relaxed) != epoch).then_some(epoch)
     }
 
     /// Daemon: stops polling. It must then look at the socket once more.
@@ -234,6 +247,46 @@ impl WakeWord {
         // The exchange fails only if another waker got there first, and it will do the waking.
         value & 1 == 1
             && self.0.compare_exchange(value, value.wrapping_add(1), Release, Relaxed).is_ok()
+    }
+}
+
+/// Readers that are woken one at a time.
+///
+/// Waking one clears the word's announcement, although others may sleep on. So each member renews it
+/// before it sleeps again or leaves, and one that leaves wakes the next if a message is left.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct ReaderLine {
+    /// Members sleep here.
+    pub word: WakeWord,
+    /// One that was killed is never taken off. That only costs wake-ups which find nobody.
+    members: AtomicU32,
+}
+
+impl ReaderLine {
+    /// Reader: joins, before it first announces itself on the word.
+    pub fn join(&self) {
+        self.members.fetch_add(1, SeqCst);
+    }
+
+    /// Reader: leaves, and says whether it must wake one other. `has_message` looks at the ring.
+    #[must_use = "the others may never be woken"]
+    pub fn leave(&self, has_message: impl FnOnce() -> bool) -> bool {
+        // Pairs with the fence in `announce`, so that a member whose announcement was used up by our
+        // wake-up is counted.
+        fence(SeqCst);
+        if self.members.fetch_sub(1, SeqCst) == 1 {
+            return false;
+        }
+        self.word.announce();
+        has_message() && self.word.advance()
+    }
+
+    /// Waker, after a change that concerns every member: says whether to wake them all.
+    pub fn advance_all(&self) -> bool {
+        fence(SeqCst);
+        // Adding 2 keeps the announcement, and stops those who are about to sleep.
+        self.members.load(Relaxed) != 0 && (self.word.0.fetch_add(2, Release), true).1
     }
 }
 
@@ -288,17 +341,23 @@ impl TrimGate {
         open
     }
 
+    /// Like [`TrimGate::enter`], for a brief holder of the send lock, if the daemon
+    /// [watches that](super::ability::WATCHES_SEND_LOCK). Taking the lock was the fence.
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.trimming.load(Acquire) == 0
+    }
+
     /// Client, after publishing or giving up.
     #[inline]
     pub fn leave(&self) {
         self.writing.store(0, Release);
     }
 
-    /// Daemon: calls `trim` unless a client is writing. `trim` must check that the ring is empty.
-    pub fn trim(&self, trim: impl FnOnce()) {
+    pub(super) fn trim(&self, send_lock: &LockRoom, trim: impl FnOnce()) {
         self.trimming.store(1, Relaxed);
         fence(SeqCst);
-        if self.writing.load(Acquire) == 0 {
+        if self.writing.load(Acquire) == 0 && !send_lock.is_held() {
             trim();
         }
         self.trimming.store(0, Release);

@@ -187,6 +187,12 @@ impl Tickets {
         completions != self.seen_completions.load(Relaxed) && self.confirm_completion(completions)
     }
 
+    /// Like [`Tickets::has_completion`], but it may be true when none waits.
+    #[inline(always)]
+    pub(super) fn may_have_completion(&self) -> bool {
+        self.completions.load(SeqCst) != self.seen_completions.load(Relaxed)
+    }
+
     #[cold]
     fn confirm_completion(&self, completions: u64) -> bool {
         let found = self.any_ended();

@@ -9,7 +9,7 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry};
 use nix::sys::socket::{MsgFlags, send};
 use rds_proto::client::{ARENA_BYTES, FILE_BYTES, MAPPING_BYTES, Token, WakeWord};
-use rdsd_base::{Client, Connection};
+use rdsd_base::{Client, Connection, Sleepers};
 use rdsd_store::{Memory, SocketSlot, WorkerId};
 use rdsd_sys::{Mapped, SharedFile};
 use rdsd_transport::Source;
@@ -117,9 +117,10 @@ impl Connection for UnixConnection {
         }
     }
 
-    fn wake(&self, word: &WakeWord) {
+    fn wake(&self, word: &WakeWord, which: Sleepers) {
+        let count = if which == Sleepers::One { 1 } else { i32::MAX as u32 };
         // It cannot fail on a word that is mapped and aligned.
-        let _ = futex::wake(&word.0, futex::Flags::empty(), i32::MAX as u32);
+        let _ = futex::wake(&word.0, futex::Flags::empty(), count);
     }
 
     fn map_arena(&self) -> io::Result<Memory> {

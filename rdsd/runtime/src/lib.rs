@@ -14,7 +14,6 @@ mod inbox;
 mod interfaces;
 mod manager;
 mod packets;
-mod placement;
 mod post;
 pub mod settings;
 mod shares;

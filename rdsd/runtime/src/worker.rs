@@ -7,8 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use mio::{Events, Poll};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::unistd::Pid;
 use rds_proto::counters::Counter;
-use rds_proto::yielding::Yielding;
+use rds_proto::yielding::{Solitude, Yielding};
 use rdsd_base::Task;
 use rdsd_engine::Worker;
 use rdsd_store::WorkerId;
@@ -16,12 +19,13 @@ use rdsd_transport::{Notifier, NotifierId, Source};
 use slab::Slab;
 
 use crate::inbox::INBOX_TOKEN;
-use crate::placement::{Placement, pin_to};
 use crate::post::{Mail, Post};
 use crate::settings::Workers;
 
-/// While it polls, this is how often the worker also asks the kernel about what is armed.
+/// While it polls, this is how often the worker also asks the kernel about what is armed: on a core
+/// of its own, and on one where that system call would keep another thread waiting.
 const EVENT_INTERVAL: Duration = Duration::from_micros(20);
+const SHARED_EVENT_INTERVAL: Duration = Duration::from_micros(100);
 /// A worker that always has work still yields the CPU this often. A client that polls on the same
 /// CPU would otherwise wait until the worker's time slice ends for a message that has arrived.
 const LONGEST_TURN: Duration = Duration::from_micros(100);
@@ -73,12 +77,23 @@ pub fn spawn(
     Ok(handle)
 }
 
+fn pin_to(cpu: usize) -> nix::Result<()> {
+    let mut cpus = CpuSet::new();
+    cpus.set(cpu)?;
+    sched_setaffinity(Pid::from_raw(0), &cpus)
+}
+
+/// How often this thread has had to give its core to another.
+fn involuntary_switches() -> u64 {
+    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |it| it.involuntary_context_switches() as u64)
+}
+
 impl Thread {
     fn run(mut self) {
         let mut events = Events::with_capacity(256);
         let (started, yielding) = (Instant::now(), Yielding::new());
         let (mut events_due, mut yielded) = (started, started);
-        let (mut busy_rounds, mut placement) = (0u64, Placement::new(started));
+        let (mut busy_rounds, mut solitude) = (0u64, Solitude::UNKNOWN);
         loop {
             let now = Instant::now();
             let yields = self.always_poll || yielding.pays(now - started);
@@ -88,16 +103,19 @@ impl Thread {
                 return;
             }
             let timeout = if self.always_poll || self.engine.is_polling() {
-                if yields {
-                    placement.review(now, || self.engine.sole_client_cpu());
-                }
                 // The thread that will bring more work, or take the message that was just
                 // delivered, may be waiting for this very CPU.
-                if yields && (busy_rounds <= 1 || yielded.elapsed() >= LONGEST_TURN) {
+                let turn = match (busy_rounds, solitude.is_alone()) {
+                    (2.., _) => LONGEST_TURN,
+                    (_, true) => Solitude::SPIN,
+                    (_, false) => Duration::ZERO,
+                };
+                if yields && now - yielded >= turn {
                     let before = started.elapsed();
                     std::thread::yield_now();
                     yielded = Instant::now();
                     yielding.note(before, yielded - started);
+                    solitude = solitude.after_yield(involuntary_switches);
                 }
                 if now < events_due {
                     continue;
@@ -107,7 +125,8 @@ impl Thread {
                 self.post.counters.add(Counter::WorkerSleeps, 1);
                 self.engine.next_deadline().map(|at| at.saturating_duration_since(now))
             };
-            events_due = now + EVENT_INTERVAL;
+            events_due =
+                now + if solitude.is_alone() { EVENT_INTERVAL } else { SHARED_EVENT_INTERVAL };
             self.post.workers[self.id.0].wait(&mut self.poll, &mut events, timeout);
             self.dispatch(&events);
         }

@@ -165,7 +165,7 @@ impl Program {
         let socket = self.socket.as_ref().filter(|_| self.reader_resumes_at <= clock.now());
         socket.is_some_and(|socket| match socket.polls {
             true => !socket.connection.wire().tokens.is_empty(),
-            false => !socket.connection.is_asleep_on(&socket.header().signals.readable),
+            false => !socket.connection.is_asleep_on(&socket.header().signals.readers.word),
         })
     }
 
@@ -421,7 +421,7 @@ impl Program {
                     break;
                 }
                 None => {
-                    connection.sleep_on(&header.signals.readable);
+                    connection.sleep_on(&header.signals.readers.word);
                     break;
                 }
             }

@@ -7,10 +7,13 @@ use std::time::{Duration, SystemTime};
 use libc::{c_int, pthread_mutex_t};
 use rds_proto::client::LockRoom;
 
-use super::timespec;
+use super::{Thread, pause, timespec, wake};
 use crate::error::{self, Result};
 
 const _: () = assert!(size_of::<pthread_mutex_t>() <= size_of::<LockRoom>());
+
+/// How long to wait for a holder in another pid namespace that has the same thread id.
+const NAMESAKE_PAUSE: Duration = Duration::from_micros(50);
 
 /// A mutex whose holder may die. Every change that it guards is committed by one store, so a dead
 /// holder leaves nothing to repair.
@@ -21,10 +24,23 @@ pub(crate) struct Lock<'a>(pub &'a LockRoom);
 #[derive(Debug)]
 pub(crate) struct Locked<'a>(Lock<'a>, PhantomData<*const ()>);
 
+/// A [`Lock`] that is held without libc's help, while nothing runs but a copy.
+#[derive(Debug)]
+pub(crate) struct BrieflyLocked<'a>(&'a LockRoom, Thread);
+
+/// Calls libc on a mutex.
+#[inline]
+fn through_libc(call: impl FnOnce() -> c_int) -> c_int {
+    match Thread::current() {
+        Some(thread) => thread.keeping_watch(call),
+        None => call(),
+    }
+}
+
 impl<'a> Lock<'a> {
     #[inline]
     fn mutex(self) -> *mut pthread_mutex_t {
-        self.0.0.as_ptr().cast_mut().cast()
+        std::ptr::from_ref(self.0).cast_mut().cast()
     }
 
     /// Prepares the mutex of a new mapping, which nobody else can reach yet.
@@ -46,13 +62,30 @@ impl<'a> Lock<'a> {
         if code == 0 { Ok(()) } else { Err(error::system_call("pthread_mutex_init", code)) }
     }
 
+    /// Takes the lock if it is free. That costs a quarter of what libc's way does, and both taking and
+    /// releasing it are full memory fences.
+    #[inline(always)]
+    pub fn take_briefly(self, thread: Thread) -> Option<BrieflyLocked<'a>> {
+        if !thread.watch_over(&self.0.futex) {
+            return None;
+        }
+        if !self.0.take_briefly(thread.id()) {
+            thread.stop_watching();
+            return None;
+        }
+        Some(BrieflyLocked(self.0, thread)).filter(|_| self.0.is_sound())
+    }
+
     /// Takes the lock. If its holder has died, `is_lost` says whether to give it up for good.
     #[inline]
     pub fn take(self, is_lost: impl FnOnce() -> bool) -> Result<Locked<'a>> {
-        // SAFETY: the mutex was initialised at attach and stays mapped for 'a.
-        match unsafe { libc::pthread_mutex_lock(self.mutex()) } {
-            0 => Ok(Locked(self, PhantomData)),
-            code => self.recover(code, is_lost),
+        loop {
+            // SAFETY: the mutex was initialised at attach and stays mapped for 'a.
+            match through_libc(|| unsafe { libc::pthread_mutex_lock(self.mutex()) }) {
+                0 => return Ok(Locked(self, PhantomData)),
+                libc::EDEADLK if self.is_held_by_namesake() => pause(NAMESAKE_PAUSE),
+                code => return self.recover(code, is_lost),
+            }
         }
     }
 
@@ -62,14 +95,27 @@ impl<'a> Lock<'a> {
         timeout: Duration,
         is_lost: impl FnOnce() -> bool,
     ) -> Result<Option<Locked<'a>>> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let deadline = timespec(now.saturating_add(timeout));
+        let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let deadline = now().saturating_add(timeout);
         // SAFETY: as in `take`.
-        match unsafe { libc::pthread_mutex_timedlock(self.mutex(), &deadline) } {
-            0 => Ok(Some(Locked(self, PhantomData))),
-            libc::ETIMEDOUT => Ok(None),
-            code => self.recover(code, is_lost).map(Some),
+        let lock = || unsafe { libc::pthread_mutex_timedlock(self.mutex(), &timespec(deadline)) };
+        loop {
+            match through_libc(lock) {
+                0 => return Ok(Some(Locked(self, PhantomData))),
+                libc::ETIMEDOUT => return Ok(None),
+                libc::EDEADLK if self.is_held_by_namesake() => match now() < deadline {
+                    true => pause(NAMESAKE_PAUSE),
+                    false => return Ok(None),
+                },
+                code => return self.recover(code, is_lost).map(Some),
+            }
         }
+    }
+
+    /// For a mutex that libc takes for this thread's own.
+    #[cold]
+    fn is_held_by_namesake(self) -> bool {
+        Thread::current().is_some_and(|thread| !thread.holds(&self.0.futex))
     }
 
     #[cold]
@@ -95,6 +141,16 @@ impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: this thread holds the mutex, since a `Locked` cannot move to another.
-        unsafe { libc::pthread_mutex_unlock(self.0.mutex()) };
+        through_libc(|| unsafe { libc::pthread_mutex_unlock(self.0.mutex()) });
+    }
+}
+
+impl Drop for BrieflyLocked<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.0.release_briefly() {
+            wake(&self.0.futex, 1);
+        }
+        self.1.stop_watching();
     }
 }

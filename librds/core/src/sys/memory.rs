@@ -3,41 +3,22 @@
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::slice;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rds_proto::memory::Span;
 
-use super::{Locked, last_error};
+use super::{Locked, fork_generation, last_error};
 use crate::error::Result;
 
 const NOT_BORROWED: u32 = 0;
-/// Greater in the child of a fork than in its parent. Unlike a process id it costs no system call.
-static GENERATION: AtomicU32 = AtomicU32::new(NOT_BORROWED + 1);
-
-/// A number that differs between a process and those that it was forked from.
-#[inline]
-pub fn fork_generation() -> u32 {
-    GENERATION.load(Relaxed)
-}
-
-fn count_forks() {
-    static COUNTING: AtomicBool = AtomicBool::new(false);
-    extern "C" fn in_child() {
-        GENERATION.fetch_add(1, Relaxed);
-    }
-    if !COUNTING.swap(true, Relaxed) {
-        // SAFETY: the handler is a function of this library, and libc drops it on `dlclose`.
-        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-    }
-}
 
 /// A shared mapping of a whole file that is sealed against shrinking. Its size is a constant, so
 /// that bounds checks on its parts cost nothing.
 #[derive(Debug)]
 pub(crate) struct SharedMemory<const BYTES: usize> {
     start: NonNull<u8>,
-    /// For the send and the receive ring, the [`GENERATION`] that has or has leaked a
+    /// For the send and the receive ring, the [`fork_generation`] that has or has leaked a
     /// [`BorrowedPayload`].
     borrowed: [AtomicU32; 2],
 }
@@ -61,7 +42,6 @@ impl<const BYTES: usize> SharedMemory<BYTES> {
         // A core dump would bring every page of these sparse files into being.
         // SAFETY: the range is the new mapping, and the advice does not change its contents.
         unsafe { libc::madvise(start, BYTES, libc::MADV_DONTDUMP) };
-        count_forks();
         Ok(Self { start: mapped.cast(), borrowed: [NOT_BORROWED; 2].map(AtomicU32::new) })
     }
 
@@ -77,7 +57,7 @@ impl<const BYTES: usize> SharedMemory<BYTES> {
     /// Whether this process may still hold a reference into a ring, even if the thread that held
     /// the ring's lock has ended. A flag that a forked child has inherited does not count.
     pub fn has_leaked(&self, ring: usize) -> bool {
-        self.borrowed[ring].load(Relaxed) == GENERATION.load(Relaxed)
+        self.borrowed[ring].load(Relaxed) == fork_generation()
     }
 
     /// Gives `payload` as a plain slice. It must lie in the ring that `locked` guards, in a record
@@ -89,7 +69,7 @@ impl<const BYTES: usize> SharedMemory<BYTES> {
         payload: Span<'a>,
         _locked: &Locked<'a>,
     ) -> BorrowedPayload<'a> {
-        self.borrowed[ring].store(GENERATION.load(Relaxed), Relaxed);
+        self.borrowed[ring].store(fork_generation(), Relaxed);
         BorrowedPayload { payload, flag: &self.borrowed[ring] }
     }
 }
@@ -144,10 +124,9 @@ mod tests {
     fn a_leak_counts_only_in_the_process_that_made_it() {
         // SAFETY: the name ends in a NUL, and the new descriptor has no other owner.
         let file = unsafe { std::fs::File::from_raw_fd(libc::memfd_create(c"ring".as_ptr(), 0)) };
-        file.set_len(4096).unwrap();
-        let memory = SharedMemory::<4096>::map(file.as_fd(), true).unwrap();
-        let room = rds_proto::client::LockRoom(Default::default());
-        let lock = Lock(&room);
+        file.set_len(65536).unwrap();
+        let memory = SharedMemory::<65536>::map(file.as_fd(), true).unwrap();
+        let lock = Lock(&memory.span().overlay::<rds_proto::client::Header>(0).send_lock);
         lock.initialise().unwrap();
         let locked = lock.take(|| false).unwrap();
         let leak = |ring| std::mem::forget(memory.borrow_payload(ring, memory.span(), &locked));

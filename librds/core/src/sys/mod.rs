@@ -9,15 +9,19 @@ mod descriptor;
 mod lock;
 mod memory;
 mod sleep;
+mod thread;
 
 pub(crate) use arena::Arena;
 pub use arena::RegionMemory;
 pub(crate) use descriptor::*;
-pub(crate) use lock::{Lock, Locked};
-pub use memory::fork_generation;
+pub(crate) use lock::{BrieflyLocked, Lock, Locked};
 pub(crate) use memory::{BorrowedPayload, SharedMemory};
 pub use sleep::pause;
 pub(crate) use sleep::*;
+pub(crate) use thread::involuntary_switches;
+pub use thread::{
+    Thread, can_fence_all_threads, fence_all_threads, fork_generation, word_wiped_on_fork,
+};
 
 use crate::error::{self, Error, Result};
 

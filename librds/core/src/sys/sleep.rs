@@ -39,15 +39,14 @@ pub fn pause(time: Duration) {
     unsafe { syscall(libc::SYS_nanosleep, &raw const time, NONE) };
 }
 
-/// The CPU that this thread runs on.
-pub(crate) fn cpu() -> Option<u32> {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::sched_getcpu() }.try_into().ok()
+pub(crate) fn wake_all(word: &AtomicU32) {
+    wake(word, c_int::MAX);
 }
 
-pub(crate) fn wake_all(word: &AtomicU32) {
+#[cold]
+pub(crate) fn wake(word: &AtomicU32, sleepers: c_int) {
     // SAFETY: the word is a valid futex.
-    unsafe { syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, c_int::MAX) };
+    unsafe { syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, sleepers) };
 }
 
 /// How a sleep ended.

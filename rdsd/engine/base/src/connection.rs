@@ -16,6 +16,14 @@ pub struct Client {
     pub connection: Arc<dyn Connection>,
 }
 
+/// Which of the threads that sleep on a word are to be woken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Sleepers {
+    One,
+    All,
+}
+
 /// The daemon's end of a socket's connection. No call may block.
 ///
 /// If the client hung up while no daemon was running, it behaves as a connection that has ended.
@@ -48,8 +56,8 @@ pub trait Connection: Send + Sync {
     /// Ends the connection for both sides.
     fn hang_up(&self);
 
-    /// Wakes every thread of the client that sleeps on `word`, which lies in the mapping.
-    fn wake(&self, word: &WakeWord);
+    /// Wakes the threads of the client that sleep on `word`, which lies in the mapping.
+    fn wake(&self, word: &WakeWord, which: Sleepers);
 
     /// Maps the arena, in which the client places its regions.
     fn map_arena(&self) -> io::Result<Memory>;

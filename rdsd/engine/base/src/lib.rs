@@ -17,7 +17,7 @@ mod remote;
 mod slots;
 mod waker;
 
-pub use connection::{Client, Connection};
+pub use connection::{Client, Connection, Sleepers};
 pub use events::{EventLog, Severity, Topic};
 pub use link::{Admission, Capabilities, FrameSink, Link, LinkId, Peer};
 pub use link_error::{Decision, Fault, FaultKind, LinkError, Silence};

@@ -12,7 +12,7 @@ use rds_proto::client::{
     ARENA_BYTES, BELL_BYTES, Board, MAPPING_BYTES, Mapping, Obstacle, Outgoing, PLUG_BYTES, Queued,
     Reader, Record, Request, Token, TokenQueue, WakeWord, Writer,
 };
-use rdsd_base::{Client, Connection};
+use rdsd_base::{Client, Connection, Sleepers};
 use rdsd_store::{Memory, SocketSlot, WorkerId};
 
 use crate::zeroed;
@@ -218,7 +218,8 @@ impl Connection for FakeConnection {
         wire.has_event |= !std::mem::replace(&mut wire.hung_up, true);
     }
 
-    fn wake(&self, word: &WakeWord) {
+    fn wake(&self, word: &WakeWord, _: Sleepers) {
+        // A fake client has at most one thread on each word.
         self.wire().sleepers.retain(|&address| address != std::ptr::from_ref(word).addr());
     }
 

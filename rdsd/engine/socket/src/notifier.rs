@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rds_proto::client::{BELL_BYTES, Header, PLUG_BYTES, Token, WakeWord};
-use rdsd_base::{Client, Connection, Waker};
+use rdsd_base::{Client, Connection, Sleepers, Waker};
 use rdsd_store::{Memory, crash};
 
 /// The most packets that are read at a time, so that a client that never stops ringing cannot keep a
@@ -60,18 +60,35 @@ impl Notifier {
         self.header().signals.doorbell.sleep();
     }
 
+    fn wake_sleepers(&self, word: &WakeWord, which: Sleepers) {
+        crash::step();
+        self.connection.wake(word, which);
+    }
+
     #[inline]
     fn wake(&self, word: &WakeWord) {
         if word.advance() {
-            crash::step();
-            self.connection.wake(word);
+            self.wake_sleepers(word, Sleepers::All);
         }
     }
 
-    /// Wakes the threads that wait for a message or a completion.
+    /// Wakes a thread to take messages. It wakes the next, if it leaves any.
     #[inline]
+    pub(crate) fn wake_one_reader(&self) {
+        let signals = &self.header().signals;
+        self.wake(&signals.readable);
+        if signals.readers.word.advance() {
+            self.wake_sleepers(&signals.readers.word, Sleepers::One);
+        }
+    }
+
+    /// Wakes every thread that waits for a message, a notice or a completion.
     pub(crate) fn wake_readers(&self) {
-        self.wake(&self.header().signals.readable);
+        let signals = &self.header().signals;
+        self.wake(&signals.readable);
+        if signals.readers.advance_all() {
+            self.wake_sleepers(&signals.readers.word, Sleepers::All);
+        }
     }
 
     /// Wakes the threads that wait to send, or for a flush or a transfer to end.
@@ -85,15 +102,14 @@ impl Notifier {
         self.wake(&self.header().signals.control);
     }
 
-    fn words(&self) -> [&WakeWord; 3] {
-        let signals = &self.header().signals;
-        [&signals.readable, &signals.writable, &signals.control]
-    }
-
     /// Recovery: wakes every sleeper. The last daemon may have died between changing a futex word
     /// and waking those who sleep on it, so the word cannot tell whether there are any.
     pub(crate) fn wake_unconditionally(&self) {
-        self.words().into_iter().for_each(|word| self.connection.wake(word));
+        let signals = &self.header().signals;
+        for word in [&signals.readable, &signals.readers.word, &signals.writable, &signals.control]
+        {
+            self.connection.wake(word, Sleepers::All);
+        }
     }
 
     /// Makes the connection readable.
@@ -106,7 +122,9 @@ impl Notifier {
     /// Ends the connection, and wakes every sleeper to find that out.
     pub fn hang_up(&self) {
         self.connection.hang_up();
-        self.words().into_iter().for_each(|word| self.wake(word));
+        self.wake_readers();
+        self.wake_senders();
+        self.wake_requester();
     }
 
     /// Whether a plug has been left unread.

@@ -137,7 +137,10 @@ impl ReceiveHalf {
         {
             (cursor.tail, *nudged_at) = (placed.tail, placed.tail.position);
         }
+        let endpoint = Arc::clone(endpoint);
         delivery.commit(stalls, journal);
+        // Not every reader heeds a notice, so one is not enough.
+        endpoint.notifier.wake_readers();
     }
 
     /// Whether a message that found no room could be dealt with now, whatever its size. A sender
@@ -403,7 +406,7 @@ impl Queue {
             .tail
             .publish(self.cursor.tail, edge_triggered, |it| notifier.send_token(it));
         crash::step();
-        notifier.wake_readers();
+        notifier.wake_one_reader();
     }
 
     /// Marks the port as congested or relieves it, and tells the client how far it may read before

@@ -250,12 +250,12 @@ impl SendHalf {
     /// Gives back the ring's pages if it has lain empty since the last call.
     pub(crate) fn trim(&self) {
         let Some(mut state) = self.state.try_lock() else { return };
-        let (read, sending) = (state.consumer.cursor.read, &self.endpoint.header().sending);
+        let (read, header) = (state.consumer.cursor.read, self.endpoint.header());
         if state.trim_mark.0 != read {
             state.trim_mark = (read, read < KEPT_RING_BYTES as u64);
         } else if !state.trim_mark.1 {
-            sending.gate.trim(|| {
-                if sending.tail.load().position == read {
+            header.trim_send_ring(|| {
+                if header.sending.tail.load().position == read {
                     self.endpoint.discard_ring(SEND_RING_OFFSET);
                     state.trim_mark.1 = true;
                 }
@@ -269,7 +269,7 @@ impl SendHalf {
         let header = self.endpoint.header();
         header.identity.set_throttle(Ok(()));
         // The last daemon may have died with the gate shut.
-        header.sending.gate.trim(|| ());
+        header.trim_send_ring(|| ());
         self.buffer.credit(Default::default());
         self.transfers.recover();
     }

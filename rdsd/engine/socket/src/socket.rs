@@ -96,6 +96,7 @@ impl Socket {
         if let Some(binding) = self.endpoint.binding() {
             self.endpoint.header().identity.set_binding(binding);
         }
+        self.endpoint.header().identity.state_abilities();
         self.send.republish();
         self.receive.republish();
         self.endpoint.notifier.wake_unconditionally();
@@ -111,11 +112,6 @@ impl Socket {
     /// have noticed yet.
     pub fn has_hung_up(&self) -> bool {
         self.endpoint.notifier.connection().has_hung_up()
-    }
-
-    /// The CPU on which the client says that it last waited.
-    pub fn client_cpu(&self) -> Option<usize> {
-        (self.endpoint.header().signals.waiter_cpu.load(Relaxed) as usize).checked_sub(1)
     }
 
     /// Reads bells and plugs from the connection, and says whether more may be waiting.

@@ -125,9 +125,4 @@ impl Worker {
     pub fn next_deadline(&self) -> Option<Instant> {
         [self.sockets.next_deadline(), self.links.next_deadline()].into_iter().flatten().min()
     }
-
-    /// If just one socket is active, the CPU on which its client last waited.
-    pub fn sole_client_cpu(&self) -> Option<usize> {
-        self.sockets.sole_client_cpu()
-    }
 }

@@ -38,12 +38,6 @@ impl<S: Slot, T> Roster<S, T> {
         !self.active.is_empty()
     }
 
-    /// The active entry, if there is just one.
-    pub fn sole_active(&self) -> Option<&T> {
-        let &[slot] = &self.active[..] else { return None };
-        self.entries[slot.index()].as_ref().map(|entry| &entry.value)
-    }
-
     pub fn next_deadline(&self) -> Option<Instant> {
         self.deadlines.first().map(|(deadline, _)| *deadline)
     }

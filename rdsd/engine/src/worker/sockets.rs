@@ -36,10 +36,6 @@ impl Sockets {
         self.roster.any_active() || !self.readable.is_empty()
     }
 
-    pub fn sole_client_cpu(&self) -> Option<usize> {
-        self.roster.sole_active()?.resident.socket.client_cpu()
-    }
-
     pub fn next_deadline(&self) -> Option<Instant> {
         self.roster.next_deadline()
     }
