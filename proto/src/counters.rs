@@ -87,6 +87,9 @@ counters! {
     Daemon PeersRefused "peers_refused" "Connections refused by the allow-list.",
     Daemon QuotaHits "quota_hits" "Requests refused or held back by a limit.",
     Daemon WorkerSleeps "worker_sleeps" "Times that a worker stopped polling and slept.",
+    Socket Lent "messages_lent" "Messages sent straight from their ring, with no copy in the log.",
+    Socket Recalls "loan_recalls" "Times that late acks filled a ring, so that its lent messages were copied after all.",
+    Session Placed "messages_placed" "Messages read from TCP straight into their ring.",
 }
 
 /// A value for each counter.

@@ -31,6 +31,34 @@ unsafe impl Overlay for crate::client::Header {}
 #[cfg(not(loom))]
 unsafe impl Overlay for crate::client::Board {}
 
+/// Like [`ptr::copy`], but if the ranges overlap, the bytes that arrive may be garbled. A short copy is
+/// made in line, since calling libc would cost more than it does.
+///
+/// # Safety
+///
+/// As for [`ptr::copy`].
+#[inline(always)]
+pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
+    /// Copies the first and the last `N` bytes, which covers up to twice that.
+    #[inline(always)]
+    unsafe fn both_ends<const N: usize>(source: *const u8, target: *mut u8, len: usize) {
+        // SAFETY: the caller's promise, and `len` is at least `N`.
+        unsafe {
+            ptr::copy(source, target, N);
+            ptr::copy(source.add(len - N), target.add(len - N), N);
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        match len {
+            32..=64 => both_ends::<32>(source, target, len),
+            16..32 => both_ends::<16>(source, target, len),
+            65..=128 => both_ends::<64>(source, target, len),
+            _ => ptr::copy(source, target, len),
+        }
+    }
+}
+
 /// Shared bytes that may be read and written.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
@@ -51,7 +79,7 @@ impl<'a> Span<'a> {
     ///
     /// `len` bytes at `start` must stay mapped for `'a`, writable unless nothing is stored through
     /// the span, and no reference to plain data may cover them while the span writes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn from_raw(start: NonNull<u8>, len: usize) -> Self {
         Self { start, len, memory: PhantomData }
     }
@@ -62,25 +90,25 @@ impl<'a> Span<'a> {
     }
 
     /// The length in bytes.
-    #[inline]
+    #[inline(always)]
     pub fn len(self) -> usize {
         self.len
     }
 
     /// Whether the length is 0.
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(self) -> bool {
         self.len == 0
     }
 
     /// The first byte's address.
-    #[inline]
+    #[inline(always)]
     pub fn as_ptr(self) -> *mut u8 {
         self.start.as_ptr()
     }
 
     /// A part of the span. Panics if it does not lie within.
-    #[inline]
+    #[inline(always)]
     pub fn slice(self, offset: usize, len: usize) -> Self {
         assert!(offset <= self.len && len <= self.len - offset, "outside the span");
         // SAFETY: the offset is within the span, as just checked.
@@ -88,7 +116,7 @@ impl<'a> Span<'a> {
     }
 
     /// The structure at `offset`. Panics if it is outside the span or misaligned.
-    #[inline]
+    #[inline(always)]
     pub fn overlay<T: Overlay>(self, offset: usize) -> &'a T {
         let place = self.slice(offset, size_of::<T>()).start.cast::<T>();
         assert!(place.is_aligned(), "misaligned overlay");
@@ -97,7 +125,7 @@ impl<'a> Span<'a> {
     }
 
     /// `count` words from `offset`. Panics as [`Span::overlay`] does.
-    #[inline]
+    #[inline(always)]
     pub fn words(self, offset: usize, count: usize) -> &'a [AtomicU64] {
         let first = self.slice(offset, count.saturating_mul(8)).start.cast::<AtomicU64>();
         assert!(first.is_aligned(), "misaligned words");
@@ -106,17 +134,16 @@ impl<'a> Span<'a> {
     }
 
     /// Overwrites the span with `source`. Panics if their lengths differ.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from<'s>(self, source: impl Into<View<'s>>) {
         let source = source.into().0;
         assert_eq!(source.len, self.len, "lengths differ");
-        // SAFETY: both ranges are mapped and `len` long, this one is writable, and `copy` allows
-        // overlap.
-        unsafe { ptr::copy(source.as_ptr(), self.as_ptr(), self.len) }
+        // SAFETY: both ranges are mapped and `len` long, and this one is writable.
+        unsafe { copy(source.as_ptr(), self.as_ptr(), self.len) }
     }
 
     /// The same bytes, to be read only.
-    #[inline]
+    #[inline(always)]
     pub fn view(self) -> View<'a> {
         View(self)
     }
@@ -128,39 +155,39 @@ pub struct View<'a>(Span<'a>);
 
 impl View<'_> {
     /// The length in bytes.
-    #[inline]
+    #[inline(always)]
     pub fn len(self) -> usize {
         self.0.len
     }
 
     /// Whether the length is 0.
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(self) -> bool {
         self.0.len == 0
     }
 
     /// The first byte's address.
-    #[inline]
+    #[inline(always)]
     pub fn as_ptr(self) -> *const u8 {
         self.0.as_ptr()
     }
 
     /// A part of the view. Panics if it does not lie within.
-    #[inline]
+    #[inline(always)]
     pub fn slice(self, offset: usize, len: usize) -> Self {
         Self(self.0.slice(offset, len))
     }
 
     /// Copies the bytes out. Panics if the lengths differ.
-    #[inline]
+    #[inline(always)]
     pub fn copy_to(self, target: &mut [u8]) {
         assert_eq!(target.len(), self.len(), "lengths differ");
         // SAFETY: both ranges are valid and equally long, and `target` is exclusive.
-        unsafe { ptr::copy_nonoverlapping(self.as_ptr(), target.as_mut_ptr(), self.len()) }
+        unsafe { copy(self.as_ptr(), target.as_mut_ptr(), self.len()) }
     }
 
     /// Copies the bytes to the end of `target`.
-    #[inline]
+    #[inline(always)]
     pub fn append_to(self, target: &mut Vec<u8>) {
         target.reserve(self.len());
         // SAFETY: the room was just reserved, and the copy initialises all that the length gains.
@@ -173,7 +200,7 @@ impl View<'_> {
 }
 
 impl<'a> From<&'a [u8]> for View<'a> {
-    #[inline]
+    #[inline(always)]
     fn from(bytes: &'a [u8]) -> Self {
         // The span stays private to the view, which never writes.
         Self(Span { start: NonNull::from(bytes).cast(), len: bytes.len(), memory: PhantomData })
@@ -181,7 +208,7 @@ impl<'a> From<&'a [u8]> for View<'a> {
 }
 
 impl<'a> From<Span<'a>> for View<'a> {
-    #[inline]
+    #[inline(always)]
     fn from(span: Span<'a>) -> Self {
         Self(span)
     }

@@ -17,6 +17,9 @@ const SHORTEST_HOLD_MICROS: u64 = 500;
 const LONGEST_HOLD_MICROS: u64 = 1_000_000;
 /// This many short yields save about as much time as a long one loses.
 const YIELDS_THAT_PAY: u64 = 256;
+/// Going to sleep and being woken takes about as long as this many looks.
+const LOOKS_PER_SLEEP: u64 = 256;
+const MAX_LOOK_NANOS: u64 = 64_000;
 /// A thread that has yielded this often without losing its core has the core to itself.
 const YIELDS_PER_REVIEW: u32 = 64;
 
@@ -30,6 +33,8 @@ pub struct Yielding {
     hold_micros: AtomicU64,
     /// How many more short yields must come before a long one counts as the first again.
     owed_yields: AtomicU64,
+    /// How long a look usually takes. It says how fast the machine is.
+    look_nanos: AtomicU64,
 }
 
 impl Yielding {
@@ -39,6 +44,7 @@ impl Yielding {
             held_until_micros: AtomicU64::new(0),
             hold_micros: AtomicU64::new(0),
             owed_yields: AtomicU64::new(0),
+            look_nanos: AtomicU64::new(0),
         }
     }
 
@@ -48,11 +54,28 @@ impl Yielding {
         micros(now) >= self.held_until_micros.load(Relaxed)
     }
 
+    /// Makes a `time` longer on a machine that is too slow to do much in it.
+    #[inline]
+    pub fn stretch(&self, time: Duration) -> Duration {
+        time.max(Duration::from_nanos(LOOKS_PER_SLEEP * self.look_nanos.load(Relaxed)))
+    }
+
+    /// Records how long it took, straight after a yield, to find that there was nothing to do.
+    #[inline]
+    pub fn note_look(&self, time: Duration) {
+        let usual = self.look_nanos.load(Relaxed);
+        // A look that was preempted must not count for much.
+        let nanos = (time.as_nanos() as u64).min(4 * usual + 2000).min(MAX_LOOK_NANOS);
+        self.look_nanos.store((3 * usual + nanos) / 4, Relaxed);
+    }
+
     /// Records when a yield started and ended.
     #[inline]
     pub fn note(&self, start: Duration, end: Duration) {
         let (start, end, owed) = (micros(start), micros(end), self.owed_yields.load(Relaxed));
-        if end.saturating_sub(start) >= LONG_YIELD_MICROS {
+        if end.saturating_sub(start)
+            >= micros(self.stretch(Duration::from_micros(LONG_YIELD_MICROS)))
+        {
             let longer = if owed > 0 { 8 * self.hold_micros.load(Relaxed) } else { 0 };
             let hold = longer.clamp(SHORTEST_HOLD_MICROS, LONGEST_HOLD_MICROS);
             self.hold_micros.store(hold, Relaxed);

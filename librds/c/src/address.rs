@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use libc::{AF_INET, AF_INET6, EAFNOSUPPORT, EDESTADDRREQ, EINVAL, EPROTOTYPE, c_int};
 use rds_proto::Host;
+use rds_proto::client::Destination;
 
 use crate::errno::{Errno, Result};
 
@@ -18,12 +19,12 @@ fn family(bytes: &[u8]) -> Result<c_int> {
     Ok(u16::from_ne_bytes(*bytes.first_chunk().ok_or(Errno(EINVAL))?).into())
 }
 
-#[inline]
+#[inline(always)]
 fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
     *bytes[offset..].first_chunk().expect("the length was checked")
 }
 
-#[inline]
+#[inline(always)]
 fn read(family: c_int, bytes: &[u8]) -> Result<(Host, u16)> {
     let host = match family {
         AF_INET if bytes.len() >= V4_BYTES => IpAddr::from(field::<4>(bytes, 4)).into(),
@@ -39,6 +40,17 @@ fn read(family: c_int, bytes: &[u8]) -> Result<(Host, u16)> {
 #[inline]
 pub fn any(bytes: &[u8]) -> Result<(Host, u16)> {
     read(family(bytes)?, bytes)
+}
+
+/// The same, in a ring's form.
+#[inline(always)]
+pub fn destination(bytes: &[u8]) -> Option<Destination> {
+    // Each family has a call of its own, so that neither goes through memory.
+    match family(bytes).ok()? {
+        AF_INET => Some(read(AF_INET, bytes).ok()?.into()),
+        AF_INET6 => Some(read(AF_INET6, bytes).ok()?.into()),
+        _ => None,
+    }
 }
 
 /// An address to bind.

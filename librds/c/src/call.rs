@@ -84,34 +84,38 @@ fn verified(fd: RawFd) -> Option<CallGuard> {
     })
 }
 
+/// Calls `attempt` if `fd` is an RDS socket. That must be a function which is never inlined, and does
+/// nothing but call [`briefly`]. This is a cancellation point.
+#[inline(always)]
+pub fn first(fd: RawFd, attempt: impl FnOnce() -> Option<isize>) -> Option<isize> {
+    if !table::is_listed(fd) {
+        return None;
+    }
+    pthread_testcancel();
+    attempt()
+}
+
 /// Tries the usual case of a send or a receive, which does not wait. If this gives `None`, nothing
-/// has been done, and [`blocking`] must follow. It is a cancellation point.
+/// has been done, and [`blocking`] must follow.
 #[inline(always)]
 pub fn briefly(
     fd: RawFd,
     direction: Direction,
     call: impl FnOnce(Handle<'_>, Thread) -> Option<Result<usize>>,
 ) -> Option<isize> {
-    if !table::contains(fd) {
-        return None;
-    }
-    pthread_testcancel();
-    enter_briefly(fd, direction, call)
-}
-
-#[inline(never)]
-fn enter_briefly(
-    fd: RawFd,
-    direction: Direction,
-    call: impl FnOnce(Handle<'_>, Thread) -> Option<Result<usize>>,
-) -> Option<isize> {
-    let work = || {
-        let thread = Thread::current()?;
-        let held = table::hold_briefly(fd, direction, thread)?;
-        let socket = held.mapped_handle().filter(|&socket| !RdmaState::exists(socket))?;
-        call(socket, thread).map(errno::size)
-    };
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Some(errno::size(Err(Errno(EIO)))))
+    let outcome = catch_unwind(AssertUnwindSafe(
+        #[inline(always)]
+        || {
+            let thread = Thread::current()?;
+            let held = table::hold_briefly(fd, direction, thread)?;
+            let socket = held.mapped_handle()?;
+            if RdmaState::exists(socket) {
+                return None;
+            }
+            Some(errno::size(call(socket, thread)?))
+        },
+    ));
+    outcome.unwrap_or_else(|_| Some(errno::size(Err(Errno(EIO)))))
 }
 
 /// What limits a call that may block.

@@ -10,7 +10,7 @@ use libc::{
     timespec,
 };
 use rds_client::{Address, Arrival, Handle, MessageInfo, Mode, ReceiveFlags, Receiver, Thread};
-use rds_proto::memory::View;
+use rds_proto::memory::{self, View};
 
 use crate::address::Name;
 use crate::call::{self, Limit, Trust};
@@ -21,6 +21,9 @@ use crate::rdma_state::RdmaState;
 use crate::table::Direction;
 use crate::user::{self, Buffers};
 use crate::{descriptors, remote, settings, table};
+
+/// A receive with any of these does not simply take the next message.
+const UNUSUAL_FLAGS: c_int = MSG_OOB | MSG_ERRQUEUE | MSG_PEEK;
 
 /// A message, or a notice, which has no length and no sender.
 #[derive(Clone, Copy, Default)]
@@ -93,22 +96,6 @@ pub(crate) fn take(
     })
 }
 
-/// The usual case of [`take`], on a socket that has no remote memory.
-#[inline(always)]
-fn take_briefly(
-    (socket, thread): (Handle<'_>, Thread),
-    flags: c_int,
-    buffers: Buffers<'_>,
-) -> Option<MessageInfo> {
-    if flags & (MSG_OOB | MSG_ERRQUEUE | MSG_PEEK) != 0
-        || buffers.check(buffers.total_bytes).is_err()
-    {
-        return None;
-    }
-    // Only the check above can make it fail.
-    socket.receiver().receive_briefly(thread, |payload| _ = buffers.scatter(payload))
-}
-
 /// Writes the control messages that go with an arrival.
 #[inline]
 fn describe(socket: Handle<'_>, arrival: &Arrival, controls: &mut CmsgWriter) -> Result<()> {
@@ -164,22 +151,66 @@ pub unsafe fn recvfrom(
     next: impl FnOnce() -> isize,
 ) -> isize {
     // SAFETY: the caller's promise.
-    let report = move |taken: Received| unsafe {
-        taken.write_sender(from, from_room).map(|()| taken.count(length, flags))
-    };
-    let usual = call::briefly(fd, Direction::Receive, move |socket, thread| {
-        let part = user::single(data, length);
-        // SAFETY: the caller's promise.
-        let buffers = unsafe { Buffers::new(&part) }.ok()?;
-        take_briefly((socket, thread), flags, buffers).map(|message| report(message.into()))
-    });
-    usual.unwrap_or_else(|| {
-        // SAFETY: the caller's promise.
-        call::blocking(fd, Trust::Table, Limit::Receive(flags), move |socket, mode| unsafe {
-            report(copy_out(socket, mode, flags, Buffers::new(&user::single(data, length))?)?)
-        })
-        .map_or_else(next, errno::size)
+    unsafe {
+        call::first(fd, || recvfrom_briefly(fd, data, length, flags, from, from_room))
+            .unwrap_or_else(|| recvfrom_fully(fd, (data, length), flags, (from, from_room), next))
+    }
+}
+
+/// The usual case. A bad buffer is left for [`recvfrom_fully`] to report.
+#[inline(never)]
+unsafe fn recvfrom_briefly(
+    fd: c_int,
+    data: *mut c_void,
+    length: usize,
+    flags: c_int,
+    from: *mut sockaddr,
+    from_room: *mut socklen_t,
+) -> Option<isize> {
+    // SAFETY: the caller's promise.
+    call::briefly(
+        fd,
+        Direction::Receive,
+        #[inline(always)]
+        |socket, thread| unsafe {
+            if flags & UNUSUAL_FLAGS != 0 || user::check(data).is_err() {
+                return None;
+            }
+            let message = socket.receiver().receive_briefly(
+                thread,
+                #[inline(always)]
+                |payload| {
+                    memory::copy(payload.as_ptr(), data.cast(), length.min(payload.len()));
+                },
+            )?;
+            let count = Received { length: message.length(), sender: None }.count(length, flags);
+            if from.is_null() {
+                return Some(Ok(count));
+            }
+            Some(
+                Received::from(socket.receiver().describe(message))
+                    .write_sender(from, from_room)
+                    .map(|()| count),
+            )
+        },
+    )
+}
+
+#[inline(never)]
+unsafe fn recvfrom_fully(
+    fd: c_int,
+    (data, length): (*mut c_void, usize),
+    flags: c_int,
+    (from, from_room): (*mut sockaddr, *mut socklen_t),
+    next: impl FnOnce() -> isize,
+) -> isize {
+    // SAFETY: the caller's promise.
+    call::blocking(fd, Trust::Table, Limit::Receive(flags), move |socket, mode| unsafe {
+        let taken = copy_out(socket, mode, flags, Buffers::new(&user::single(data, length))?)?;
+        taken.write_sender(from, from_room)?;
+        Ok(taken.count(length, flags))
     })
+    .map_or_else(next, errno::size)
 }
 
 #[inline]
@@ -213,10 +244,18 @@ unsafe fn receive_message(fd: c_int, header: *mut msghdr, flags: c_int) -> Optio
         let buffers = user::buffers_of(&message)?;
         let mut controls = CmsgWriter::new(message.msg_control, message.msg_controllen);
         let scatter = |payload: View<'_>| buffers.scatter(payload);
-        let thread = Thread::current().filter(|_| !RdmaState::exists(socket));
-        let taken = match thread.and_then(|thread| take_briefly((socket, thread), flags, buffers)) {
-            Some(it) => {
-                describe(socket, &Arrival::Message(it), &mut controls).map(|()| it.into())?
+        let is_usual = flags & UNUSUAL_FLAGS == 0
+            && !RdmaState::exists(socket)
+            && buffers.check(buffers.total_bytes).is_ok();
+        let thread = Thread::current().filter(|_| is_usual);
+        // Only the check above could make the copy fail.
+        let taken = match thread
+            .and_then(|it| socket.receiver().receive_briefly(it, |bytes| _ = scatter(bytes)))
+        {
+            Some(received) => {
+                let message = socket.receiver().describe(received);
+                describe(socket, &Arrival::Message(message), &mut controls)?;
+                message.into()
             }
             None => take(socket, socket.receiver(), mode, flags, Some(&mut controls), scatter)?,
         };

@@ -10,7 +10,7 @@ use libc::{
 };
 use rds_client::{Address, Handle, Mode, Thread};
 use rds_proto::MAX_MESSAGE_BYTES;
-use rds_proto::memory::Span;
+use rds_proto::memory::{self, Span};
 
 use crate::address;
 use crate::call::{self, Limit, Trust};
@@ -63,7 +63,8 @@ unsafe fn transmit(
         }
     }
     let (sender, gather) = (socket.sender(), |payload: Span<'_>| buffers.gather(payload));
-    let send = || match Thread::current().and_then(|it| sender.send_briefly(it, length, to, gather))
+    let send = || match Thread::current()
+        .and_then(|it| sender.send_briefly(it, length, to.map(Into::into), gather))
     {
         Some(sent) => Ok(sent.map(|()| length)?),
         None => sender.send_with(length, to, mode, |payload| Ok((gather(payload), ()).1)),
@@ -72,20 +73,6 @@ unsafe fn transmit(
         .check(length)
         .and_then(|()| send())
         .map_err(|fault| first_fault(socket, to, length, fault))
-}
-
-/// The usual case of [`transmit`]. Faults in the arguments are left for that to report.
-#[inline(always)]
-fn transmit_briefly(
-    (socket, thread): (Handle<'_>, Thread),
-    (flags, name): (c_int, &[u8]),
-    buffers: Buffers<'_>,
-) -> Option<Result<usize>> {
-    let (to, length) = (destination(flags, name).ok()?, buffers.total_bytes);
-    buffers.check(length).ok()?;
-    let sent =
-        socket.sender().send_briefly(thread, length, to, |payload| buffers.gather(payload))?;
-    Some(sent.map(|()| length).map_err(Errno::from))
 }
 
 /// Sends a message that has an offer or a transfer. For any other message it only brings the
@@ -141,18 +128,61 @@ pub unsafe fn sendto(
     next: impl FnOnce() -> isize,
 ) -> isize {
     // SAFETY: the caller's promise.
-    let usual = call::briefly(fd, Direction::Send, move |socket, thread| unsafe {
-        let (name, part) = (optional_name(to, to_length).ok()?, user::single(data, length));
-        transmit_briefly((socket, thread), (flags, name), Buffers::new(&part).ok()?)
-    });
-    usual.unwrap_or_else(|| {
-        // SAFETY: the caller's promise.
-        call::blocking(fd, Trust::Table, Limit::Send(flags), move |socket, mode| unsafe {
-            let to = destination(flags, optional_name(to, to_length)?)?;
-            transmit(socket, mode, to, Buffers::new(&user::single(data, length))?, &[])
-        })
-        .map_or_else(next, errno::size)
+    unsafe {
+        call::first(fd, || sendto_briefly(fd, data, length, flags, to, to_length))
+            .unwrap_or_else(|| sendto_fully(fd, (data, length), flags, (to, to_length), next))
+    }
+}
+
+/// The usual case. Faults in the arguments are left for [`sendto_fully`] to report.
+#[inline(never)]
+unsafe fn sendto_briefly(
+    fd: c_int,
+    data: *const c_void,
+    length: usize,
+    flags: c_int,
+    to: *const sockaddr,
+    to_length: socklen_t,
+) -> Option<isize> {
+    // SAFETY: the caller's promise.
+    call::briefly(
+        fd,
+        Direction::Send,
+        #[inline(always)]
+        |socket, thread| unsafe {
+            if flags & !MSG_DONTWAIT != 0 || user::check(data).is_err() {
+                return None;
+            }
+            let name = optional_name(to, to_length).ok()?;
+            let to = if name.is_empty() { None } else { Some(address::destination(name)?) };
+            let sent = socket.sender().send_briefly(
+                thread,
+                length,
+                to,
+                #[inline(always)]
+                |payload| {
+                    memory::copy(data.cast(), payload.as_ptr(), length);
+                },
+            )?;
+            Some(sent.map(|()| length).map_err(Errno::from))
+        },
+    )
+}
+
+#[inline(never)]
+unsafe fn sendto_fully(
+    fd: c_int,
+    (data, length): (*const c_void, usize),
+    flags: c_int,
+    (to, to_length): (*const sockaddr, socklen_t),
+    next: impl FnOnce() -> isize,
+) -> isize {
+    // SAFETY: the caller's promise.
+    call::blocking(fd, Trust::Table, Limit::Send(flags), move |socket, mode| unsafe {
+        let to = destination(flags, optional_name(to, to_length)?)?;
+        transmit(socket, mode, to, Buffers::new(&user::single(data, length))?, &[])
     })
+    .map_or_else(next, errno::size)
 }
 
 #[inline]

@@ -154,6 +154,12 @@ pub fn contains(fd: RawFd) -> bool {
     state & OPEN != 0 || state & CLOSING != 0 && is_rds_now(fd)
 }
 
+/// Whether `fd` is an RDS socket that is listed.
+#[inline(always)]
+pub fn is_listed(fd: RawFd) -> bool {
+    state(fd) & OPEN != 0
+}
+
 /// Whether `fd` is an RDS socket that is being closed.
 pub fn is_closing(fd: RawFd) -> bool {
     state(fd) & CLOSING != 0 && is_rds_now(fd)

@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::slice;
 
 use libc::{EFAULT, EINVAL, EMSGSIZE, c_int, iovec, msghdr, sockaddr, socklen_t};
-use rds_proto::memory::{Span, View};
+use rds_proto::memory::{self, Span, View};
 
 use crate::address;
 use crate::errno::{Errno, Result};
@@ -163,7 +163,7 @@ impl<'a> Buffers<'a> {
     pub fn gather(self, message: Span) {
         for (start, offset, length) in self.pieces(message.len()) {
             // SAFETY: `new` was promised that the piece is valid, and `slice` checks the target.
-            unsafe { message.slice(offset, length).as_ptr().copy_from(start, length) };
+            unsafe { memory::copy(start, message.slice(offset, length).as_ptr(), length) };
         }
     }
 
@@ -173,7 +173,7 @@ impl<'a> Buffers<'a> {
         self.pieces(message.len()).try_for_each(|(start, offset, length)| {
             check(start)?;
             // SAFETY: `new` was promised that the piece is writable, and `slice` checks the source.
-            unsafe { start.copy_from(message.slice(offset, length).as_ptr(), length) };
+            unsafe { memory::copy(message.slice(offset, length).as_ptr(), start, length) };
             Ok(())
         })
     }

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
@@ -72,8 +72,8 @@ pub struct Endpoint {
     c_state: OnceLock<Box<dyn Any + Send + Sync>>,
     /// The host and ToS that this process last sent to. It is used under the send lock.
     pub(crate) latest_route: [AtomicU64; 3],
-    /// Whether a thread of this process is polling the receive ring.
-    pub(crate) has_polling_reader: AtomicBool,
+    /// The [`sys::fork_generation`] of this process while one of its threads polls the receive ring.
+    pub(crate) polling_reader: AtomicU32,
 }
 
 type BoardMemory = SharedMemory<{ size_of::<Board>() }>;
@@ -94,7 +94,7 @@ impl Endpoint {
             arena: Default::default(),
             c_state: Default::default(),
             latest_route: Default::default(),
-            has_polling_reader: Default::default(),
+            polling_reader: Default::default(),
         };
         let magic =
             (endpoint.header().identity.magic.load(Acquire), endpoint.board().magic.load(Relaxed));

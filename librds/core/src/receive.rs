@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use rds_proto::Host;
-use rds_proto::client::{self, Completion, Entry, Incoming, Kind, ReadError, option};
+use rds_proto::client::{
+    self, Completion, Entry, Incoming, Kind, ReadError, ReceivedBriefly, Record, option,
+};
 use rds_proto::memory::View;
 
 use crate::endpoint::{Address, Endpoint, Side};
@@ -164,6 +166,11 @@ impl<'a> Receiver<'a> {
 
     #[inline(always)]
     fn info(self, Entry { record, attachment, .. }: &Entry<'_>) -> MessageInfo {
+        self.info_of(record, Incoming::load(attachment))
+    }
+
+    #[inline(always)]
+    fn info_of(self, record: &Record, attached: Incoming) -> MessageInfo {
         let mut host = record.host;
         if host.is_link_local() {
             host = Host::new(
@@ -172,12 +179,7 @@ impl<'a> Receiver<'a> {
             );
         }
         let (length, arrived_micros) = (record.length as usize, record.arrived_micros);
-        MessageInfo {
-            length,
-            source: (host, record.port),
-            arrived_micros,
-            attached: Incoming::load(attachment),
-        }
+        MessageInfo { length, source: (host, record.port), arrived_micros, attached }
     }
 
     /// Receives one message into `parts`. What does not fit is dropped, unless peeking.
@@ -192,7 +194,7 @@ impl<'a> Receiver<'a> {
         };
         let thread = Thread::current().filter(|_| !flags.peek);
         match thread.and_then(|thread| self.receive_briefly(thread, &mut read)) {
-            Some(info) => Ok(Arrival::Message(info)),
+            Some(received) => Ok(Arrival::Message(self.describe(received))),
             None => self.receive_with(flags, |payload| Ok((read(payload), ()).1)),
         }
     }
@@ -204,19 +206,21 @@ impl<'a> Receiver<'a> {
         self,
         thread: Thread,
         read: impl FnOnce(View<'_>),
-    ) -> Option<MessageInfo> {
-        let locked = self.endpoint().lock_briefly(Side::Receive, thread)?;
-        let mut reader = client::Reader::new(self.endpoint().mapping(), self.notifier);
-        let entry = reader.next_plain_message()?;
-        read(entry.payload.view());
-        let info = self.info(&entry);
-        reader.pass(&entry);
-        let read_bytes = reader.commit();
+    ) -> Option<ReceivedBriefly> {
+        let (mapping, locked) =
+            (self.endpoint().mapping(), self.endpoint().lock_briefly(Side::Receive, thread)?);
+        let received = mapping.receive_briefly(read)?;
         drop(locked);
-        if reader.leaves_work(read_bytes) {
+        if received.leaves_work(mapping.header) {
             self.follow_up();
         }
-        Some(info)
+        Some(received)
+    }
+
+    /// All that is known of a message that was received briefly.
+    #[inline(always)]
+    pub fn describe(self, received: ReceivedBriefly) -> MessageInfo {
+        self.info_of(&received.record(), Incoming::default())
     }
 
     /// The message already belongs to the caller, so a failure is left for the next call.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use rds_proto::Host;
 use rds_proto::client::{Refusal, Request};
 
+use crate::endpoint::Endpoint;
 use crate::error::{self, Result};
 use crate::notifier::Notifier;
 use crate::options::Options;
@@ -31,50 +32,56 @@ pub fn hash_destination(host: Host, extra: u16) -> u64 {
     fold(high ^ scope ^ u64::from(extra) << 32, 0x94d0_49bb_1331_11eb)
 }
 
+/// The slots in which a route may be remembered, and its tag, which is never 0.
+#[inline(always)]
+fn route_set(endpoint: &Endpoint, host: Host, tos: u8) -> (&[AtomicU32; WAYS], u32) {
+    let hash = hash_destination(host, tos.into());
+    let (sets, _) = endpoint.header().routes.as_chunks();
+    (&sets[(hash >> 32) as usize % sets.len()], (hash as u32).max(1))
+}
+
+#[inline(always)]
+fn contains(endpoint: &Endpoint, local: Host, host: Host, tos: u8) -> bool {
+    host == local || {
+        let (set, tag) = route_set(endpoint, host, tos);
+        set.iter().any(|slot| slot.load(Relaxed) == tag)
+    }
+}
+
 /// The hosts that the daemon has said a socket can send to. They are cached in the mapping.
 #[derive(Clone, Copy)]
 pub struct Routes<'a>(pub Notifier<'a>);
 
 impl<'a> Routes<'a> {
-    /// The slots in which a route may be remembered, and its tag, which is never 0.
-    #[inline(always)]
-    fn route_set(self, host: Host, tos: u8) -> (&'a [AtomicU32; WAYS], u32) {
-        let hash = hash_destination(host, tos.into());
-        let (sets, _) = self.0.endpoint().header().routes.as_chunks();
-        (&sets[(hash >> 32) as usize % sets.len()], (hash as u32).max(1))
-    }
-
     /// Whether a send from `local` to `host` needs no checking.
     #[inline(always)]
     pub fn contains(self, local: Host, host: Host, tos: u8) -> bool {
-        host == local || {
-            let (set, tag) = self.route_set(host, tos);
-            set.iter().any(|slot| slot.load(Relaxed) == tag)
-        }
+        contains(self.0.endpoint(), local, host, tos)
     }
 
     /// Like [`Routes::contains`], under the send lock. It is false for a socket that is not bound.
     #[inline(always)]
-    pub fn is_known(self, host: Host, tos: u8) -> bool {
-        let [first, second, scope] = host.to_words();
-        let wanted = [first, second, scope | u64::from(tos) << 32 | 1 << 63];
-        let latest = &self.0.endpoint().latest_route;
-        latest.iter().zip(wanted).all(|(word, value)| word.load(Relaxed) == value) || {
-            let is_known = self.is_bound_and_contains(host, tos);
-            if is_known {
-                latest.iter().zip(wanted).for_each(|(word, value)| word.store(value, Relaxed));
-            }
-            is_known
-        }
+    pub fn is_known(self, [first, second, scope]: [u64; 3], tos: u8) -> bool {
+        let ([a, b, c], rest) =
+            (&self.0.endpoint().latest_route, scope | u64::from(tos) << 32 | 1 << 63);
+        a.load(Relaxed) == first && b.load(Relaxed) == second && c.load(Relaxed) == rest
+            || Self::recall(self.0.endpoint(), first, second, rest)
     }
 
-    #[inline(always)]
-    fn is_bound_and_contains(self, host: Host, tos: u8) -> bool {
-        self.0.endpoint().binding().is_some_and(|local| self.contains(local.host, host, tos))
+    #[inline(never)]
+    fn recall(endpoint: &Endpoint, first: u64, second: u64, rest: u64) -> bool {
+        let (host, tos) = (Host::from_words([first, second, rest]), (rest >> 32) as u8);
+        let is_known =
+            endpoint.binding().is_some_and(|local| contains(endpoint, local.host, host, tos));
+        if is_known {
+            let words = endpoint.latest_route.iter().zip([first, second, rest]);
+            words.for_each(|(word, value)| word.store(value, Relaxed));
+        }
+        is_known
     }
 
     fn remember(self, host: Host, tos: u8) {
-        let (set, tag) = self.route_set(host, tos);
+        let (set, tag) = route_set(self.0.endpoint(), host, tos);
         // Each entry moves along by one and the oldest is dropped. A race can only lose an entry,
         // and then the daemon is asked again.
         set.iter().fold(tag, |newer, slot| slot.swap(newer, Relaxed));

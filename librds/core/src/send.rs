@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rds_proto::client::{
-    self, Cookie, MAX_TRANSFER_BYTES, Notify, Outgoing, Placed, Record, Refusal, Ticket, Transfer,
-    Verdict, port_class,
+    self, Cookie, Destination, MAX_TRANSFER_BYTES, Mapping, Notify, Outgoing, Placed, Record,
+    Refusal, Ticket, Transfer, Verdict, port_class,
 };
 use rds_proto::memory::Span;
 use rds_proto::{Host, MAX_MESSAGE_BYTES};
@@ -162,7 +162,9 @@ impl<'a> Sender<'a> {
                 offset += part.len();
             }
         };
-        match Thread::current().and_then(|thread| self.send_briefly(thread, length, to, fill)) {
+        match Thread::current()
+            .and_then(|thread| self.send_briefly(thread, length, to.map(Destination::from), fill))
+        {
             Some(sent) => sent.map(|()| length),
             None => self.send_with(length, to, mode, |payload| Ok((fill(payload), ()).1)),
         }
@@ -175,33 +177,31 @@ impl<'a> Sender<'a> {
         self,
         thread: Thread,
         length: usize,
-        to: Option<Address>,
+        to: Option<Destination>,
         fill: impl FnOnce(Span<'_>),
     ) -> Option<Result<()>> {
         let (endpoint, options) = (self.endpoint(), self.options());
-        let (header, (host, port), tos) =
-            (endpoint.header(), to.or_else(|| options.peer())?, options.tos());
+        let mapping @ Mapping { header, .. } = endpoint.mapping();
         if length > options.send_buffer_bytes().min(MAX_MESSAGE_BYTES)
-            || endpoint.has(flag::HUNG_UP)
+            || header.options.has(flag::HUNG_UP)
             || header.identity.is_throttled()
             || header.interest.notice() != 0
         {
             return None;
         }
         let locked = endpoint.lock_briefly(Side::Send, thread)?;
-        let mut writer = client::Writer::brief(endpoint.mapping(), endpoint.board());
-        if !Routes(self.notifier).is_known(host, tos) {
+        // `connect` takes the same lock.
+        let to = match to {
+            Some(to) => to,
+            None => header.options.destination()?,
+        };
+        let tos = options.tos();
+        if !Routes(self.notifier).is_known(to.host, tos) {
             return None;
         }
-        let placed =
-            writer.place(&Record { tos, ..Record::message(host, port, length as u32) }).ok()?;
-        fill(placed.payload);
-        let probes = writer.is_time_to_probe(&placed);
-        writer.add(&placed);
-        writer.commit();
-        drop((writer, locked));
-        let has_work = probes || header.signals.doorbell.is_due() || header.needs_plug();
-        Some(if has_work { self.follow_up() } else { Ok(()) })
+        let sent = mapping.send_briefly(endpoint.board(), (to, tos), length, fill)?;
+        drop(locked);
+        Some(if sent.leaves_work(header) { self.follow_up() } else { Ok(()) })
     }
 
     #[inline(never)]

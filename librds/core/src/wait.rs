@@ -60,6 +60,8 @@ pub struct Waiter<'a> {
     longest: Duration,
     interruptible: bool,
     started: Option<Duration>,
+    /// When its last yield ended.
+    yielded: Option<Duration>,
     /// Signals are blocked while it yields. If a handler ran then, the call could not tell, and
     /// would not give `EINTR`.
     signals: Option<HeldSignals>,
@@ -94,6 +96,7 @@ impl<'a> Waiter<'a> {
             longest,
             interruptible: true,
             started: None,
+            yielded: None,
             signals: None,
             is_hopeful: POLLING_PAID.get(),
             has_stopped_polling: false,
@@ -178,7 +181,7 @@ impl<'a> Waiter<'a> {
             return Ok(was_presumed);
         }
         if !self.has_stopped_polling {
-            if now < started + POLLING && YIELDING.pays(now) && self.may_poll() {
+            if now < started + YIELDING.stretch(POLLING) && YIELDING.pays(now) && self.may_poll() {
                 self.poll(interruptible, now - started, now);
                 return Ok(true);
             }
@@ -215,7 +218,8 @@ impl<'a> Waiter<'a> {
     /// More than one thread that polls for the same message would only be in each other's way.
     fn may_poll(&mut self) -> bool {
         let Some(turn) = &mut self.turn else { return true };
-        turn.polls = turn.polls || !self.notifier.endpoint().has_polling_reader.swap(true, Relaxed);
+        let (poller, this) = (&self.notifier.endpoint().polling_reader, sys::fork_generation());
+        turn.polls = turn.polls || poller.swap(this, Relaxed) != this;
         turn.polls
     }
 
@@ -226,15 +230,18 @@ impl<'a> Waiter<'a> {
         if interruptible && !self.is_hopeful {
             self.signals.get_or_insert_with(HeldSignals::all);
         }
+        if let Some(yielded) = self.yielded {
+            YIELDING.note_look(now - yielded);
+        }
         std::thread::yield_now();
-        YIELDING.note(now, sys::now());
+        YIELDING.note(now, *self.yielded.insert(sys::now()));
         SOLITUDE.set(SOLITUDE.get().after_yield(sys::involuntary_switches));
     }
 
     /// Says whether the caller must ask again if it may block, because that was only presumed.
     fn stop_polling(&mut self) -> bool {
         if self.turn.as_mut().is_some_and(|turn| std::mem::take(&mut turn.polls)) {
-            self.notifier.endpoint().has_polling_reader.store(false, Relaxed);
+            self.notifier.endpoint().polling_reader.store(0, Relaxed);
         }
         !std::mem::replace(&mut self.has_stopped_polling, true)
             && matches!(self.mode, Mode::Descriptor)

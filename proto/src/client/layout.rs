@@ -8,8 +8,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::atomic::{AtomicU32, AtomicU64, fence};
 use super::{
-    Binding, Doorbell, Granules, Interest, LockRoom, Mailbox, RING_BYTES, ReaderLine, Readiness,
-    ReceiveTail, Refusal, Ring, SendTail, Tail, Tally, Tickets, TrimGate, WakeWord, length,
+    Binding, Destination, Doorbell, Granules, Interest, LockRoom, Mailbox, RING_BYTES, ReaderLine,
+    Readiness, ReceiveTail, Refusal, Ring, SendTail, Tail, Tally, Tickets, TrimGate, WakeWord,
+    length,
 };
 use crate::Host;
 
@@ -30,6 +31,9 @@ pub const MAX_BUFFER_BYTES: u32 = 4 << 20;
 /// With this much unread, a reader needs only one nudge at the end of its ring for any number of
 /// events.
 const FAR_BEHIND_BYTES: u64 = 64 << 10;
+/// A connection holds some hundreds of tokens before the daemon's next one is lost. An
+/// edge-triggered reader drops the older ones once it has more than this many.
+const MAX_TOKEN_BACKLOG: u64 = 32;
 /// The word of [`Header::library`] that holds the serial number of the last token that a reader
 /// took off the connection.
 const DISCARDED_TOKEN_WORD: usize = 16;
@@ -159,9 +163,15 @@ impl Options {
     /// Where `connect` pointed the socket.
     #[inline]
     pub fn peer(&self) -> Option<(Host, u16)> {
-        let port = self.peer_port.load(Acquire);
-        let host = Host::from_words(self.peer_host.each_ref().map(|word| word.load(Relaxed)));
-        (port >> 16 != 0).then_some((host, port as u16))
+        self.destination().map(|to| (Host::from_words(to.host), to.port))
+    }
+
+    /// The same, in a ring's form.
+    #[inline(always)]
+    pub fn destination(&self) -> Option<Destination> {
+        let (port, [a, b, c]) = (self.peer_port.load(Acquire), &self.peer_host);
+        let host = [a.load(Relaxed), b.load(Relaxed), c.load(Relaxed)];
+        if port >> 16 != 0 { Some(Destination { host, port: port as u16 }) } else { None }
     }
 }
 
@@ -185,7 +195,7 @@ pub struct Sending {
 #[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 pub struct Drained {
-    /// The send ring's read position.
+    /// The send ring's read position. It stays before any payload that is being sent from the ring.
     pub read: AtomicU64,
     /// Payload bytes ever acknowledged or cancelled. The send buffer holds
     /// [`Sending::sent_bytes`] less this. Load it before looking at the board.
@@ -197,14 +207,14 @@ pub struct Drained {
 }
 
 impl Drained {
-    /// Daemon: publishes how far the send ring is drained and how much is credited. `is_settled`
-    /// says that nothing before `read` awaits an ack. The caller then wakes [`Signals::writable`].
+    /// Daemon: publishes how far the send ring is free, how much is credited, and any position
+    /// before which nothing awaits an ack. The caller then wakes [`Signals::writable`].
     #[inline]
-    pub fn publish(&self, read: u64, credited_bytes: u64, is_settled: bool) {
+    pub fn publish(&self, read: u64, credited_bytes: u64, settled: Option<u64>) {
         self.read.store(read, Release);
         self.credited_bytes.store(credited_bytes, Release);
-        if is_settled {
-            self.settled.store(read, Release);
+        if let Some(position) = settled {
+            self.settled.store(position, Release);
         }
     }
 }
@@ -392,6 +402,11 @@ impl Header {
 
     pub(super) fn flushed(&self) -> &AtomicU64 {
         &self.library[FLUSHED_WORD]
+    }
+
+    #[inline(always)]
+    pub(super) fn has_many_tokens(&self) -> bool {
+        self.token_backlog() > MAX_TOKEN_BACKLOG
     }
 
     /// How many tokens the daemon has sent, or is about to send, that no reader has taken.

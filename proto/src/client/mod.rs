@@ -6,8 +6,10 @@
 //! [`Token`]s from it. A client uses its rings through a [`Writer`] and a [`Reader`].
 
 mod board;
+mod brief;
 mod flush;
 mod layout;
+mod ledger;
 mod lock;
 mod mailbox;
 mod opening;
@@ -15,13 +17,16 @@ mod reader;
 mod refusal;
 mod remote;
 mod ring;
+mod runs;
 mod signal;
 mod tickets;
 mod writer;
 
 pub use board::{BOARD_HOSTS, BOARD_MAGIC, Board, PORT_CLASSES, Verdict, port_class};
+pub use brief::{Destination, ReceivedBriefly, SentBriefly};
 pub use flush::{Flush, Flushed};
 pub use layout::*;
+pub use ledger::{Ledger, LedgerEntry};
 pub use lock::{FirstCaller, LockRoom};
 pub use mailbox::{Binding, Mailbox, Reply, Request};
 pub use opening::{Answer, Opening, PROTOCOL_VERSION, Role};
@@ -31,6 +36,7 @@ pub use remote::*;
 pub use ring::{
     Entry, Kind, MAX_ATTACHMENT_WORDS, Placed, RING_BYTES, Record, Ring, RingError, Tail,
 };
+pub use runs::{RunReader, RunWriter};
 pub use signal::{
     Doorbell, Interest, ReaderLine, Readiness, ReceiveTail, SendTail, Settled, Sleeper, Tally,
     Token, TrimGate, WakeWord,

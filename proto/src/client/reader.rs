@@ -8,10 +8,6 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use super::atomic::fence;
 use super::{Entry, Header, Kind, Mapping, Readiness, Ring, RingError, Token, option};
 
-/// A connection holds some hundreds of tokens before the daemon's next one is lost. An
-/// edge-triggered reader drops the older ones once it has more than this many.
-const MAX_TOKEN_BACKLOG: u64 = 32;
-
 /// What is first in a [`TokenQueue`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Queued {
@@ -111,34 +107,6 @@ impl<'a, Q: TokenQueue> Reader<'a, Q> {
         tail.check(self.read)
             .and_then(|()| self.ring.peek(self.read, tail))
             .map_err(ReadError::Ring)
-    }
-
-    /// The next record, if it is a message and taking it needs nothing else: no completion or notice
-    /// comes first, and `POLLIN` stays as it is. After [`Reader::commit`] and a fence, call
-    /// [`Reader::leaves_work`] in place of [`Reader::finish`].
-    #[inline(always)]
-    pub fn next_plain_message(&self) -> Option<Entry<'a>> {
-        let header = self.header;
-        let (tail, readiness) = header.delivered.tail.load();
-        if readiness != Readiness::Open || tail.check(self.read).is_err() {
-            return None;
-        }
-        let entry = self.ring.peek(self.read, tail).ok()??;
-        let is_plain = entry.record.kind == Kind::Message
-            && !header.tickets.may_have_completion()
-            && header.interest.notice() == 0
-            && (!header.options.has(option::WATCHED)
-                || entry.next != tail.position && header.token_backlog() <= MAX_TOKEN_BACKLOG);
-        is_plain.then_some(entry)
-    }
-
-    /// Whether [`Reader::finish`] has anything to do, for a reader that has committed `read_bytes`
-    /// and then run a fence. It needs no lock.
-    #[inline(always)]
-    pub fn leaves_work(&self, read_bytes: u64) -> bool {
-        let header = self.header;
-        header.delivered.watermarks.are_reached(self.read, read_bytes)
-            || header.options.has(option::WATCHED) && !header.has_unread_record()
     }
 
     /// The next message. Nudges in front of it are consumed.
@@ -296,8 +264,7 @@ impl<Q: TokenQueue> Pollin<'_, Q> {
     #[inline]
     fn thin_tokens(self) -> Result<(), Q::Error> {
         let header = self.header;
-        if header.options.has(option::EDGE_TRIGGERED) && header.token_backlog() > MAX_TOKEN_BACKLOG
-        {
+        if header.options.has(option::EDGE_TRIGGERED) && header.has_many_tokens() {
             let latest = header.delivered.tail.latest_serial();
             for _ in 1..self.tokens.count()? {
                 self.take_token()?;

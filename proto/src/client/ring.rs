@@ -4,6 +4,7 @@
 //! The functions here keep no state and trust none of the ring's bytes: each side passes in its
 //! own cursor and a copy of the other's.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::memory::Span;
@@ -17,11 +18,12 @@ pub const MAX_ATTACHMENT_WORDS: usize = 12;
 const LAP: u64 = RING_BYTES as u64;
 /// A producer that finds the ring empty beyond this offset goes back to its start, so that light
 /// traffic touches few pages.
-const RESTART_BYTES: u64 = 32 << 10;
+pub(super) const RESTART_BYTES: u64 = 32 << 10;
 /// Keeps position arithmetic from overflowing. Each return to the start uses up a whole lap of
 /// positions. Even so, a socket can carry at least 2^57 bytes each way.
 const MAX_POSITION: u64 = u64::MAX << 32;
 const PADDING: u8 = 0xff;
+const LENGTH_BITS: usize = 0x00ff_ffff;
 
 /// What a record is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,57 +61,109 @@ impl Record {
     pub const WORDS: usize = 4;
 
     /// A datagram with nothing attached.
-    #[inline]
+    #[inline(always)]
     pub fn message(host: Host, port: u16, length: u32) -> Self {
         let kind = Kind::Message;
         Self { kind, length, attachment_words: 0, host, port, tos: 0, arrived_micros: 0 }
     }
 
     /// The room that the record takes in a ring.
-    #[inline]
+    #[inline(always)]
     pub fn ring_bytes(&self) -> usize {
         self.payload_offset() + (self.length as usize).next_multiple_of(8)
     }
 
-    #[inline]
+    #[inline(always)]
     fn payload_offset(&self) -> usize {
         (Self::WORDS + usize::from(self.attachment_words)) * 8
     }
 
     /// The header as words. The second is the scope or, with its top bit set, the time of arrival.
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self) -> [u64; Self::WORDS] {
         let [first, second, scope] = self.host.to_words();
-        let fields = u64::from(self.length & 0x00ff_ffff)
-            | u64::from(self.tos) << 24
-            | u64::from(self.port) << 32
+        let fields = Self::fields(self.length as usize & LENGTH_BITS, self.tos, self.port)
             | u64::from(self.attachment_words) << 48
             | (self.kind as u64) << 56;
         let stamp = if self.arrived_micros == 0 { scope } else { self.arrived_micros | 1 << 63 };
         [fields, stamp, first, second]
     }
 
+    #[inline(always)]
+    pub(super) fn fields(length: usize, tos: u8, port: u16) -> u64 {
+        length as u64 | u64::from(tos) << 24 | u64::from(port) << 32
+    }
+
+    /// The first word of a plain record, which is a message with nothing attached.
+    #[inline(always)]
+    pub(super) fn plain_fields(length: usize, tos: u8, port: u16) -> u64 {
+        Self::fields(length, tos, port) | (Kind::Message as u64) << 56
+    }
+
+    #[inline(always)]
+    pub(super) fn is_plain(fields: u64) -> bool {
+        fields >> 48 == (Kind::Message as u64) << 8
+    }
+
+    #[inline(always)]
+    pub(super) fn plain_ring_bytes(length: usize) -> usize {
+        Self::WORDS * 8 + ((length + 7) & !7)
+    }
+
+    #[inline(always)]
+    pub(super) fn length_in(fields: u64) -> usize {
+        fields as usize & LENGTH_BITS
+    }
+
+    #[inline(always)]
+    pub(super) fn from_fields(
+        kind: Kind,
+        [fields, stamp, first, second]: [u64; Self::WORDS],
+    ) -> Self {
+        let (scope, arrived_micros) =
+            if stamp >> 63 == 0 { (stamp, 0) } else { (0, stamp << 1 >> 1) };
+        Self {
+            kind,
+            length: Self::length_in(fields) as u32,
+            attachment_words: (fields >> 48) as u8,
+            host: Host::from_words([first, second, scope]),
+            port: (fields >> 32) as u16,
+            tos: (fields >> 24) as u8,
+            arrived_micros,
+        }
+    }
+
     /// Checks and reads a header.
     #[inline(always)]
-    pub fn decode([fields, stamp, first, second]: [u64; Self::WORDS]) -> Result<Self, RingError> {
-        let kind = match (fields >> 56) as u8 {
+    pub fn decode(words: [u64; Self::WORDS]) -> Result<Self, RingError> {
+        let kind = match (words[0] >> 56) as u8 {
             1 => Kind::Message,
             2 => Kind::Nudge,
             other => return Err(RingError::Kind(other)),
         };
-        let (length, attachment_words) = (fields as u32 & 0x00ff_ffff, (fields >> 48) as u8);
-        if length as usize > MAX_MESSAGE_BYTES {
-            return Err(RingError::Length(length));
+        let record = Self::from_fields(kind, words);
+        if record.length as usize > MAX_MESSAGE_BYTES {
+            return Err(RingError::Length(record.length));
         }
-        if usize::from(attachment_words) > MAX_ATTACHMENT_WORDS {
-            return Err(RingError::Attachment(attachment_words));
+        if usize::from(record.attachment_words) > MAX_ATTACHMENT_WORDS {
+            return Err(RingError::Attachment(record.attachment_words));
         }
-        let (scope, arrived_micros) =
-            if stamp >> 63 == 0 { (stamp, 0) } else { (0, stamp << 1 >> 1) };
-        let (host, port) = (Host::from_words([first, second, scope]), (fields >> 32) as u16);
-        let tos = (fields >> 24) as u8;
-        Ok(Self { kind, length, attachment_words, host, port, tos, arrived_micros })
+        Ok(record)
     }
+}
+
+// Iterators would do, but the compiler does not always inline them into a large function.
+#[inline(always)]
+pub(super) fn load_header([a, b, c, d]: &[AtomicU64; Record::WORDS]) -> [u64; Record::WORDS] {
+    [a.load(Relaxed), b.load(Relaxed), c.load(Relaxed), d.load(Relaxed)]
+}
+
+#[inline(always)]
+pub(super) fn store_header(header: &[AtomicU64; Record::WORDS], values: [u64; Record::WORDS]) {
+    header[0].store(values[0], Relaxed);
+    header[1].store(values[1], Relaxed);
+    header[2].store(values[2], Relaxed);
+    header[3].store(values[3], Relaxed);
 }
 
 /// What is wrong with a ring.
@@ -139,19 +193,19 @@ pub struct Tail {
 }
 
 impl Tail {
-    #[inline]
+    #[inline(always)]
     fn resolve(self, position: u64) -> u64 {
         if position == self.skip_from { position.next_multiple_of(LAP) } else { position }
     }
 
     /// The bytes between `read` and this tail, headers included.
-    #[inline]
+    #[inline(always)]
     pub fn used_bytes(self, read: u64) -> u64 {
         self.resolve(self.position).saturating_sub(self.resolve(read))
     }
 
     /// Checks a read position against a tail, when either came from the other side.
-    #[inline]
+    #[inline(always)]
     pub fn check(self, read: u64) -> Result<(), RingError> {
         let write = self.position;
         let sound = write < MAX_POSITION
@@ -188,21 +242,31 @@ pub struct Entry<'a> {
     pub next: u64,
 }
 
+impl Entry<'_> {
+    /// Where the payload lies among the ring's bytes.
+    #[inline(always)]
+    pub fn payload_range(&self) -> Range<usize> {
+        let record_start = (self.next - self.record.ring_bytes() as u64) % LAP;
+        let start = record_start as usize + self.record.payload_offset();
+        start..start + self.payload.len()
+    }
+}
+
 /// The bytes of one ring.
 #[derive(Clone, Copy, Debug)]
 pub struct Ring<'a>(Span<'a>);
 
 impl<'a> Ring<'a> {
     /// Panics unless `bytes` is [`RING_BYTES`] long.
-    #[inline]
+    #[inline(always)]
     pub fn new(bytes: Span<'a>) -> Self {
         assert_eq!(bytes.len(), RING_BYTES);
         Self(bytes)
     }
 
-    #[inline]
-    fn rest_of_lap(self, position: u64) -> Span<'a> {
-        let offset = (position % LAP) as usize;
+    #[inline(always)]
+    pub(super) fn rest_of_lap(self, position: u64) -> Span<'a> {
+        let offset = (position % LAP) as usize & !7;
         self.0.slice(offset, RING_BYTES - offset)
     }
 
@@ -229,7 +293,7 @@ impl<'a> Ring<'a> {
     }
 
     /// Cuts an unpublished record down to `record`, which must be no longer than it was.
-    #[inline]
+    #[inline(always)]
     pub fn shorten(self, placed: &Placed<'a>, record: &Record) -> Placed<'a> {
         assert!(placed.start + record.ring_bytes() as u64 <= placed.tail.position);
         self.write_header(placed.start, placed.tail.skip_from, record)
@@ -238,8 +302,7 @@ impl<'a> Ring<'a> {
     #[inline(always)]
     fn write_header(self, start: u64, skip_from: u64, record: &Record) -> Placed<'a> {
         let room = self.rest_of_lap(start);
-        let header: &[AtomicU64; Record::WORDS] = room.overlay(0);
-        header.iter().zip(record.encode()).for_each(|(word, value)| word.store(value, Relaxed));
+        store_header(room.overlay(0), record.encode());
         Placed {
             attachment: room.words(Record::WORDS * 8, record.attachment_words.into()),
             payload: room.slice(record.payload_offset(), record.length as usize),
@@ -265,8 +328,7 @@ impl<'a> Ring<'a> {
         if written < Record::WORDS * 8 {
             return Err(RingError::Overrun(start));
         }
-        let header: &[AtomicU64; Record::WORDS] = room.overlay(0);
-        let record = Record::decode(header.each_ref().map(|word| word.load(Relaxed)))?;
+        let record = Record::decode(load_header(room.overlay(0)))?;
         if written < record.ring_bytes() {
             return Err(RingError::Overrun(start));
         }

@@ -27,7 +27,13 @@ impl SendTail {
     #[inline]
     pub fn publish(&self, tail: Tail) {
         self.skip_from.store(tail.skip_from, Relaxed);
-        self.position.store(tail.position, Release);
+        self.advance(tail.position);
+    }
+
+    /// The same, for a send that has not skipped.
+    #[inline(always)]
+    pub(super) fn advance(&self, position: u64) {
+        self.position.store(position, Release);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::{Board, Header, Mapping, Placed, Record, Ring, Tail, Verdict, ability};
+use super::{Board, Header, Mapping, Placed, Record, Ring, Tail, Verdict};
 
 /// Why a message cannot go into the send ring just now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,22 +36,9 @@ impl<'a> Writer<'a> {
     /// Starts at the ring's published tail. The daemon does not trim the ring while this lives.
     #[inline(always)]
     pub fn new(mapping: Mapping<'a>, board: &'a Board) -> Self {
-        Self::past_gate(mapping, board, mapping.header.sending.gate.enter())
-    }
-
-    /// The same, for a [brief holder](super::LockRoom::take_briefly) of the send lock.
-    #[inline(always)]
-    pub fn brief(mapping: Mapping<'a>, board: &'a Board) -> Self {
-        let Header { identity, sending, .. } = mapping.header;
-        let is_watched = identity.has(ability::WATCHES_SEND_LOCK);
-        let gate_open = if is_watched { sending.gate.is_open() } else { sending.gate.enter() };
-        Self::past_gate(mapping, board, gate_open)
-    }
-
-    #[inline(always)]
-    fn past_gate(mapping: Mapping<'a>, board: &'a Board, gate_open: bool) -> Self {
         let Mapping { header, send_ring: ring, .. } = mapping;
         let sending = &header.sending;
+        let gate_open = sending.gate.enter();
         let tail = sending.tail.load();
         let sent_bytes = sending.sent_bytes.at(tail.position);
         Self { header, ring, board, tail, committed_bytes: sent_bytes, sent_bytes, gate_open }
@@ -83,15 +70,6 @@ impl<'a> Writer<'a> {
         let credited_bytes = header.drained.credited_bytes.load(Acquire);
         let buffer_bytes = header.options.send_buffer_bytes.load(Relaxed);
         self.sent_bytes.saturating_sub(credited_bytes) < buffer_bytes.into()
-    }
-
-    /// Whether to make sure, with the message that was placed last, that the daemon is alive. That
-    /// reads a clock, so a stream does it only as it enters each page.
-    #[inline(always)]
-    pub fn is_time_to_probe(&self, placed: &Placed<'a>) -> bool {
-        const PAGE_BYTES: u64 = 4096;
-        self.tail.position ^ placed.tail.position >= PAGE_BYTES
-            || self.header.drained.read.load(Relaxed) == self.tail.position
     }
 
     /// Includes the message that was placed last in the coming commit.

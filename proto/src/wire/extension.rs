@@ -12,6 +12,7 @@ const ADDRESS_TAKEN: u8 = 0xdc;
 const HOLD: u8 = 0xdd;
 const REWOUND: u8 = 0xde;
 const RELEASE: u8 = 0xdf;
+const TRAIN: u8 = 0xe0;
 const HELLO_MAGIC: [u8; 3] = *b"rds";
 const HELLO_VERSION: u8 = 1;
 
@@ -25,6 +26,8 @@ pub const FEATURE_WIDE_SENDS: u32 = 1 << 2;
 pub const FEATURE_HANDSHAKE: u32 = 1 << 3;
 /// The peer obeys an [`Extension::Hold`].
 pub const FEATURE_HOLDS: u32 = 1 << 4;
+/// On TCP, the peer reads a [`Train`](super::Train).
+pub const FEATURE_TRAINS: u32 = 1 << 5;
 
 /// A receiver's promise that some of its receives on this link are wide.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -101,6 +104,8 @@ pub enum Extension {
     Rewound,
     /// A port that was held has room again.
     Release { port: u16 },
+    /// The payload is a [`Train`](super::Train) of so many messages.
+    Train { count: u16 },
 }
 
 /// A header's extension area.
@@ -153,6 +158,7 @@ impl Extensions {
                 Extension::Hold { port } => put(HOLD, &[&port.to_be_bytes()]),
                 Extension::Rewound => put(REWOUND, &[]),
                 Extension::Release { port } => put(RELEASE, &[&port.to_be_bytes()]),
+                Extension::Train { count } => put(TRAIN, &[&count.to_be_bytes()]),
             }
         }
         Self(area)
@@ -222,6 +228,7 @@ fn decode(rest: &mut &[u8]) -> Option<Extension> {
         HOLD => Extension::Hold { port: u16::from_be_bytes(take(rest)?) },
         REWOUND => Extension::Rewound,
         RELEASE => Extension::Release { port: u16::from_be_bytes(take(rest)?) },
+        TRAIN => Extension::Train { count: u16::from_be_bytes(take(rest)?) },
         _ => return None,
     })
 }

@@ -8,19 +8,21 @@ mod map;
 mod pack;
 mod private_data;
 mod stream;
+mod train;
 mod widening;
 
 pub use extension::{
-    Extension, Extensions, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING, FEATURE_TRANSFERS,
-    FEATURE_WIDE_SENDS, Hello, TransferRequest, WideGrant,
+    Extension, Extensions, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING, FEATURE_TRAINS,
+    FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Hello, TransferRequest, WideGrant,
 };
 pub use fragment::{FRAGMENT_BYTES, FRAME_BYTES, Reassembler};
 pub use handshake::{Introduction, Welcome};
 pub use header::{HEADER_BYTES, Header, flag};
 pub use map::{CongestionMap, MAP_BYTES};
-pub use pack::{PACKED_PREFIX_BYTES, Packed, Unpacker};
+pub use pack::{PACK_BYTES, PACKED_PREFIX_BYTES, Packed, Packer, Unpacker};
 pub use private_data::{PrivateData, RejectData};
-pub use stream::StreamBuffer;
+pub use stream::{LARGE_FRAME_BYTES, StreamBuffer};
+pub use train::{MAX_TRAIN_MESSAGES, TRAIN_PREFIX_BYTES, Train};
 pub use widening::{WIDE_BYTES, Widening};
 
 /// The TCP port, for both families.
@@ -59,6 +61,10 @@ pub enum Violation {
     Sequence(u64),
     #[error("a packed frame is cut short")]
     Packing,
+    #[error("the lengths in a train of messages do not add up to the frame's")]
+    Train,
+    #[error("the stream gave less than it held, as it does around urgent data")]
+    UrgentData,
     #[error("a request to read or write, or its answer, is out of turn or has the wrong length")]
     Transfer,
     #[error("the hello's incarnation is a reserved value")]

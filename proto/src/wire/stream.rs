@@ -2,17 +2,23 @@
 
 use std::ops::ControlFlow;
 
-use super::{HEADER_BYTES, Header, Violation};
+use super::{HEADER_BYTES, Header, MAX_TRAIN_MESSAGES, TRAIN_PREFIX_BYTES, Train, Violation, flag};
 use crate::MAX_MESSAGE_BYTES;
 
 const SMALLEST_BUFFER_BYTES: usize = 4 << 10;
 /// The buffer grows to this while reads fill it, and further only for a frame that is longer.
 const BUSY_BUFFER_BYTES: usize = 256 << 10;
+/// From this length on, reading a payload into its place saves more than the system calls cost.
+pub const LARGE_FRAME_BYTES: usize = 32 << 10;
+/// Enough to learn where the next frame's payload belongs.
+const LOOKAHEAD_BYTES: usize = HEADER_BYTES + MAX_TRAIN_MESSAGES * TRAIN_PREFIX_BYTES;
 
 /// Holds what has been read from one stream, and cuts it into frames.
 ///
 /// Read into [`spare`](Self::spare), report the count to [`filled`](Self::filled), and then call
 /// [`deliver`](Self::deliver). While it [`is_blocked`](Self::is_blocked), only call `deliver`.
+/// What is [`awaited`](Self::awaited) may instead be read elsewhere, and reported as
+/// [`placed`](Self::placed).
 #[derive(Debug, Default)]
 pub struct StreamBuffer {
     /// This grows only as bytes arrive, so a header that claims a large length costs no memory.
@@ -23,13 +29,18 @@ pub struct StreamBuffer {
     last_read_filled: bool,
     /// The sink has refused the frame at `start`.
     refused: bool,
+    /// What is left of a large frame or a train whose header has been taken off the buffer.
+    train: Train,
+    /// Whether the last frame with a payload was one of those, so that the next is likely to be.
+    expects_large: bool,
 }
 
 impl StreamBuffer {
     /// Makes room for the next read, and lends it. It is not empty if every whole frame has been
-    /// delivered.
+    /// delivered. Unless the caller `reads_ahead`, it ends soon after the header of what is likely to
+    /// be a large frame.
     #[inline]
-    pub fn spare(&mut self) -> &mut [u8] {
+    pub fn spare(&mut self, reads_ahead: bool) -> &mut [u8] {
         let (held, size) = (self.end - self.start, self.buffer.len());
         // Moving a partial frame costs a copy, so it waits until the rest of the buffer is short.
         if self.start > 0 && (held == 0 || size - self.end <= size / 2) {
@@ -41,7 +52,38 @@ impl StreamBuffer {
             self.buffer.resize((2 * size).clamp(SMALLEST_BUFFER_BYTES, longest_frame), 0);
             self.last_read_filled = false;
         }
-        &mut self.buffer[self.end..]
+        let lacking_bytes = (self.train.header(1).length as usize).saturating_sub(held);
+        let most_bytes = if self.expects_large && !reads_ahead {
+            lacking_bytes + LOOKAHEAD_BYTES
+        } else {
+            usize::MAX
+        };
+        let spare = &mut self.buffer[self.end..];
+        let bytes = spare.len().min(most_bytes);
+        &mut spare[..bytes]
+    }
+
+    /// After `deliver`: the large messages that come next, if any do. With them come what has been
+    /// read of the first, and room for what follows the last.
+    #[inline]
+    pub fn awaited(&mut self) -> Option<(&Train, &[u8], &mut [u8])> {
+        if self.train.lengths().is_empty() || self.refused {
+            return None;
+        }
+        if self.start == self.end {
+            (self.start, self.end) = (0, 0);
+        }
+        let (read, spare) = self.buffer.split_at_mut(self.end);
+        let spare_bytes = spare.len().min(LOOKAHEAD_BYTES);
+        Some((&self.train, &read[self.start..], &mut spare[..spare_bytes]))
+    }
+
+    /// Records that the first `count` of those have been delivered, and that `bytes` of the room
+    /// have been filled.
+    #[inline]
+    pub fn placed(&mut self, count: usize, bytes: usize) {
+        self.train.advance(count);
+        (self.start, self.end) = (self.end, self.end + bytes);
     }
 
     /// Records that a read has filled the first `bytes` of [`spare`](Self::spare).
@@ -65,17 +107,38 @@ impl StreamBuffer {
         &mut self,
         mut sink: impl FnMut(&Header, &[u8]) -> Result<ControlFlow<()>, Violation>,
     ) -> Result<bool, Violation> {
-        let start = self.start;
-        while let Some((header, rest)) = self.buffer[self.start..self.end].split_first_chunk() {
-            let header = Header::decode(header)?;
+        let mut took_any = false;
+        loop {
+            let held = &self.buffer[self.start..self.end];
+            let is_in_train = !self.train.lengths().is_empty();
+            let (header, header_bytes) = match held.first_chunk() {
+                _ if is_in_train => (self.train.header(1), 0),
+                Some(header) => (Header::decode(header)?, HEADER_BYTES),
+                None => break,
+            };
+            let rest = &held[header_bytes..];
+            if !is_in_train && (header.length > 0 || !header.extensions.is_empty()) {
+                let table_bytes = Train::table_bytes(&header)?;
+                let is_large = table_bytes > 0
+                    || header.length as usize >= LARGE_FRAME_BYTES && !header.has(flag::PACKED);
+                self.expects_large = is_large || self.expects_large && header.length == 0;
+                if is_large {
+                    let Some(table) = rest.get(..table_bytes) else { break };
+                    self.train.open(header, table)?;
+                    self.start += HEADER_BYTES + table_bytes;
+                    continue;
+                }
+            }
             let Some(payload) = rest.get(..header.length as usize) else { break };
             self.refused = sink(&header, payload)?.is_break();
             if self.refused {
                 break;
             }
-            self.start += HEADER_BYTES + payload.len();
+            self.start += header_bytes + payload.len();
+            self.train.advance(is_in_train.into());
+            took_any = true;
         }
-        Ok(self.start != start)
+        Ok(took_any)
     }
 
     /// Gives back all memory but that of the bytes which have yet to be delivered.
@@ -96,7 +159,7 @@ mod tests {
 
     /// Moves up to `most_bytes` from the start of `stream`, as one read would.
     fn read(buffer: &mut StreamBuffer, stream: &mut &[u8], most_bytes: usize) {
-        let spare = buffer.spare();
+        let spare = buffer.spare(most_bytes != 5000);
         assert!(!spare.is_empty(), "an empty read would look like the end of the stream");
         let bytes = stream.split_off(..most_bytes.min(spare.len()).min(stream.len())).unwrap();
         spare[..bytes.len()].copy_from_slice(bytes);
@@ -155,10 +218,10 @@ mod tests {
             let header = Header { length, ..Header::default() }.encode();
             read(&mut buffer, &mut &header[..], usize::MAX);
             let took_any = buffer.deliver(|_, _| panic!("a frame was delivered"));
-            took_any.map(|_| buffer.spare().len())
+            took_any.map(|_| buffer.spare(true).len())
         };
         let limit = MAX_MESSAGE_BYTES as u32;
-        assert_eq!(claiming(limit), Ok(SMALLEST_BUFFER_BYTES - HEADER_BYTES));
+        assert_eq!(claiming(limit), Ok(SMALLEST_BUFFER_BYTES));
         assert_eq!(claiming(limit + 1), Err(Violation::Length(limit + 1)));
     }
 }

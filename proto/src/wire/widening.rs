@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::{
-    Extension, Extensions, FEATURE_WIDE_SENDS, FRAGMENT_BYTES, FRAME_BYTES, Header, WideGrant, flag,
+    Extension, Extensions, FEATURE_WIDE_SENDS, FRAGMENT_BYTES, FRAME_BYTES, Header, WideGrant,
 };
 
 /// The size of our wide receives: 64 KiB of payload, and room for the headers among it.
@@ -18,7 +18,7 @@ const EPOCH_SENDS: u64 = 64;
 /// How many SENDs a grant covers. It must last until the next grant reaches the sender, who may
 /// have a whole send queue under way by then.
 const GRANT_SENDS: u64 = 4 * EPOCH_SENDS;
-/// The least payload that counts as large.
+/// The least payload that counts as large. That of a packed frame counts as one.
 const LARGE_BYTES: u64 = FRAGMENT_BYTES as u64 / 2;
 
 impl WideGrant {
@@ -52,7 +52,7 @@ impl Widening {
     /// Takes the header of each whole frame.
     #[inline]
     pub fn handle_frame(&mut self, header: &Header) {
-        if u64::from(header.length) >= LARGE_BYTES && !header.has(flag::PACKED) {
+        if u64::from(header.length) >= LARGE_BYTES {
             self.large_bytes += u64::from(header.length);
         }
         if !header.extensions.is_empty() {

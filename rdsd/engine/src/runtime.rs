@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use rdsd_base::{EventLog, Link, LinkError, LinkId, Peer, Scheduler};
+use rdsd_base::{EventLog, Link, LinkError, LinkId, Peer, Registrar, Scheduler};
 use rdsd_remote::Regions;
 use rdsd_session::Session;
 use rdsd_socket::Socket;
-use rdsd_store::{SessionKey, SessionSlot, WorkerId};
+use rdsd_store::{SessionKey, SessionSlot, SocketId, WorkerId};
 
 /// Carries messages between the conductor and the workers, and supplies the two things that no
 /// event brings with it. Each method may be called from any thread and under any lock.
@@ -50,6 +50,8 @@ pub(crate) enum ReportKind {
     LinkEnded { key: SessionKey, id: LinkId, link: Box<dyn Link>, reason: LinkError },
     /// Messages that are to be rerouted may be able to go on.
     ReroutingDue,
+    /// A socket sends many large messages through this HCA.
+    RingBusy { socket: SocketId, registrar: Arc<dyn Registrar> },
     /// A socket is closed and drained. Its regions come too, since deregistering them may be slow.
     SocketFinished { socket: Arc<Socket>, regions: Regions },
 }

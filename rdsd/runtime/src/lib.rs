@@ -13,6 +13,7 @@ mod events;
 mod inbox;
 mod interfaces;
 mod manager;
+mod pacing;
 mod packets;
 mod post;
 pub mod settings;

@@ -8,10 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use mio::{Events, Poll};
 use nix::sched::{CpuSet, sched_setaffinity};
-use nix::sys::resource::{UsageWho, getrusage};
 use nix::unistd::Pid;
 use rds_proto::counters::Counter;
-use rds_proto::yielding::{Solitude, Yielding};
 use rdsd_base::Task;
 use rdsd_engine::Worker;
 use rdsd_store::WorkerId;
@@ -19,16 +17,12 @@ use rdsd_transport::{Notifier, NotifierId, Source};
 use slab::Slab;
 
 use crate::inbox::INBOX_TOKEN;
+use crate::pacing::{Pacing, Round};
 use crate::post::{Mail, Post};
 use crate::settings::Workers;
 
-/// While it polls, this is how often the worker also asks the kernel about what is armed: on a core
-/// of its own, and on one where that system call would keep another thread waiting.
-const EVENT_INTERVAL: Duration = Duration::from_micros(20);
-const SHARED_EVENT_INTERVAL: Duration = Duration::from_micros(100);
-/// A worker that always has work still yields the CPU this often. A client that polls on the same
-/// CPU would otherwise wait until the worker's time slice ends for a message that has arrived.
-const LONGEST_TURN: Duration = Duration::from_micros(100);
+/// A round in which the links carry this much is part of a stream, and the next will find more.
+const BULK_BYTES: u64 = 32 << 10;
 /// Even with `always_poll`, a socket or link that stays quiet for this long is armed and left alone.
 /// Thousands of idle ones would otherwise slow every round.
 const ALWAYS_POLL_FOR: Duration = Duration::from_secs(1);
@@ -83,41 +77,20 @@ fn pin_to(cpu: usize) -> nix::Result<()> {
     sched_setaffinity(Pid::from_raw(0), &cpus)
 }
 
-/// How often this thread has had to give its core to another.
-fn involuntary_switches() -> u64 {
-    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |it| it.involuntary_context_switches() as u64)
-}
-
 impl Thread {
     fn run(mut self) {
         let mut events = Events::with_capacity(256);
-        let (started, yielding) = (Instant::now(), Yielding::new());
-        let (mut events_due, mut yielded) = (started, started);
-        let (mut busy_rounds, mut solitude) = (0u64, Solitude::UNKNOWN);
+        let mut pacing = Pacing::new(Instant::now(), self.poll_for, self.always_poll);
         loop {
             let now = Instant::now();
-            let yields = self.always_poll || yielding.pays(now - started);
-            self.engine.begin_round(now, if yields { self.poll_for } else { Duration::ZERO });
-            busy_rounds = if self.round() { busy_rounds + 1 } else { 0 };
+            self.engine.begin_round(now, pacing.poll_for(now));
+            let round = self.round();
             if self.stopping && !self.engine.has_links() {
                 return;
             }
             let timeout = if self.always_poll || self.engine.is_polling() {
-                // The thread that will bring more work, or take the message that was just
-                // delivered, may be waiting for this very CPU.
-                let turn = match (busy_rounds, solitude.is_alone()) {
-                    (2.., _) => LONGEST_TURN,
-                    (_, true) => Solitude::SPIN,
-                    (_, false) => Duration::ZERO,
-                };
-                if yields && now - yielded >= turn {
-                    let before = started.elapsed();
-                    std::thread::yield_now();
-                    yielded = Instant::now();
-                    yielding.note(before, yielded - started);
-                    solitude = solitude.after_yield(involuntary_switches);
-                }
-                if now < events_due {
+                pacing.after_round(round, &self.engine);
+                if !pacing.are_events_due(now) {
                     continue;
                 }
                 Some(Duration::ZERO)
@@ -125,25 +98,29 @@ impl Thread {
                 self.post.counters.add(Counter::WorkerSleeps, 1);
                 self.engine.next_deadline().map(|at| at.saturating_duration_since(now))
             };
-            events_due =
-                now + if solitude.is_alone() { EVENT_INTERVAL } else { SHARED_EVENT_INTERVAL };
+            pacing.note_events(now);
             self.post.workers[self.id.0].wait(&mut self.poll, &mut events, timeout);
             self.dispatch(&events);
         }
     }
 
-    /// Serves everything that is active once, and says whether more work is likely at once.
+    /// Serves everything that is active once.
     ///
-    /// A ring that was emptied does not count as that. Looking at it again straight away would only
+    /// A ring that was emptied is no reason to hurry. Looking at it again straight away would only
     /// take its cache lines from the client that is filling it.
-    fn round(&mut self) -> bool {
+    fn round(&mut self) -> Round {
         self.read_mail();
         let behind = self.engine.serve_sockets();
         // This wakes the links of what was just logged, so that it leaves in the same round.
         self.read_mail();
-        let carried = self.engine.serve_links();
+        let carried_bytes = self.engine.serve_links();
         self.engine.read_connections();
-        behind || carried
+        match carried_bytes {
+            _ if behind => Round::Streaming,
+            0 => Round::Quiet,
+            ..BULK_BYTES => Round::Light,
+            _ => Round::Streaming,
+        }
     }
 
     fn dispatch(&mut self, events: &Events) {

@@ -260,19 +260,78 @@ impl<M: Metadata> Log<M> {
         metadata: &M,
         payload: View<'_>,
     ) -> Result<(), Exhausted> {
+        let record = self.append_empty(storage, payer, metadata, payload.len())?;
+        self.fill(&record, payload);
+        Ok(())
+    }
+
+    /// The same, but leaves the payload's room as it is.
+    #[inline(always)]
+    pub fn append_empty(
+        &mut self,
+        storage: &Storage,
+        payer: (Account, Allowance),
+        metadata: &M,
+        payload_bytes: usize,
+    ) -> Result<Record, Exhausted> {
         let (words, metadata_words) = metadata.to_words();
-        let prefix = RecordPrefix { payload_bytes: payload.len(), metadata_words, dead: false };
-        let record = Record::new(self.tail, prefix);
+        let record =
+            Record::new(self.tail, RecordPrefix { payload_bytes, metadata_words, dead: false });
         if record.next > self.paid_end {
             let more_bytes = self.paid_end_for(record.next) - self.paid_end / BLOCK * BLOCK;
             storage.pool.check(payer, self.tail - self.head, more_bytes)?;
             self.grow(storage, payer, record.next)?;
         }
         self.begin_record(&record, words.as_ref().iter().copied());
-        for (offset, piece) in self.payload(&record) {
+        Ok(record)
+    }
+
+    /// Writes a record's payload.
+    #[inline(always)]
+    pub fn fill(&self, record: &Record, payload: View<'_>) {
+        for (offset, piece) in self.payload(record) {
             piece.copy_from(payload.slice(offset, piece.len()));
         }
+    }
+
+    /// Adds a record whose payload `write` makes, in one piece of at most `most_bytes`. It gives
+    /// the payload's length and metadata of the same shape as `like`, or nothing to add no record.
+    #[inline(always)]
+    pub fn append_written(
+        &mut self,
+        storage: &Storage,
+        payer: (Account, Allowance),
+        (like, most_bytes): (&M, usize),
+        write: impl FnOnce(Span<'_>) -> Option<(usize, M)>,
+    ) -> Result<(), Exhausted> {
+        let (position, metadata_words) = (self.tail, like.to_words().1);
+        let offset = (position % BLOCK) as usize + 8 * (1 + metadata_words);
+        let room_bytes = most_bytes.min(BLOCK_BYTES - offset);
+        self.append_empty(storage, payer, like, room_bytes)?;
+        self.tail = position;
+        if let Some((payload_bytes, metadata)) =
+            write(self.block_at(position).bytes().slice(offset, room_bytes))
+        {
+            let record =
+                Record::new(position, RecordPrefix { payload_bytes, metadata_words, dead: false });
+            self.begin_record(&record, metadata.to_words().0.as_ref().iter().copied());
+        }
         Ok(())
+    }
+
+    /// Changes a word of a record's metadata: at once, or with the next commit of a `journal`.
+    pub fn amend(
+        &self,
+        record: &Record,
+        (index, value): (usize, u64),
+        journal: Option<&mut Journal>,
+    ) {
+        let word = &self.metadata_words(record)[index];
+        match journal {
+            Some(journal) => journal.set_word(word, value),
+            None => word.store(value, Release),
+        }
+        crash::step();
     }
 
     /// Who pays for the block in which a record ends. Where users share a log, that need not be the

@@ -13,4 +13,4 @@ pub use lingering::without_lingering;
 pub use mapped::Mapped;
 pub use registration::register_memory;
 pub use shared_file::SharedFile;
-pub use socket::{has_unread_output, send_gathered};
+pub use socket::{has_unread_output, receive_scattered, send_gathered};

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 
-use rdsd_store::layout::{Origin, Overflowed, Purpose, Unacknowledged};
+use rds_proto::client::RING_BYTES;
+use rdsd_store::layout::{Body, Origin, Overflowed, Purpose, Unacknowledged};
 use rdsd_store::{BlockIndex, Log, MAX_RECORD_BYTES, SocketId, Storage};
 
 use crate::Node;
@@ -21,6 +22,8 @@ struct Inventory {
     empty_send_logs: u64,
     /// The payload of each socket's live messages that have never been parked.
     logged_bytes: BTreeMap<SocketId, u64>,
+    /// Where each socket's lent payloads start in its ring.
+    lent_offsets: BTreeMap<SocketId, Vec<u32>>,
 }
 
 impl Inventory {
@@ -39,13 +42,19 @@ impl Inventory {
             .collect::<Result<_, _>>()
             .expect("the stored send logs are sound");
         let (mut has_copies, mut payload_bytes) = (false, 0);
+        let mut lent_offsets = BTreeMap::<_, Vec<_>>::new();
         for log in &send_logs {
             for record in log.records().filter(|record| !record.dead) {
-                let Unacknowledged { envelope, origin, .. } = log.metadata(&record);
-                payload_bytes += record.length as u64;
+                let Unacknowledged { envelope, origin, body, .. } = log.metadata(&record);
+                let (_, bytes) = body.contents(record.length);
+                payload_bytes += bytes;
+                if let Body::Lent { ring_offset } = body {
+                    let lender = envelope.owner.expect("only a socket lends");
+                    lent_offsets.entry(lender).or_default().push(ring_offset);
+                }
                 has_copies |= origin != Origin::Sender;
                 if let (Some(owner), Origin::Sender) = (envelope.owner, origin) {
-                    *logged_bytes.entry(owner).or_default() += record.length as u64;
+                    *logged_bytes.entry(owner).or_default() += bytes;
                 }
             }
         }
@@ -58,6 +67,7 @@ impl Inventory {
             empty_send_logs: send_logs.iter().step_by(2).filter(|log| log.is_empty()).count()
                 as u64,
             logged_bytes,
+            lent_offsets,
         };
         drop((overflows, send_logs));
         inventory
@@ -72,6 +82,8 @@ pub struct Auditor {
     taken_at: u64,
     /// The most payload that send logs have held since they last had no copies.
     peak_payload_bytes: u64,
+    /// Whether a payload has been lent. A ring may then be given back later than it was drained.
+    has_lent: bool,
 }
 
 impl Auditor {
@@ -95,16 +107,38 @@ impl Auditor {
         assert_eq!(in_use, reachable, "{host}: the blocks in use are not those of logs and links");
     }
 
-    fn check_credit(&self, node: &Node) {
+    fn check_credit(&mut self, node: &Node) {
         let (Some(_), host) = (&node.daemon, node.host) else { return };
         for (&slot, socket) in &node.stored.sockets {
             let stored = node.stored.state.socket(slot);
             let logged = stored.id.load().and_then(|id| self.inventory.logged_bytes.get(&id));
             let (taken, drained) = (stored.send_cursor.load(), &socket.mapping().header.drained);
             assert_eq!(
-                (drained.read.load(Relaxed), drained.credited_bytes.load(Relaxed)),
-                (taken.read, taken.taken_bytes - logged.unwrap_or(&0)),
+                drained.credited_bytes.load(Relaxed),
+                taken.taken_bytes - logged.unwrap_or(&0),
                 "{host}: the credit of {slot:?} is not what was taken less what is logged"
+            );
+            let (id, released) = (stored.id.load(), drained.read.load(Relaxed));
+            let held_bytes =
+                taken.read.checked_sub(released).expect("only what was taken is freed");
+            self.has_lent =
+                self.has_lent || held_bytes > 0 && node.status().counters["messages_lent"] > 0;
+            assert!(
+                held_bytes == 0 || self.has_lent,
+                "{host}: {slot:?} has not been given back what was taken from its ring"
+            );
+            for &offset in
+                id.and_then(|id| self.inventory.lent_offsets.get(&id)).into_iter().flatten()
+            {
+                let distance = u64::from(offset).wrapping_sub(released) % RING_BYTES as u64;
+                assert!(distance < held_bytes, "{host}: {slot:?} may overwrite a lent payload");
+            }
+        }
+        for lender in self.inventory.lent_offsets.keys() {
+            let is_lender = |&slot| node.stored.state.socket(slot).id.load() == Some(*lender);
+            assert!(
+                node.stored.sockets.keys().any(is_lender),
+                "{host}: a loan has outlived its ring"
             );
         }
     }

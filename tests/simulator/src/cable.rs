@@ -73,9 +73,11 @@ pub(crate) struct Side {
     /// Nothing arrives before this.
     frozen_until: Micros,
     arrived: VecDeque<Vec<u8>>,
-    arrived_bytes: usize,
+    pub arrived_bytes: usize,
     /// All the bytes that have ever arrived. On a stream, TCP has acknowledged these.
     pub total_arrived_bytes: u64,
+    /// How many segments or SENDs they came in.
+    pub total_arrivals: u64,
     /// Why nothing more will arrive.
     ended: Option<CableFault>,
     /// When this end learns that the connection is broken.
@@ -88,7 +90,7 @@ pub(crate) struct Side {
     pub watcher: Option<(WorkerId, SessionSlot)>,
     /// Whether a change is to raise an event. On a queue pair, raising one disarms.
     pub armed: bool,
-    /// Whether this end had more to send than the window took.
+    /// Whether this end is to hear when the next of its packets arrives, as when the window is full.
     pub awaits_room: bool,
     pub has_event: bool,
     /// The blocks that the link's outbox refers to.
@@ -167,6 +169,7 @@ impl Cable {
                 receiver.in_flight_bytes -= bytes.len();
                 receiver.arrived_bytes += bytes.len();
                 receiver.total_arrived_bytes += bytes.len() as u64;
+                receiver.total_arrivals += 1;
                 receiver.arrived.push_back(bytes);
                 self.notify(side);
                 if std::mem::take(&mut self.sides[sender].awaits_room) {

@@ -3,14 +3,13 @@
 //! It shares no logic with rdsd's sessions, so that the two cannot agree on a mistake.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::ControlFlow;
 
 use rds_proto::wire::{
     CongestionMap, Extension, Extensions, FRAGMENT_BYTES, Header, MAP_BYTES, PING_PORT, PROBE_PORT,
     flag,
 };
 use rds_proto::{Host, Transport};
-use rdsd_base::LinkError;
+use rdsd_base::{Frames, LinkError};
 
 use crate::clock::{MILLISECOND, Micros};
 use crate::link::{Deframer, trace_frame};
@@ -195,13 +194,13 @@ impl Kernel {
         for (&(peer, _), connection) in &mut self.connections {
             let Some(link) = &mut connection.link else { continue };
             link.end.own().armed = true;
-            let mut frames = Vec::new();
-            let received = link.deframer.receive(&link.end, |header, payload| {
-                trace_frame(&link.end, self.address.0, peer, header);
-                frames.push((*header, payload.to_vec()));
-                Ok(ControlFlow::Continue(()))
-            });
-            for (header, payload) in frames {
+            let mut frames = Frames::default();
+            let received = link.deframer.receive(&link.end, &mut frames);
+            frames
+                .0
+                .iter()
+                .for_each(|(header, _)| trace_frame(&link.end, self.address.0, peer, header));
+            for (header, payload) in frames.0 {
                 if header.flags == flag::CONGESTION_MAP {
                     self.maps.insert(peer, CongestionMap(payload.try_into().expect("a whole map")));
                     connection.take_ack(header.ack);

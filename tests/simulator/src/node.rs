@@ -296,6 +296,7 @@ impl Node {
     /// Opens a socket for a program of `user`, unless the daemon refuses or dies before it answers.
     pub fn attach(&mut self, user: Uid) -> Option<Arc<FakeConnection>> {
         let (connection, mut answered) = (FakeConnection::new(), false);
+        connection.is_released.store(self.steps.is_multiple_of(3), Release);
         self.call(|Daemon { engine, .. }, stored| {
             let Ok(slot) = engine.socket_vacancy(user, usize::MAX) else { return };
             let owner = Owner { uid: user, pid: 1, inode: 0, cookie: 0, command: [0; 16] };

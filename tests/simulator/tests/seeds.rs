@@ -16,7 +16,7 @@ const MIN_SEEDS: u64 = 1000;
 const SOAK_FAULTS: u64 = 1_000_000;
 
 /// What must have happened for a run to have tested what it is meant to.
-const EXPECTED_COUNTERS: [&str; 19] = [
+const EXPECTED_COUNTERS: [&str; 22] = [
     "messages_resent",
     "duplicates_dropped",
     "unbound_dropped",
@@ -36,6 +36,9 @@ const EXPECTED_COUNTERS: [&str; 19] = [
     "holds_sent",
     "messages_parked",
     "links_refused",
+    "messages_lent",
+    "loan_recalls",
+    "messages_placed",
 ];
 
 fn number(variable: &str) -> Option<u64> {

@@ -73,7 +73,8 @@ impl<'a> Lock<'a> {
             thread.stop_watching();
             return None;
         }
-        Some(BrieflyLocked(self.0, thread)).filter(|_| self.0.is_sound())
+        let locked = BrieflyLocked(self.0, thread);
+        if self.0.is_sound() { Some(locked) } else { None }
     }
 
     /// Takes the lock. If its holder has died, `is_lost` says whether to give it up for good.

@@ -73,15 +73,17 @@ struct RobustList {
     pending: AtomicUsize,
 }
 
-#[derive(Clone, Copy)]
+/// What has been learnt of a thread, in the process whose [`fork_generation`] it names.
 struct Known {
-    generation: u32,
-    id: u32,
-    robust_list: Option<NonNull<RobustList>>,
+    generation: Cell<u32>,
+    id: Cell<u32>,
+    robust_list: Cell<Option<NonNull<RobustList>>>,
 }
 
 thread_local! {
-    static KNOWN: Cell<Known> = const { Cell::new(Known { generation: 0, id: 0, robust_list: None }) };
+    static KNOWN: Known = const {
+        Known { generation: Cell::new(u32::MAX), id: Cell::new(0), robust_list: Cell::new(None) }
+    };
 }
 
 /// The calling thread. It cannot move to another.
@@ -95,11 +97,15 @@ impl Thread {
     /// None if libc is not glibc, or if a sandbox hides the thread's robust list.
     #[inline(always)]
     pub fn current() -> Option<Self> {
-        let mut known = KNOWN.get();
-        if known.generation != fork_generation() {
-            known = learn();
-        }
-        Some(Self { id: known.id, robust_list: known.robust_list? })
+        KNOWN.with(
+            #[inline(always)]
+            |known| {
+                if known.generation.get() != generation_word().load(Relaxed) {
+                    known.learn();
+                }
+                Some(Self { id: known.id.get(), robust_list: known.robust_list.get()? })
+            },
+        )
     }
 
     /// A number that no other live thread of this process has. It is never 0.
@@ -169,18 +175,22 @@ impl Thread {
     }
 }
 
-#[cold]
-fn learn() -> Known {
-    let (mut list, mut bytes) = (null_mut::<RobustList>(), 0usize);
-    // SAFETY: the first call writes a pointer and a length, and the second takes nothing.
-    let id = unsafe {
-        syscall(libc::SYS_get_robust_list, 0, &raw mut list, &raw mut bytes);
-        syscall(libc::SYS_gettid) as u32
-    };
-    let is_usable = cfg!(target_env = "gnu") && bytes == size_of::<RobustList>();
-    let robust_list = NonNull::new(list).filter(|_| is_usable);
-    KNOWN.set(Known { generation: fork_generation(), id, robust_list });
-    KNOWN.get()
+impl Known {
+    #[cold]
+    fn learn(&self) {
+        let (mut list, mut bytes) = (null_mut::<RobustList>(), 0usize);
+        // SAFETY: the first call writes a pointer and a length, and the second takes nothing.
+        let id = unsafe {
+            syscall(libc::SYS_get_robust_list, 0, &raw mut list, &raw mut bytes);
+            syscall(libc::SYS_gettid) as u32
+        };
+        let is_usable = cfg!(target_env = "gnu") && bytes == size_of::<RobustList>();
+        self.robust_list.set(NonNull::new(list).filter(|_| is_usable));
+        self.id.set(id);
+        // A signal handler must not find the generation without the rest.
+        compiler_fence(SeqCst);
+        self.generation.set(fork_generation());
+    }
 }
 
 /// How often this thread has had to give its core to another. If that cannot be told, the count

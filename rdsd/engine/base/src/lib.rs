@@ -11,17 +11,20 @@ mod events;
 mod link;
 mod link_error;
 mod load;
+mod loan;
 mod outbox;
 mod policy;
 mod remote;
 mod slots;
+mod stream;
 mod waker;
 
 pub use connection::{Client, Connection, Sleepers};
 pub use events::{EventLog, Severity, Topic};
-pub use link::{Admission, Capabilities, FrameSink, Link, LinkId, Peer};
+pub use link::{Admission, Capabilities, FrameSink, Frames, Link, LinkId, Peer};
 pub use link_error::{Decision, Fault, FaultKind, LinkError, Silence};
 pub use load::{Load, Outstanding};
+pub use loan::{Lender, Loan};
 pub use outbox::{Outbox, Part};
 pub use policy::{Limits, MAX_BUDGET_BYTES, Policy, Timeouts};
 pub use remote::{
@@ -29,6 +32,7 @@ pub use remote::{
     WorkRequest,
 };
 pub use slots::Slots;
+pub use stream::{ByteStream, StreamReader};
 pub use waker::{Scheduler, Task, Waker};
 
 /// Orders the times that local ports became congested, so that it can be told whether a congestion

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use rds_proto::Transport;
 use rds_proto::counters::Counters;
-use rds_proto::wire::{FRAGMENT_BYTES, Header, Violation};
+use rds_proto::memory::Span;
+use rds_proto::wire::{Header, Violation};
 use rdsd_store::{SessionSlot, WorkerId};
 
 use crate::{LinkError, Outbox, Registrar};
@@ -38,8 +39,8 @@ pub struct Capabilities {
     pub transport: Transport,
     /// Whether headers carry a checksum.
     pub checksums_headers: bool,
-    /// The longest payload of a frame into which small messages are packed.
-    pub pack_bytes: usize,
+    /// Whether it can read a payload into its place, so that large messages are best sent in trains.
+    pub carries_trains: bool,
     /// Whether a kernel at the other end sends and takes acks. If not, it counts a message as
     /// delivered once the link has carried it, and opens with a probe that must be answered.
     pub kernel_acknowledges: bool,
@@ -54,7 +55,7 @@ impl Capabilities {
         Self {
             transport: Transport::Tcp,
             checksums_headers: false,
-            pack_bytes: 32 << 10,
+            carries_trains: true,
             kernel_acknowledges: false,
             registrar: None,
         }
@@ -65,7 +66,7 @@ impl Capabilities {
         Self {
             transport: Transport::Rdma,
             checksums_headers: true,
-            pack_bytes: FRAGMENT_BYTES,
+            carries_trains: false,
             kernel_acknowledges: true,
             registrar: Some(registrar),
         }
@@ -78,8 +79,31 @@ pub trait FrameSink {
     /// before any other. That happens only where [`Capabilities::kernel_acknowledges`] is false.
     fn frame(&mut self, header: &Header, payload: &[u8]) -> Result<ControlFlow<()>, Violation>;
 
+    /// Takes consecutive messages of these `lengths`, the first of which has `header`, if they need
+    /// nothing but room in a ring. `read` is given the room for as many as fit, and says whether it
+    /// has filled it all. Returns how many were taken. The others are to be offered as frames.
+    fn place(
+        &mut self,
+        _header: &Header,
+        _lengths: &[u32],
+        _read: &mut dyn FnMut(&mut [Span<'_>]) -> bool,
+    ) -> Result<usize, Violation> {
+        Ok(0)
+    }
+
     /// Takes what [`Link::take_transferred`] would say, ahead of a frame that may depend on it.
     fn transferred(&mut self, _count: usize) {}
+}
+
+/// Keeps a copy of every frame.
+#[derive(Default)]
+pub struct Frames(pub Vec<(Header, Vec<u8>)>);
+
+impl FrameSink for Frames {
+    fn frame(&mut self, header: &Header, payload: &[u8]) -> Result<ControlFlow<()>, Violation> {
+        self.0.push((*header, payload.to_vec()));
+        Ok(ControlFlow::Continue(()))
+    }
 }
 
 /// A queue pair or a TCP stream, owned by one worker. No call may block.
@@ -117,16 +141,23 @@ pub trait Link: Send {
         0
     }
 
-    /// Before the link is given up: makes sure that no READ or WRITE touches memory any more, and
-    /// says whether the peer refused the oldest of those that did not succeed.
+    /// If it has taken a recalled [`Loan`](crate::Loan) from the outbox and is still reading it: a
+    /// number that changes whenever a send finishes.
+    fn progress_on_recalled_loan(&self) -> Option<u64> {
+        None
+    }
+
+    /// Before the link is given up: makes sure that it touches no client's memory any more, and
+    /// says whether the peer refused the oldest READ or WRITE that did not succeed.
     fn stop_transfers(&mut self) -> bool {
         false
     }
 
     /// Makes sure that the worker is woken when a frame arrives, and when `transmit` can do more:
     /// move an outbox that is `backlogged`, or let go of buffers and blocks. The worker calls
-    /// `receive` and `transmit` once more afterwards, for what came just before.
-    fn arm(&mut self, backlogged: bool) -> Result<(), LinkError>;
+    /// `transmit` once more afterwards, and `receive` too if this says that it could miss a frame
+    /// which came just before.
+    fn arm(&mut self, backlogged: bool) -> Result<bool, LinkError>;
 
     /// Gives back the buffers that a burst took. It is called after about a second of quiet.
     fn shrink(&mut self);

@@ -38,6 +38,8 @@ pub enum Silence {
     NoHeartbeat,
     #[error("the peer did not close its side")]
     NoClose,
+    #[error("the peer stopped taking messages, and their sender needs its ring back")]
+    NoCompletion,
 }
 
 /// Why the engine gave up a link, or did not dial one.

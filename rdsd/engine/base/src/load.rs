@@ -29,6 +29,13 @@ impl Load {
     }
 }
 
+impl From<(u64, u64)> for Load {
+    #[inline]
+    fn from((messages, bytes): (u64, u64)) -> Self {
+        Self { messages, bytes }
+    }
+}
+
 impl AddAssign for Load {
     #[inline]
     fn add_assign(&mut self, other: Self) {

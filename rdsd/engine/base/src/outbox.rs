@@ -6,7 +6,7 @@ use std::ops::Range;
 use rds_proto::memory::View;
 use rdsd_store::Block;
 
-use crate::WorkRequest;
+use crate::{Loan, WorkRequest};
 
 /// A stretch of the stream.
 ///
@@ -18,6 +18,8 @@ pub enum Part<'a> {
     Staged(&'a [u8]),
     /// Bytes of a block. A clone of the block keeps them until the HCA is done.
     Logged(&'a Block, Range<usize>),
+    /// Bytes of a client's ring. A clone of the loan keeps them likewise.
+    Lent(&'a Loan, Range<usize>),
 }
 
 impl<'a> Part<'a> {
@@ -27,14 +29,21 @@ impl<'a> Part<'a> {
         match self {
             Self::Staged(bytes) => (*bytes).into(),
             Self::Logged(block, range) => block.bytes().slice(range.start, range.len()).view(),
+            Self::Lent(loan, range) => loan.bytes(range.clone()),
         }
     }
 }
 
 #[derive(Debug)]
+enum Source {
+    Staging,
+    Block(Block),
+    Loan(Loan),
+}
+
+#[derive(Debug)]
 struct Segment {
-    /// None for a range of the staging buffer.
-    block: Option<Block>,
+    source: Source,
     range: Range<usize>,
 }
 
@@ -42,7 +51,7 @@ struct Segment {
 ///
 /// The stream is exactly what TCP carries: header, payload, header. RDMA cuts it into fragments, and
 /// may have READs and WRITEs between frames. Headers and small payloads are copied to a staging
-/// buffer, while large payloads stay in the blocks of the log.
+/// buffer, while large payloads stay in the blocks of the log or in their senders' rings.
 #[derive(Default)]
 pub struct Outbox {
     staging: Vec<u8>,
@@ -69,9 +78,10 @@ impl Outbox {
     /// The stream from its start. No part is empty.
     #[inline]
     pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
-        self.segments.iter().map(|Segment { block, range }| match block {
-            None => Part::Staged(&self.staging[range.clone()]),
-            Some(block) => Part::Logged(block, range.clone()),
+        self.segments.iter().map(|Segment { source, range }| match source {
+            Source::Staging => Part::Staged(&self.staging[range.clone()]),
+            Source::Block(block) => Part::Logged(block, range.clone()),
+            Source::Loan(loan) => Part::Lent(loan, range.clone()),
         })
     }
 
@@ -104,8 +114,10 @@ impl Outbox {
         let end = self.staging.len();
         self.len += end - start;
         match self.segments.back_mut() {
-            Some(Segment { block: None, range }) => range.end = end,
-            _ if end > start => self.segments.push_back(Segment { block: None, range: start..end }),
+            Some(Segment { source: Source::Staging, range }) => range.end = end,
+            _ if end > start => {
+                self.segments.push_back(Segment { source: Source::Staging, range: start..end })
+            }
             _ => {}
         }
         result
@@ -116,7 +128,28 @@ impl Outbox {
     pub fn refer(&mut self, block: &Block, range: Range<usize>) {
         if !range.is_empty() {
             self.len += range.len();
-            self.segments.push_back(Segment { block: Some(block.clone()), range });
+            self.segments.push_back(Segment { source: Source::Block(block.clone()), range });
+        }
+    }
+
+    /// Adds a lent payload without copying it.
+    #[inline]
+    pub fn borrow(&mut self, loan: &Loan) {
+        self.len += loan.range().len();
+        self.segments
+            .push_back(Segment { source: Source::Loan(loan.clone()), range: loan.range() });
+    }
+
+    /// Ends the loans that have been recalled, by copying what is left of them.
+    pub fn return_recalled_loans(&mut self) {
+        for Segment { source, range } in &mut self.segments {
+            if let Source::Loan(loan) = source
+                && loan.is_recalled()
+            {
+                let start = self.staging.len();
+                loan.bytes(range.clone()).append_to(&mut self.staging);
+                (*source, *range) = (Source::Staging, start..self.staging.len());
+            }
         }
     }
 

@@ -27,6 +27,11 @@ pub trait Registrar: Send + Sync {
         range: Range<usize>,
         remote: Option<Access>,
     ) -> Result<Box<dyn Registration>, RegistrationError>;
+
+    /// Whether this much more could be registered.
+    fn can_spare(&self, _bytes: u64) -> bool {
+        true
+    }
 }
 
 /// Memory that an HCA may reach, until this is dropped or the HCA is closed.

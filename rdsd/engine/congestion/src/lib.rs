@@ -44,7 +44,8 @@ enum Source {
     Link(SessionSlot),
     /// The last map of the last link to end, or what an earlier daemon left on the board.
     Outdated,
-    /// This session, which is parking their messages.
+    /// This session, which is parking their messages. It counts only while the session has a link,
+    /// since nothing else would ever end it.
     Parked(SessionSlot),
 }
 
@@ -75,8 +76,11 @@ impl Directory {
         let sources = self.claims.entry(host).or_default();
         sources.retain(|source, ports| matches!(source, Source::Link(_)) || !ports.is_empty());
         for index in indices {
-            let shown =
-                sources.iter().filter(|(source, _)| !is_departed || **source != Source::Sockets);
+            let shown = sources.iter().filter(|(source, _)| match **source {
+                Source::Sockets => !is_departed,
+                Source::Parked(session) => sources.contains_key(&Source::Link(session)),
+                Source::Link(_) | Source::Outdated => true,
+            });
             let word = shown.fold(0, |union, (_, ports)| union | ports.word(index));
             self.rows.set_word(board, (host, index), word, &mut relief.sockets);
         }
@@ -195,11 +199,14 @@ impl Congestion {
         })
     }
 
-    /// `session`'s link to `host` has ended. As in Linux its map stands meanwhile, but only until
-    /// any link brings another.
+    /// `session`'s link to `host` has ended. As in Linux its map stands meanwhile, and so do the
+    /// ports that it has parked, but only until any link brings another map.
     pub fn outdate(&self, host: Host, session: SessionSlot) -> Relief {
         self.directory.lock().change(self.board(), host, |sources| {
-            let last = sources.remove(&Source::Link(session));
+            let mut last = sources.remove(&Source::Link(session));
+            if let (Some(last), Some(parked)) = (&mut last, sources.get(&Source::Parked(session))) {
+                last.include(parked);
+            }
             let has_link = sources.keys().any(|source| matches!(source, Source::Link(_)));
             sources.extend(last.filter(|_| !has_link).map(|ports| (Source::Outdated, ports)));
         })

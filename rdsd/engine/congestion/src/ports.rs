@@ -45,6 +45,11 @@ impl Ports {
         self.0.iter().flat_map(|(&index, &word)| bits(index, word))
     }
 
+    /// Adds the ports of `other`.
+    pub fn include(&mut self, other: &Self) {
+        other.0.iter().for_each(|(&index, word)| *self.0.entry(index).or_default() |= word);
+    }
+
     /// Adds or removes a port, and says whether that is a change.
     pub fn set(&mut self, port: u16, is_in: bool) -> bool {
         let (index, bit) = (index_of(port), 1 << (port % 64));

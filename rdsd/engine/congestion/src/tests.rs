@@ -144,3 +144,16 @@ fn recovery_trusts_the_maps_and_counts_again() {
     let foreign = Congestion::recover(zeroed(size_of::<Board>()));
     assert!(matches!(foreign, Err(Damage::BoardLayout)));
 }
+
+#[test]
+fn a_session_that_has_lost_its_link_marks_its_parked_ports_only_until_another_brings_a_map() {
+    let (congestion, _) = empty();
+    let _ = congestion.replace(host(1), slot(1), &map_of(&[]));
+    let _ = congestion.set_parked((host(1), 4000), slot(1), true);
+    let _ = congestion.outdate(host(1), slot(1));
+    assert!(is_congested(&congestion, host(1), 4000));
+    let _ = congestion.replace(host(1), slot(2), &map_of(&[]));
+    assert!(!is_congested(&congestion, host(1), 4000));
+    let _ = congestion.replace(host(1), slot(1), &map_of(&[]));
+    assert!(is_congested(&congestion, host(1), 4000));
+}

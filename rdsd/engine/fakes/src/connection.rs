@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 use rds_proto::client::{
-    ARENA_BYTES, BELL_BYTES, Board, MAPPING_BYTES, Mapping, Obstacle, Outgoing, PLUG_BYTES, Queued,
-    Reader, Record, Request, Token, TokenQueue, WakeWord, Writer,
+    ARENA_BYTES, BELL_BYTES, Board, LockRoom, MAPPING_BYTES, Mapping, Obstacle, Outgoing,
+    PLUG_BYTES, Queued, Reader, Record, Request, Token, TokenQueue, WakeWord, Writer, option,
 };
 use rdsd_base::{Client, Connection, Sleepers};
 use rdsd_store::{Memory, SocketSlot, WorkerId};
@@ -40,13 +41,16 @@ pub struct FakeConnection {
     mapping: Memory,
     arena: OnceLock<Memory>,
     wire: Mutex<Wire>,
+    /// Whether the client makes every call the long way, as the first release's library does.
+    pub is_released: AtomicBool,
 }
 
 impl FakeConnection {
     /// A new connection, with a mapping of zeros.
     pub fn new() -> Arc<Self> {
         let mapping = zeroed(MAPPING_BYTES);
-        Arc::new(Self { mapping, arena: OnceLock::new(), wire: Mutex::default() })
+        let (arena, wire, is_released) = Default::default();
+        Arc::new(Self { mapping, arena, wire, is_released })
     }
 
     /// What the engine is given.
@@ -116,6 +120,17 @@ impl FakeConnection {
         payload: &[u8],
         attach: impl FnOnce() -> Outgoing,
     ) -> Result<(), Obstacle> {
+        let (mapping, to) = (self.mapping(), ((record.host, record.port).into(), record.tos));
+        if record.attachment_words == 0
+            && let Some(sent) = self.briefly(&mapping.header.send_lock, || {
+                mapping.send_briefly(board, to, payload.len(), |room| room.copy_from(payload))
+            })
+        {
+            if sent.leaves_work(mapping.header) {
+                self.finish_send();
+            }
+            return Ok(());
+        }
         let mut writer = Writer::new(self.mapping(), board);
         let placed = writer.place(record)?;
         placed.payload.copy_from(payload);
@@ -123,18 +138,43 @@ impl FakeConnection {
         writer.add(&placed);
         writer.commit();
         drop(writer);
+        self.finish_send();
+        Ok(())
+    }
+
+    fn finish_send(&self) {
         self.ring();
         if self.mapping().header.needs_plug() {
             self.plug();
         }
-        Ok(())
+    }
+
+    /// Makes a `call` as a brief holder of `lock`, unless the client is of the first release.
+    fn briefly<T>(&self, lock: &LockRoom, call: impl FnOnce() -> Option<T>) -> Option<T> {
+        if self.is_released.load(SeqCst) {
+            return None;
+        }
+        assert!(lock.take_briefly(1), "a fake client has one thread for each ring");
+        let outcome = call();
+        lock.release_briefly();
+        outcome
     }
 
     /// Client: takes the next message, if there is one.
     pub fn receive(&self) -> Option<(Record, Vec<u8>)> {
-        let mut reader = Reader::new(self.mapping(), self);
+        let (mapping, mut payload) = (self.mapping(), Vec::new());
+        let take = || mapping.receive_briefly(|bytes| bytes.append_to(&mut payload));
+        if let Some(received) = self.briefly(&mapping.header.receive_lock, take) {
+            if received.leaves_work(mapping.header) {
+                if mapping.header.options.has(option::WATCHED) && mapping.header.watch() {
+                    let Ok(_) = Reader::new(mapping, self).park_if_empty();
+                }
+                self.ring();
+            }
+            return Some((received.record(), payload));
+        }
+        let mut reader = Reader::new(mapping, self);
         let message = reader.next_message().expect("the daemon wrote the ring").map(|entry| {
-            let mut payload = Vec::new();
             entry.payload.view().append_to(&mut payload);
             reader.pass(&entry);
             (entry.record, payload)

@@ -3,8 +3,9 @@
 use std::time::Instant;
 
 use parking_lot::MutexGuard;
+use rds_proto::client::RunReader;
 use rds_proto::memory::View;
-use rdsd_base::Operation;
+use rdsd_base::{Capabilities, Loan, Operation};
 use rdsd_store::layout::{Account, Envelope};
 use rdsd_store::{Allowance, Exhausted, Journal, SocketId, Uid};
 
@@ -24,6 +25,14 @@ pub enum Shortage {
     OutOfReach(Exhausted),
 }
 
+/// The payload of a message that is to be logged.
+pub enum Payload<'a> {
+    /// It is to be copied.
+    Copied(View<'a>),
+    /// It stays in its ring, for a link that [`Appender::sends_at_once`] has described.
+    Lent(Loan),
+}
+
 /// A session that is locked for a run of messages from one socket. [`Appender::commit`] must follow.
 pub struct Appender<'a> {
     pub(crate) session: &'a Session,
@@ -37,13 +46,18 @@ impl Appender<'_> {
         &mut self,
         (user, socket): (Uid, SocketId),
         envelope: Envelope,
-        payload: View<'_>,
+        payload: Payload<'_>,
     ) -> Result<(), Shortage> {
         self.core.may_have_tos |= envelope.tos != 0;
         let Core { machine, log, parking, turns, storage, is_out_of_reach, .. } = &mut *self.core;
         let message = machine.number(envelope);
-        let mut append =
-            |allowance| log.append(storage, (Account::Send(user), allowance), &message, payload);
+        let append = |allowance| {
+            let payer = (Account::Send(user), allowance);
+            match payload {
+                Payload::Copied(bytes) => log.append(storage, payer, &message, bytes),
+                Payload::Lent(loan) => log.append_lent(storage, payer, &message, loan),
+            }
+        };
         if machine.peer().is_some() && !parking.diverts(envelope.destination_port) {
             turns.take((user, socket), || append(Allowance::Fair)).map_err(Shortage::Turn)?;
         } else {
@@ -53,8 +67,36 @@ impl Appender<'_> {
             storage.pool.check((Account::Send(user), allowance), 0, 0).map_err(shortage)?;
             append(allowance).map_err(shortage)?;
         }
-        machine.advance_sequence();
+        machine.advance_sequence(1);
         Ok(())
+    }
+
+    /// The link that will send a message for `port` as soon as it can, if there is one.
+    #[inline]
+    pub fn sends_at_once(&self, port: u16) -> Option<&Capabilities> {
+        let Core { machine, parking, link, .. } = &*self.core;
+        let link = link.as_ref().filter(|_| machine.peer().is_some() && !parking.diverts(port))?;
+        Some(&link.capabilities)
+    }
+
+    /// Logs as much of a run of small messages as one frame can carry, in that frame's form, or else
+    /// none. `wants_ack` is asked with the length of their payloads.
+    #[inline]
+    pub fn append_bundle(
+        &mut self,
+        user: Uid,
+        envelope: Envelope,
+        run: &mut RunReader<'_>,
+        wants_ack: impl FnOnce(u64) -> bool,
+    ) {
+        let is_sent_at_once = self.sends_at_once(envelope.destination_port).is_some();
+        let Core { machine, log, turns, storage, may_have_tos, .. } = &mut *self.core;
+        if is_sent_at_once && machine.may_pack() && turns.is_idle() {
+            *may_have_tos |= envelope.tos != 0;
+            let (payer, first) = ((Account::Send(user), Allowance::Fair), machine.number(envelope));
+            log.append_bundle(storage, payer, first, run, wants_ack);
+            machine.advance_sequence(run.taken().0);
+        }
     }
 
     /// Whether the session has any message that `socket` sent with this `tos`.

@@ -15,8 +15,9 @@ use rdsd_store::{
 use crate::handshake::Handshake;
 use crate::holds::Holds;
 use crate::machine::Machine;
+use crate::message::Message;
 use crate::parking::Parking;
-use crate::send_log::{Message, SendLog};
+use crate::send_log::SendLog;
 use crate::transfers::Transfers;
 use crate::turns::Turns;
 use crate::{LocalHost, Session, Sockets};
@@ -136,7 +137,7 @@ impl Core {
         };
         let (payer, message) = (self.control_payer(), self.machine.number(envelope));
         self.log.append(&self.storage, payer, &message, [].as_slice().into())?;
-        self.machine.advance_sequence();
+        self.machine.advance_sequence(1);
         Ok(())
     }
 

@@ -18,7 +18,7 @@ use rdsd_store::{FormerPeers, Journal};
 
 use crate::core::Core;
 use crate::machine::{KERNEL_IDENTITY, NO_IDENTITY};
-use crate::send_log::Message;
+use crate::message::Message;
 use crate::{LocalHost, Session};
 
 /// The lowest incarnation that a daemon may have.

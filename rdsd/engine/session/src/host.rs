@@ -1,8 +1,9 @@
 //! What a session needs of the rest of its host. Each call is made under the session's lock.
 
-use rds_proto::client::{Incoming, Status};
+use rds_proto::client::{Incoming, RunWriter, Status};
+use rds_proto::memory::Span;
 use rds_proto::wire::{MAP_BYTES, TransferRequest};
-use rdsd_base::{OfferId, Operation, Outstanding, StallSerial};
+use rdsd_base::{Load, OfferId, Operation, Outstanding, StallSerial};
 use rdsd_store::{Exhausted, Journal, SocketId, Uid};
 
 /// The sockets at the session's local address.
@@ -44,6 +45,23 @@ pub trait Delivery {
 
     /// Adds a message from the peer's `port`, unless there is no room for it.
     fn push(&mut self, port: u16, incoming: Incoming, payload: &[u8]) -> Result<(), Exhausted>;
+
+    /// A quicker way to add the messages that follow one. `write` gives what it has added, and so
+    /// does this. It may not be called at all.
+    fn push_run(&mut self, _write: impl FnOnce(&mut RunWriter<'_>) -> Load) -> Load {
+        Load::default()
+    }
+
+    /// Adds messages from the peer's `port` as [`FrameSink::place`](rdsd_base::FrameSink::place)
+    /// describes, and gives what it has added.
+    fn place(
+        &mut self,
+        _port: u16,
+        _lengths: &[u32],
+        _read: &mut dyn FnMut(&mut [Span<'_>]) -> bool,
+    ) -> Load {
+        Load::default()
+    }
 
     /// Commits the run together with whatever the journal lists. If the socket's port is
     /// congested, says since when.

@@ -10,6 +10,7 @@ use std::time::Instant;
 use parking_lot::MutexGuard;
 use rds_proto::client::{Cookie, Incoming};
 use rds_proto::counters::Counter;
+use rds_proto::memory::Span;
 use rds_proto::wire::{
     Extension, Extensions, Header, PING_PORT, PROBE_PORT, Packed, TransferRequest, Unpacker,
     Violation, flag,
@@ -29,6 +30,8 @@ pub struct Outcome {
     pub greeted_by: Option<Peer>,
     /// Whether the batch carried or acknowledged messages. Heartbeats and maps do not count.
     pub traffic: bool,
+    /// What it has delivered.
+    pub received: Load,
 }
 
 /// Takes one batch of frames. [`Inbound::finish`] must follow, even after an error.
@@ -82,6 +85,16 @@ impl<H: LocalHost> FrameSink for Inbound<'_, H> {
     fn frame(&mut self, header: &Header, payload: &[u8]) -> Result<ControlFlow<()>, Violation> {
         let now = self.now;
         self.batch().frame(header, payload, now)
+    }
+
+    fn place(
+        &mut self,
+        header: &Header,
+        lengths: &[u32],
+        read: &mut dyn FnMut(&mut [Span<'_>]) -> bool,
+    ) -> Result<usize, Violation> {
+        let now = self.now;
+        self.batch().place(header, lengths, read, now)
     }
 
     fn transferred(&mut self, count: usize) {
@@ -139,8 +152,11 @@ impl<H: LocalHost> Batch<'_, H> {
             }
             Content::Packed => {
                 // Only an rdsd packs, and its messages are deferred rather than left unread.
-                for (sequence, message) in (header.sequence..).zip(Unpacker(payload)) {
-                    let _ = self.message(sequence, header, message?);
+                let (mut sequence, mut rest) = (header.sequence, Unpacker(payload));
+                while let Some(message) = rest.next().transpose()? {
+                    let _ = self.message(sequence, header, message);
+                    sequence += 1;
+                    sequence += self.continue_run(sequence, header, &mut rest);
                 }
             }
             Content::TransferRequest(request) => self.serve_transfer(request, payload)?,
@@ -153,6 +169,40 @@ impl<H: LocalHost> Batch<'_, H> {
         }
         self.frames += 1;
         Ok(ControlFlow::Continue(()))
+    }
+
+    fn place(
+        &mut self,
+        header: &Header,
+        lengths: &[u32],
+        read: &mut dyn FnMut(&mut [Span<'_>]) -> bool,
+        now: Instant,
+    ) -> Result<usize, Violation> {
+        let Header { sequence, source_port, destination_port, .. } = *header;
+        if self.core.machine.peer().is_none()
+            || !header.extensions.is_empty()
+            || [source_port, destination_port].contains(&PING_PORT)
+            || !self.core.machine.is_fresh(sequence)
+        {
+            return Ok(0);
+        }
+        let reaction = self.core.machine.handle_header(header, now)?;
+        self.acknowledged = self.acknowledged.max(reaction.acknowledged.unwrap_or(0));
+        if reaction.content != Content::Message {
+            return Ok(0);
+        }
+        let placed = self
+            .run_for(destination_port)
+            .map(|it| it.place(source_port, lengths, read))
+            .unwrap_or_default();
+        if placed.messages > 0 {
+            self.core.machine.delivered(sequence + placed.messages - 1);
+            self.received += placed;
+            self.frames += placed.messages;
+            self.session.counters.add(Counter::Placed, placed.messages);
+            self.outcome.traffic = true;
+        }
+        Ok(placed.messages as usize)
     }
 
     fn set_blocked_on(&mut self, socket: Option<SocketId>) {
@@ -294,6 +344,32 @@ impl<H: LocalHost> Batch<'_, H> {
         ControlFlow::Continue(())
     }
 
+    /// Delivers the next messages of a packed frame, from number `sequence` on, for as long as they
+    /// need nothing but to be added to the present run. Returns how many there were.
+    #[inline]
+    fn continue_run(&mut self, sequence: u64, header: &Header, rest: &mut Unpacker<'_>) -> u64 {
+        let Some((port, Some(delivery))) = &mut self.run else { return 0 };
+        if !header.extensions.is_empty() || !self.core.machine.is_fresh(sequence) {
+            return 0;
+        }
+        let port = *port;
+        let added = delivery.push_run(|writer| {
+            let mut added = Load::default();
+            rest.pass_while(|Packed { source_port, destination_port, payload }| {
+                destination_port == port
+                    && source_port != PING_PORT
+                    && writer.push(source_port, payload.into())
+                    && (added += Load::of(payload.len()), true).1
+            });
+            added
+        });
+        if added.messages > 0 {
+            self.received += added;
+            self.core.machine.delivered(sequence + added.messages - 1);
+        }
+        added.messages
+    }
+
     fn is_own_pong(&mut self, port: u16) -> bool {
         let acknowledged = self.core.machine.handle_pong(port);
         self.acknowledged = self.acknowledged.max(acknowledged.unwrap_or(0));
@@ -362,6 +438,6 @@ impl<H: LocalHost> Batch<'_, H> {
         counters.add(Counter::FramesReceived, self.frames);
         counters.add(Counter::MessagesReceived, self.received.messages);
         counters.add(Counter::BytesReceived, self.received.bytes);
-        self.outcome
+        Outcome { received: self.received, ..self.outcome }
     }
 }

@@ -14,6 +14,7 @@ mod holds;
 mod host;
 mod inbound;
 mod machine;
+mod message;
 mod outbound;
 mod parking;
 mod rerouting;
@@ -22,11 +23,12 @@ mod session;
 mod transfers;
 mod turns;
 
-pub use appender::{Appender, Shortage};
+pub use appender::{Appender, Payload, Shortage};
 pub use handshake::{Caller, MIN_INCARNATION};
 pub use host::{Delivery, LocalHost, Maps, Offers, Sockets};
 pub use inbound::{Inbound, Outcome};
 pub use machine::ACK_DELAY;
+pub use outbound::SMALL_BYTES;
 pub use session::Session;
 
 #[cfg(test)]

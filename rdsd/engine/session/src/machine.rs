@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 
 use rds_proto::client::MAX_TRANSFER_BYTES;
 use rds_proto::wire::{
-    Extension, Extensions, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING, FEATURE_TRANSFERS,
-    FEATURE_WIDE_SENDS, Header, Hello, MAP_BYTES, PROBE_PORT, TransferRequest, Violation, flag,
+    Extension, Extensions, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING, FEATURE_TRAINS,
+    FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Header, Hello, MAP_BYTES, PROBE_PORT, TransferRequest,
+    Violation, flag,
 };
 use rdsd_base::{Capabilities, Peer, Silence, Timeouts};
-use rdsd_store::layout::{Envelope, Numbering, Origin, Unacknowledged};
+use rdsd_store::layout::{Body, Envelope, Numbering, Origin, Unacknowledged};
 
 /// How long an ack that nobody asked for waits for a message that could carry it. It can wait this
 /// long because an rdsd asks whenever it needs one, and it should because a lone ack wakes both ends.
@@ -23,8 +24,12 @@ pub const ACK_DELAY: Duration = Duration::from_millis(20);
 const KERNEL_ACK_DELAY: Duration = Duration::from_millis(2);
 /// The ports that ack pings come from. They are never given out as ephemeral ports.
 const ACK_PING_PORTS: RangeInclusive<u16> = 2..=1023;
-const FEATURES: u32 =
-    FEATURE_PACKING | FEATURE_TRANSFERS | FEATURE_WIDE_SENDS | FEATURE_HANDSHAKE | FEATURE_HOLDS;
+const FEATURES: u32 = FEATURE_PACKING
+    | FEATURE_TRANSFERS
+    | FEATURE_WIDE_SENDS
+    | FEATURE_HANDSHAKE
+    | FEATURE_HOLDS
+    | FEATURE_TRAINS;
 
 /// What [`Numbering::peer_identity`] is before any peer has spoken.
 pub const NO_IDENTITY: u64 = 0;
@@ -222,13 +227,18 @@ impl Machine {
     /// What to log with the next message.
     #[inline(always)]
     pub fn number(&self, envelope: Envelope) -> Unacknowledged {
-        Unacknowledged { sequence: self.numbering.next_sequence, envelope, origin: Origin::Sender }
+        Unacknowledged {
+            sequence: self.numbering.next_sequence,
+            envelope,
+            origin: Origin::Sender,
+            body: Body::Plain,
+        }
     }
 
-    /// A message has been logged under the next sequence number.
+    /// This many messages have been logged under the next sequence numbers.
     #[inline]
-    pub fn advance_sequence(&mut self) {
-        self.numbering.next_sequence += 1;
+    pub fn advance_sequence(&mut self, messages: u64) {
+        self.numbering.next_sequence += messages;
     }
 
     /// Somebody waits for the ack of all that is logged, so the peer is not to delay it.
@@ -369,6 +379,12 @@ impl Machine {
             return Arrival::Duplicate;
         }
         Arrival::Fresh
+    }
+
+    /// Whether a message with this number is sure to be fresh, and so are those that follow it.
+    #[inline]
+    pub fn is_fresh(&self, sequence: u64) -> bool {
+        sequence >= self.numbering.expected && self.link.as_ref().is_some_and(|it| !it.deferring)
     }
 
     /// A fresh message is in its socket's queue, or had no socket.

@@ -6,15 +6,18 @@ use std::time::Instant;
 
 use rds_proto::counters::Counter;
 use rds_proto::wire::{
-    Extension, Extensions, HEADER_BYTES, Header, PACKED_PREFIX_BYTES, PING_PORT, Packed, flag,
+    Extension, Extensions, FEATURE_TRAINS, HEADER_BYTES, Header, LARGE_FRAME_BYTES,
+    MAX_TRAIN_MESSAGES, PACK_BYTES, PACKED_PREFIX_BYTES, PING_PORT, Packed, TRAIN_PREFIX_BYTES,
+    flag,
 };
 use rdsd_base::{Load, Outbox, Topic};
 use rdsd_store::Journal;
 use rdsd_store::layout::Origin;
 
 use crate::core::{Answer, Core, note_loss};
+use crate::message::Message;
 use crate::parking::Parking;
-use crate::send_log::{Message, SendLog};
+use crate::send_log::SendLog;
 use crate::transfers::{Method, Turn};
 use crate::{LocalHost, Session};
 
@@ -23,7 +26,7 @@ const BATCH_BYTES: usize = 256 << 10;
 /// How much is parked or unparked at a time, so that the worker's other links are not kept waiting.
 const MOVE_BYTES: u64 = 1 << 20;
 /// A payload up to this size is cheaper to copy than to point at, and is packed where it can be.
-const SMALL_BYTES: usize = 2000;
+pub const SMALL_BYTES: usize = 2000;
 
 /// See [`Session::fill`].
 pub fn fill(
@@ -37,7 +40,8 @@ pub fn fill(
     let Some(link) = &core.link else { return false };
     let mut batch = Batch {
         checksums: link.capabilities.checksums_headers,
-        pack_bytes: link.capabilities.pack_bytes,
+        sends_trains: link.capabilities.carries_trains
+            && core.machine.peer().is_some_and(|peer| peer.has(FEATURE_TRAINS)),
         tally: Tally { started: core.machine.numbering().started, ..Tally::default() },
         session,
         core,
@@ -96,7 +100,7 @@ struct Batch<'a, H> {
     outbox: &'a mut Outbox,
     now: Instant,
     checksums: bool,
-    pack_bytes: usize,
+    sends_trains: bool,
     /// What has been parked or unparked.
     moved_bytes: u64,
     frames: u64,
@@ -106,7 +110,7 @@ struct Batch<'a, H> {
 }
 
 /// Counts the messages of a batch.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Tally {
     /// Messages up to this number have been sent before.
     started: u64,
@@ -115,15 +119,20 @@ struct Tally {
 }
 
 impl Tally {
+    #[inline(always)]
+    fn count(&mut self, message: &Message) {
+        if message.sequence <= self.started {
+            self.resent += message.load().messages;
+        } else {
+            self.sent += message.load();
+        }
+    }
+
     /// Notes `message` as sent, and returns the one after it.
     #[inline(always)]
     fn advance(&mut self, log: &mut SendLog, message: &Message) -> Option<Message> {
-        if message.sequence <= self.started {
-            self.resent += 1;
-        } else {
-            self.sent += Load::of(message.record.length);
-        }
-        log.mark_sent(message);
+        self.count(message);
+        log.mark_sent_until(message.record.next, message.load());
         log.next_unsent()
     }
 }
@@ -136,10 +145,28 @@ fn is_packable(message: &Message) -> bool {
     is_small(message) && message.envelope.extensions.is_empty()
 }
 
+#[inline(always)]
+fn may_join_train(message: &Message) -> bool {
+    !is_small(message) && message.bundle_start().is_none() && message.envelope.extensions.is_empty()
+}
+
 /// Whether the message is to be parked instead of sent.
 #[inline(always)]
 fn is_diverted(parking: &Parking, message: &Message) -> bool {
     parking.diverts(message.envelope.destination_port) && message.origin != Origin::ParkedLog
+}
+
+#[inline(always)]
+fn plain_header(Message { record, sequence, envelope, .. }: &Message) -> Header {
+    Header {
+        sequence: *sequence,
+        length: record.length as u32,
+        source_port: envelope.source_port,
+        destination_port: envelope.destination_port,
+        flags: if envelope.wants_ack { flag::ACK_REQUIRED } else { 0 },
+        extensions: envelope.extensions,
+        ..Header::default()
+    }
 }
 
 pub fn encode(header: &Header, with_checksum: bool) -> [u8; HEADER_BYTES] {
@@ -240,10 +267,10 @@ impl<H: LocalHost> Batch<'_, H> {
         let sender = message.envelope.owner.and_then(|owner| self.host.user_of(owner));
         let is_parked = parking.park((storage, self.journal), log, (message, sender)).is_ok();
         if is_parked {
-            self.moved_bytes += Load::of(message.record.length).real_bytes();
-            self.session
-                .counters
-                .add(Counter::Parked, (message.origin != Origin::ParkedLog).into());
+            self.moved_bytes += message.load().real_bytes();
+            if message.origin != Origin::ParkedLog {
+                self.session.counters.add(Counter::Parked, message.load().messages);
+            }
         }
         is_parked
     }
@@ -303,6 +330,13 @@ impl<H: LocalHost> Batch<'_, H> {
             // Only messages that are in the log already are packed. None waits for others to come.
             next = if may_pack && self.core.log.has_more_after(&message) && is_packable(&message) {
                 self.pack(message)
+            } else if !may_pack && message.bundle_start().is_some() {
+                self.unbundled(message)
+            } else if self.sends_trains
+                && may_join_train(&message)
+                && self.core.log.has_more_after(&message)
+            {
+                self.train(message)
             } else {
                 self.single(message)
             };
@@ -356,30 +390,91 @@ impl<H: LocalHost> Batch<'_, H> {
         Gate::LookAgain
     }
 
+    /// Sends a record as a frame of its own.
     fn single(&mut self, message: Message) -> Option<Message> {
         let next = self.tally.advance(&mut self.core.log, &message);
-        let Message { record, sequence, envelope, .. } = message;
-        let mut header = Header {
-            sequence,
-            length: record.length as u32,
-            source_port: envelope.source_port,
-            destination_port: envelope.destination_port,
-            flags: if envelope.wants_ack { flag::ACK_REQUIRED } else { 0 },
-            extensions: envelope.extensions,
-            ..Header::default()
-        };
+        let mut header = plain_header(&message);
+        if let Some(start) = message.bundle_start() {
+            (header.source_port, header.destination_port) = (0, 0);
+            (header.length, header.flags) =
+                (header.length - start as u32, header.flags | flag::PACKED);
+        }
         // A message that follows may never be sent: behind a full batch it can still be cancelled,
         // and behind a transfer it can be dropped. So this one may turn out to be the last.
         let ends_burst = next.is_none_or(|next| next.follows_transfer())
-            || self.outbox.len() + HEADER_BYTES + record.length >= BATCH_BYTES;
-        self.core.machine.stamp(&mut header, sequence, ends_burst, self.now);
+            || self.outbox.len() + HEADER_BYTES + message.record.length >= BATCH_BYTES;
+        self.core.machine.stamp(&mut header, message.last(), ends_burst, self.now);
         self.header(&header);
         let log = &self.core.log;
-        if is_small(&message) {
+        if is_small(&message) || message.bundle_start().is_some_and(|start| start > 0) {
             self.outbox.stage(|out| log.copy_payload(&message, out));
         } else {
-            log.pieces(&message).for_each(|(block, range)| self.outbox.refer(block, range));
+            log.refer(&[message.record], self.outbox);
         }
+        next
+    }
+
+    /// Sends a large message together with those like it that are in the log already.
+    fn train(&mut self, first: Message) -> Option<Message> {
+        let (mut records, mut load, mut header) =
+            ([first.record; MAX_TRAIN_MESSAGES], Load::default(), plain_header(&first));
+        let mut tally = self.tally;
+        let ports =
+            |it: &Message| (it.envelope.source_port, it.envelope.destination_port, it.origin);
+        for (record, message) in records.iter_mut().zip(self.core.log.messages_from(&first)) {
+            if !may_join_train(&message)
+                || ports(&message) != ports(&first)
+                || message.sequence != first.sequence + load.messages
+                || load.bytes as usize + message.record.length > BATCH_BYTES
+            {
+                break;
+            }
+            *record = message.record;
+            load += message.load();
+            tally.count(&message);
+            header.flags |= plain_header(&message).flags;
+        }
+        if load.messages < 2 || (load.bytes as usize) < LARGE_FRAME_BYTES {
+            return self.single(first);
+        }
+        let records = &records[..load.messages as usize];
+        header.length = (records.len() * TRAIN_PREFIX_BYTES) as u32 + load.bytes as u32;
+        header.extensions = Extensions::of([Extension::Train { count: load.messages as u16 }]);
+        self.tally = tally;
+        self.core.log.mark_sent_until(records[records.len() - 1].next, load);
+        let next = self.core.log.next_unsent();
+        self.core.machine.stamp(
+            &mut header,
+            first.sequence + load.messages - 1,
+            next.is_none(),
+            self.now,
+        );
+        self.header(&header);
+        self.outbox.stage(|out| {
+            out.extend(records.iter().flat_map(|it| (it.length as u32).to_be_bytes()))
+        });
+        self.core.log.refer(records, self.outbox);
+        next
+    }
+
+    /// Sends a bundle that was made for an earlier link to a peer that reads no packed frames.
+    #[cold]
+    fn unbundled(&mut self, bundle: Message) -> Option<Message> {
+        let next = self.tally.advance(&mut self.core.log, &bundle);
+        let Self { core: Core { log, machine, .. }, outbox, frames, checksums, now, .. } = self;
+        let mut sequence = bundle.sequence;
+        log.for_each_payload(&bundle, |payload| {
+            let mut header = Header {
+                sequence,
+                length: payload.len() as u32,
+                flags: 0,
+                ..plain_header(&bundle)
+            };
+            machine.stamp(&mut header, sequence, sequence == bundle.last(), *now);
+            outbox.stage(|out| out.extend(encode(&header, *checksums).iter().chain(payload)));
+            (sequence, *frames) = (sequence + 1, *frames + 1);
+            true
+        });
         next
     }
 
@@ -396,7 +491,13 @@ impl<H: LocalHost> Batch<'_, H> {
             let next = loop {
                 let Message { record, envelope, .. } = message;
                 let (source, destination) = (envelope.source_port, envelope.destination_port);
-                out.extend_from_slice(&Packed::prefix(record.length as u16, source, destination));
+                if message.bundle_start().is_none() {
+                    out.extend_from_slice(&Packed::prefix(
+                        record.length as u16,
+                        source,
+                        destination,
+                    ));
+                }
                 core.log.copy_payload(&message, out);
                 if envelope.wants_ack {
                     header.flags |= flag::ACK_REQUIRED;
@@ -404,10 +505,10 @@ impl<H: LocalHost> Batch<'_, H> {
                 let used_bytes = out.len() - payload_start + PACKED_PREFIX_BYTES;
                 match tally.advance(&mut core.log, &message) {
                     Some(next)
-                        if next.sequence == message.sequence + 1
+                        if next.sequence == message.last() + 1
                             && is_packable(&next)
                             && !is_diverted(&core.parking, &next)
-                            && used_bytes + next.record.length <= self.pack_bytes =>
+                            && used_bytes + next.record.length <= PACK_BYTES =>
                     {
                         message = next;
                     }
@@ -415,7 +516,7 @@ impl<H: LocalHost> Batch<'_, H> {
                 }
             };
             header.length = (out.len() - payload_start) as u32;
-            core.machine.stamp(&mut header, message.sequence, next.is_none(), self.now);
+            core.machine.stamp(&mut header, message.last(), next.is_none(), self.now);
             out[header_start..payload_start].copy_from_slice(&encode(&header, self.checksums));
             next
         })

@@ -11,13 +11,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use rdsd_base::Load;
 use rdsd_store::layout::{LogRoot, Origin, Unacknowledged};
 use rdsd_store::{Damage, Exhausted, Journal, Log, SocketId, Storage, Uid};
 
 use crate::Maps;
 use crate::machine::Machine;
-use crate::send_log::{Message, SendLog};
+use crate::message::Message;
+use crate::send_log::SendLog;
 
 /// The port may soon be full again, and what follows a hold is sent in vain. So the first batch
 /// after a hold is short, and each is twice the last.
@@ -68,7 +68,7 @@ impl Parking {
         parking.reindex();
         for message in send_log.messages().filter(|it| it.origin == Origin::ParkedLog) {
             let queue = parking.queues.entry(message.envelope.destination_port).or_default();
-            (queue.awaited, queue.batch_left_bytes) = (Some(message.sequence), 0);
+            (queue.awaited, queue.batch_left_bytes) = (Some(message.last()), 0);
         }
         Ok(parking)
     }
@@ -77,10 +77,11 @@ impl Parking {
     pub fn reindex(&mut self) {
         self.messages_by_socket.clear();
         self.queues.values_mut().for_each(|queue| queue.positions.clear());
-        for Message { record, sequence: rank, envelope, .. } in self.log.messages() {
+        for message @ Message { record, sequence: rank, envelope, .. } in self.log.messages() {
             let queue = self.queues.entry(envelope.destination_port).or_default();
             queue.positions.push_back(record.position);
-            queue.ranks = queue.ranks.start.min(rank)..queue.ranks.end.max(rank.saturating_add(1));
+            queue.ranks = queue.ranks.start.min(rank)
+                ..queue.ranks.end.max(rank.saturating_add(message.load().messages));
             if let Some(owner) = envelope.owner {
                 *self.messages_by_socket.entry(owner).or_default() += 1;
             }
@@ -146,7 +147,10 @@ impl Parking {
     ) -> Result<(), Exhausted> {
         let queue = self.queues.entry(message.envelope.destination_port).or_default();
         let goes_first = message.origin == Origin::ParkedLog;
-        let rank = if goes_first { queue.ranks.start.saturating_sub(1) } else { queue.ranks.end };
+        let count = message.load().messages;
+        send_log.return_loans(|_| true);
+        let rank =
+            if goes_first { queue.ranks.start.saturating_sub(count) } else { queue.ranks.end };
         let position =
             self.log.append_copy(storage, sender, (rank, Origin::SendLog), (send_log, message))?;
         if goes_first {
@@ -154,7 +158,7 @@ impl Parking {
             (queue.ranks.start, queue.awaited, queue.batch_left_bytes) = (rank, None, 0);
         } else {
             queue.positions.push_back(position);
-            queue.ranks.end = rank.saturating_add(1);
+            queue.ranks.end = rank.saturating_add(count);
         }
         send_log.kill_moved(journal, message);
         if let Some(owner) = message.envelope.owner {
@@ -196,15 +200,15 @@ impl Parking {
     ) -> Option<u64> {
         let queue = self.queues.get_mut(&port).filter(|queue| queue.batch_left_bytes > 0)?;
         let mut message = self.log.at(*queue.positions.front()?);
-        let bytes = Load::of(message.record.length).real_bytes();
+        let bytes = message.load().real_bytes();
         let sequence = machine.numbering().next_sequence;
         message.envelope.wants_ack = bytes >= queue.batch_left_bytes || queue.positions.len() == 1;
         send_log
             .append_copy(storage, None, (sequence, Origin::ParkedLog), (&self.log, &message))
             .ok()?;
-        machine.advance_sequence();
+        machine.advance_sequence(message.load().messages);
         queue.positions.pop_front();
-        queue.awaited = Some(sequence);
+        queue.awaited = Some(Message { sequence, ..message }.last());
         queue.batch_left_bytes = queue.batch_left_bytes.saturating_sub(bytes);
         self.log.kill_moved(journal, &message);
         if let Some(owner) = message.envelope.owner {

@@ -5,12 +5,13 @@ use std::collections::BTreeSet;
 use rds_proto::Transport;
 use rds_proto::client::Incoming;
 use rds_proto::counters::Counter;
-use rdsd_base::Topic;
+use rdsd_base::{Load, Topic};
 use rdsd_store::Journal;
 use rdsd_store::layout::Origin;
 
 use crate::core::{Core, note_loss};
-use crate::send_log::{Message, SendLog};
+use crate::message::Message;
+use crate::send_log::SendLog;
 use crate::{Delivery, LocalHost, Session, Sockets};
 
 /// Where a message lies.
@@ -68,7 +69,7 @@ impl Session {
         core.transfers.drop_waiting();
         core.drop_lost(self, host, |it| it.follows_transfer() || it.envelope.owner.is_none());
         core.commit(journal);
-        let (mut waiting_ports, mut payload, mut unbound) = (BTreeSet::new(), Vec::new(), 0);
+        let (mut waiting_ports, mut unbound) = (BTreeSet::new(), 0);
         for place in core.places() {
             let (log, message) = core.find(place);
             let port = message.envelope.destination_port;
@@ -77,22 +78,26 @@ impl Session {
             }
             match destination.open_delivery(port, false) {
                 Some(mut delivery) => {
-                    payload.clear();
-                    log.copy_payload(&message, &mut payload);
                     let incoming = Incoming { offer: message.offer(), used_serial: 0 };
-                    if delivery.push(message.envelope.source_port, incoming, &payload).is_err() {
+                    let mut delivered = Load::default();
+                    log.for_each_payload(&message, |payload| {
+                        let pushed = delivery.push(message.envelope.source_port, incoming, payload);
+                        pushed.map(|()| delivered += Load::of(payload.len())).is_ok()
+                    });
+                    if delivered.messages < message.load().messages {
                         waiting_ports.insert(port);
-                        continue;
                     }
-                    log.kill_delivered(journal, &message);
-                    delivery.commit(journal);
-                    self.counters.add(Counter::MessagesSent, 1);
-                    self.counters.add(Counter::BytesSent, payload.len() as u64);
+                    if delivered.messages > 0 {
+                        log.kill_delivered(journal, &message, delivered.messages);
+                        delivery.commit(journal);
+                        self.counters.add(Counter::MessagesSent, delivered.messages);
+                        self.counters.add(Counter::BytesSent, delivered.bytes);
+                    }
                 }
                 None if is_up => {
                     note_loss(host, &message);
                     log.kill(&message);
-                    unbound += 1;
+                    unbound += message.load().messages;
                 }
                 None => _ = waiting_ports.insert(port),
             }
@@ -144,9 +149,11 @@ impl Session {
 
         // All go in one commit, so that a socket's messages are never in two sessions out of order.
         let (places, mut first_copy) = (core.places(), None);
-        let numbers = heirs.machine.numbering().next_sequence..;
-        let copied = places.iter().zip(numbers).try_for_each(|(&place, sequence)| {
+        let (first_number, mut count) = (heirs.machine.numbering().next_sequence, 0);
+        let copied = places.iter().try_for_each(|&place| {
             let (log, mut message) = core.find(place);
+            let sequence = first_number + count;
+            count += message.load().messages;
             // The first release did not store it.
             message.envelope.tos = self.key.tos;
             let copy = heirs.log.append_copy(
@@ -158,7 +165,7 @@ impl Session {
             copy.map(|position| _ = first_copy.get_or_insert(position))
         });
         if copied.is_ok() {
-            places.iter().for_each(|_| heirs.machine.advance_sequence());
+            heirs.machine.advance_sequence(count);
             heirs.machine.hasten_ack();
             heirs.may_have_tos = true;
             heirs.lingering.append(&mut core.lingering);

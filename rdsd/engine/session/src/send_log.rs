@@ -2,54 +2,27 @@
 //!
 //! The log holds messages and not frames, because acks, flags and packing differ each time that a
 //! message is sent. The parked log is of the same type, but no link is ever given its messages.
+//!
+//! Two kinds of record save a copy. A *bundle* holds a run of small messages as a packed frame's
+//! payload. A *lent* record is only room, which is filled if its [`Loan`] must end before the ack.
 
+use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
-use rds_proto::client::Cookie;
+use rds_proto::client::RunReader;
 use rds_proto::memory::View;
-use rds_proto::wire::Extension;
-use rdsd_base::{Load, Outstanding};
-use rdsd_store::layout::{Account, BLOCK_BYTES, Envelope, LogRoot, Origin, Unacknowledged};
+use rds_proto::wire::{PACK_BYTES, Packer, Unpacker};
+use rdsd_base::{Lender, Load, Loan, Outbox, Outstanding};
+use rdsd_store::layout::{Account, BLOCK_BYTES, Body, LogRoot, Origin, Unacknowledged};
 use rdsd_store::{
-    Allowance, Block, Damage, Exhausted, Journal, Log, Record, SocketId, Storage, Uid,
+    Allowance, Damage, Exhausted, Journal, Log, Record, SocketId, Storage, Uid, crash,
 };
+
+use crate::message::Message;
 
 /// A log is rewritten when dead messages take more than this, and more than the live ones.
 const TOLERATED_DEAD_BYTES: u64 = 4 * BLOCK_BYTES as u64;
-
-/// A logged message.
-#[derive(Clone, Copy, Debug)]
-pub struct Message {
-    pub record: Record,
-    pub sequence: u64,
-    pub envelope: Envelope,
-    pub origin: Origin,
-}
-
-impl Message {
-    /// The offer that it carries.
-    pub fn offer(&self) -> Option<Cookie> {
-        self.envelope.extensions.iter().find_map(|extension| match extension {
-            Extension::RdmaDestination { key, offset } => Some(Cookie::new(key, offset)),
-            _ => None,
-        })
-    }
-
-    /// Whether a READ or WRITE goes ahead of it.
-    #[inline]
-    pub fn follows_transfer(&self) -> bool {
-        let extensions = &self.envelope.extensions;
-        !extensions.is_empty() && matches!(extensions.first(), Some(Extension::Rdma { .. }))
-    }
-
-    /// What it counts for with its socket.
-    #[inline(always)]
-    pub fn outstanding(&self) -> Outstanding {
-        let is_buffered = self.origin == Origin::Sender;
-        let buffered = if is_buffered { Load::of(self.record.length) } else { Load::default() };
-        Outstanding { buffered, messages: 1 }
-    }
-}
 
 #[derive(Debug, Default)]
 pub struct SendLog {
@@ -61,12 +34,14 @@ pub struct SendLog {
     in_flight: Load,
     /// Messages that have left the log, by socket. They are credited once that is committed.
     credits: Vec<(SocketId, Outstanding)>,
+    /// The payloads of the lent records, by position.
+    loans: VecDeque<(u64, Loan)>,
 }
 
 impl SendLog {
     pub fn recover(storage: &Storage, root: LogRoot) -> Result<Self, Damage> {
         let mut log = Self { log: Log::recover(storage, root)?, ..Self::default() };
-        log.live = log.messages().map(|message| Load::of(message.record.length)).sum();
+        log.live = log.messages().map(|message| message.load()).sum();
         Ok(log)
     }
 
@@ -75,9 +50,12 @@ impl SendLog {
         self.log.root()
     }
 
-    /// Frees the blocks that the committed root no longer reaches.
+    /// Frees the blocks and ends the loans that the committed root no longer reaches.
     #[inline]
     pub fn release(&mut self) {
+        while self.loans.front().is_some_and(|&(position, _)| position < self.log.head()) {
+            self.loans.pop_front();
+        }
         self.log.release();
     }
 
@@ -118,8 +96,79 @@ impl SendLog {
         Ok(())
     }
 
+    /// Adds a message whose payload stays in its ring.
+    #[inline]
+    pub fn append_lent(
+        &mut self,
+        storage: &Storage,
+        payer: (Account, Allowance),
+        message: &Unacknowledged,
+        loan: Loan,
+    ) -> Result<(), Exhausted> {
+        let message = Unacknowledged {
+            body: Body::Lent { ring_offset: loan.range().start as u32 },
+            ..*message
+        };
+        let record = self.log.append_empty(storage, payer, &message, loan.range().len())?;
+        self.live += Load::of(record.length);
+        self.loans.push_back((record.position, loan));
+        Ok(())
+    }
+
+    /// Adds what fits of a `run` in one frame, from number `first` on, if the payer has room.
+    #[inline]
+    pub fn append_bundle(
+        &mut self,
+        storage: &Storage,
+        payer: (Account, Allowance),
+        first: Unacknowledged,
+        run: &mut RunReader<'_>,
+        wants_ack: impl FnOnce(u64) -> bool,
+    ) {
+        let bundle =
+            |left| Unacknowledged { body: Body::Bundle { gone: 0, start: 0, left }, ..first };
+        let most_bytes = PACK_BYTES.min(run.left_bytes());
+        let ports = (first.envelope.source_port, first.envelope.destination_port);
+        let _ = self.log.append_written(storage, payer, (&bundle(1), most_bytes), |room| {
+            let mut packer = Packer::new(room, ports);
+            run.take_while(|payload| packer.push(payload));
+            let load = Some(Load::from(run.taken())).filter(|load| load.messages > 0)?;
+            let mut bundle = bundle(load.messages as u16);
+            bundle.envelope.wants_ack = wants_ack(load.bytes);
+            Some((packer.used_bytes(), bundle))
+        });
+        self.live += run.taken().into();
+    }
+
+    /// Ends the `chosen` loans, by copying each payload to its record.
+    pub fn return_loans(&mut self, chosen: impl Fn(&Loan) -> bool) {
+        let log = &self.log;
+        self.loans.retain(|(position, loan)| {
+            let is_chosen = chosen(loan);
+            if let Some(record) = log.get(*position).filter(|_| is_chosen) {
+                settle_lent(log, &record, loan.bytes(loan.range()));
+            }
+            !is_chosen
+        });
+    }
+
+    /// Recovery: copies every lent payload from the ring of its owner, which `lender_of` finds.
+    /// Kills and counts the messages whose ring is gone.
+    pub fn recover_loans(&mut self, lender_of: impl Fn(SocketId) -> Option<Arc<Lender>>) -> u64 {
+        for Message { record, envelope, body, .. } in self.messages() {
+            if let Body::Lent { ring_offset } = body
+                && let Some(lender) = envelope.owner.and_then(&lender_of)
+                && let Some(payload) =
+                    lender.bytes(ring_offset as usize..ring_offset as usize + record.length)
+            {
+                settle_lent(&self.log, &record, payload);
+            }
+        }
+        self.cancel(|message| matches!(message.body, Body::Lent { .. }))
+    }
+
     /// Adds a copy of a message of `source`, under a new number. Unless its `sender` is known,
-    /// whoever pays for the original's block pays for the copy.
+    /// whoever pays for the original's block pays for the copy. `source` must have no loans.
     pub fn append_copy(
         &mut self,
         storage: &Storage,
@@ -128,24 +177,27 @@ impl SendLog {
         (source, message): (&Self, &Message),
     ) -> Result<u64, Exhausted> {
         let (position, envelope) = (self.log.tail(), message.envelope);
-        let copy = Unacknowledged { sequence, envelope, origin };
+        debug_assert!(source.loans.is_empty());
+        let body = if message.bundle_start().is_some() { message.body } else { Body::Plain };
+        let copy = Unacknowledged { sequence, envelope, origin, body };
         let payer =
             sender.map_or_else(|| source.log.payer_of(storage, &message.record), Account::Send);
         self.log.append_copy(storage, payer, &copy, (&source.log, &message.record))?;
-        self.live += Load::of(message.record.length);
+        self.live += message.load();
         Ok(position)
     }
 
     /// Takes back the messages from `position` on, which no commit has covered.
     pub fn truncate(&mut self, position: u64) {
-        self.live -= self.log.records_from(position).map(|record| Load::of(record.length)).sum();
+        self.live -=
+            self.messages_in(position..self.log.tail()).map(|message| message.load()).sum();
         self.log.truncate(position);
     }
 
     #[inline(always)]
     fn message(&self, record: Record) -> Message {
-        let Unacknowledged { sequence, envelope, origin } = self.log.metadata(&record);
-        Message { record, sequence, envelope, origin }
+        let Unacknowledged { sequence, envelope, origin, body } = self.log.metadata(&record);
+        Message { record, sequence, envelope, origin, body }
     }
 
     /// The message that starts at `position`.
@@ -159,16 +211,42 @@ impl SendLog {
         self.messages().next().map(|message| message.sequence)
     }
 
-    /// Appends a message's payload to `out`.
+    /// Appends the payload of a message that is not lent to `out`. For a bundle, that is its
+    /// messages in their packed form.
     #[inline(always)]
     pub fn copy_payload(&self, message: &Message, out: &mut Vec<u8>) {
-        self.log.payload(&message.record).for_each(|(_, piece)| piece.view().append_to(out));
+        let start = message.bundle_start().unwrap_or(0);
+        for (offset, piece) in self.log.payload(&message.record) {
+            let skipped = start.saturating_sub(offset).min(piece.len());
+            piece.view().slice(skipped, piece.len() - skipped).append_to(out);
+        }
     }
 
-    /// Where a message's payload lies.
+    /// Calls `each` with the payload of each message that a record which is not lent stands for,
+    /// until it returns false.
+    pub fn for_each_payload(&self, message: &Message, mut each: impl FnMut(&[u8]) -> bool) {
+        let mut bytes = Vec::new();
+        self.copy_payload(message, &mut bytes);
+        match message.bundle_start() {
+            Some(_) => Unpacker(&bytes).pass_while(|packed| each(packed.payload)),
+            None => _ = each(&bytes),
+        }
+    }
+
+    /// Has `outbox` send the payloads of consecutive `records` from where they lie.
     #[inline]
-    pub fn pieces(&self, message: &Message) -> impl Iterator<Item = (&Block, Range<usize>)> {
-        self.log.pieces(&message.record)
+    pub fn refer(&self, records: &[Record], outbox: &mut Outbox) {
+        let first = self.loans.partition_point(|loan| loan.0 < records[0].position);
+        let mut loans = self.loans.range(first..).peekable();
+        for record in records {
+            while loans.next_if(|loan| loan.0 < record.position).is_some() {}
+            match loans.next_if(|loan| loan.0 == record.position) {
+                Some((_, loan)) => outbox.borrow(loan),
+                None => {
+                    self.log.pieces(record).for_each(|(block, range)| outbox.refer(block, range))
+                }
+            }
+        }
     }
 
     fn messages_in(&self, positions: Range<u64>) -> impl Iterator<Item = Message> {
@@ -180,6 +258,12 @@ impl SendLog {
     /// The live messages.
     pub fn messages(&self) -> impl Iterator<Item = Message> {
         self.messages_in(self.log.head()..self.log.tail())
+    }
+
+    /// The live messages from this one on.
+    #[inline]
+    pub fn messages_from(&self, message: &Message) -> impl Iterator<Item = Message> {
+        self.messages_in(message.record.position..self.log.tail())
     }
 
     /// The live messages that the link has been given, or those that it has not.
@@ -201,11 +285,11 @@ impl SendLog {
         }
     }
 
-    /// The link has been given the message that [`SendLog::next_unsent`] returned.
+    /// The link has been given the unsent messages up to position `end`, which come to `load`.
     #[inline]
-    pub fn mark_sent(&mut self, message: &Message) {
-        self.cursor = message.record.next;
-        self.in_flight += Load::of(message.record.length);
+    pub fn mark_sent_until(&mut self, end: u64, load: Load) {
+        self.cursor = end;
+        self.in_flight += load;
     }
 
     /// Passes over the message that [`SendLog::next_unsent`] returned, which has been moved. It
@@ -221,7 +305,7 @@ impl SendLog {
 
     #[inline(always)]
     fn retire(&mut self, message: &Message, credit: Outstanding) {
-        let load = Load::of(message.record.length);
+        let load = message.load();
         self.live -= load;
         if message.record.position < self.cursor {
             self.in_flight -= load;
@@ -256,10 +340,29 @@ impl SendLog {
         }
     }
 
-    /// Kills a message with the commit that delivers it.
-    pub fn kill_delivered(&mut self, journal: &mut Journal, message: &Message) {
+    /// Kills the first `count` messages of a record with the commit that delivers them.
+    pub fn kill_delivered(&mut self, journal: &mut Journal, message: &Message, count: u64) {
+        if count < message.load().messages {
+            return self.shorten_bundle(message, count, Some(journal));
+        }
         self.log.kill_with(journal, &message.record);
         self.retire(message, message.outstanding());
+    }
+
+    /// Takes some of the first messages out of a bundle: at once, or with the commit of a `journal`.
+    #[cold]
+    fn shorten_bundle(&mut self, message: &Message, count: u64, journal: Option<&mut Journal>) {
+        let Body::Bundle { gone, start, left } = message.body else { return };
+        let (mut bytes, count) = (Vec::new(), count as u16);
+        self.copy_payload(message, &mut bytes);
+        let mut rest = Unpacker(&bytes);
+        rest.by_ref().take(count.into()).for_each(drop);
+        let end = message.record.length - rest.0.len();
+        let body = Body::Bundle { gone: gone + count, start: end as u16, left: left - count };
+        self.log.amend(&message.record, (Unacknowledged::BODY_WORD, body.to_word()), journal);
+        let mut removed = Message { body: Body::Bundle { gone, start, left: count }, ..*message };
+        removed.record.length = end;
+        self.retire(&removed, removed.outstanding());
     }
 
     /// Removes the messages up to number `last`, and any dead ones that follow. Returns how many of
@@ -269,7 +372,10 @@ impl SendLog {
         while let Some(record) = self.log.get(self.log.head()) {
             if !record.dead {
                 let message = self.message(record);
-                if message.sequence > last {
+                if message.last() > last {
+                    if message.sequence <= last {
+                        self.shorten_bundle(&message, last - message.sequence + 1, None);
+                    }
                     break;
                 }
                 self.retire(&message, message.outstanding());
@@ -316,6 +422,7 @@ impl SendLog {
         if dead_bytes <= live_bytes.max(TOLERATED_DEAD_BYTES) {
             return None;
         }
+        self.return_loans(|_| true);
         let (mut compacted, mut cursor) = (Log::default(), 0);
         for record in self.log.records().filter(|record| !record.dead) {
             compacted
@@ -333,4 +440,11 @@ impl SendLog {
         self.cursor = cursor;
         Some(std::mem::replace(&mut self.log, compacted))
     }
+}
+
+/// Fills the room of a lent record. The one store that follows makes it plain.
+fn settle_lent(log: &Log<Unacknowledged>, record: &Record, payload: View<'_>) {
+    log.fill(record, payload);
+    crash::step();
+    log.amend(record, (Unacknowledged::BODY_WORD, Body::Plain.to_word()), None);
 }

@@ -11,13 +11,12 @@ use rds_proto::counters::{Counter, Counters, Scope};
 use rds_proto::wire::{Extension, Extensions, Header, MAP_BYTES};
 use rds_proto::{Transport, admin};
 use rdsd_base::{
-    Capabilities, Decision, EventLog, LinkError, Outbox, Outstanding, Peer, StallSerial, Timeouts,
-    Topic, Waker,
+    Capabilities, Decision, EventLog, Lender, LinkError, Outbox, Outstanding, Peer, StallSerial,
+    Timeouts, Topic, Waker,
 };
 use rdsd_store::{Damage, Journal, SessionKey, SessionSlot, SocketId, Storage, Uid};
 
 use crate::core::{Core, LinkState};
-use crate::send_log::Message;
 use crate::turns::Turns;
 use crate::{Appender, Caller, Inbound, LocalHost, Sockets, outbound};
 
@@ -38,6 +37,8 @@ pub struct Session {
     pub waker: Waker,
     /// It lies outside the lock, so that it can be set under a socket's.
     pub(crate) map_due: AtomicBool,
+    /// Whether the link has yet to hear of a recall.
+    recall_due: AtomicBool,
     pub(crate) core: Mutex<Core>,
 }
 
@@ -60,13 +61,21 @@ impl Session {
             counters: Counters::default(),
             waker,
             map_due: AtomicBool::new(false),
+            recall_due: AtomicBool::new(false),
             core: Mutex::new(Core::load(storage, (slot, class.transport), timeouts, events)?),
         })
     }
 
-    /// Recovery: frees the dead messages that a crash has left, and marks the diverted ports.
-    pub fn finish_recovery(&self, host: &impl LocalHost, journal: &mut Journal) {
+    /// Recovery: copies the lent payloads from the rings that `lender_of` finds, frees the dead
+    /// messages that a crash has left, and marks the diverted ports.
+    pub fn finish_recovery(
+        &self,
+        host: &impl LocalHost,
+        journal: &mut Journal,
+        lender_of: impl Fn(SocketId) -> Option<Arc<Lender>>,
+    ) {
         let mut core = self.core.lock();
+        self.counters.add(Counter::Abandoned, core.log.recover_loans(lender_of));
         core.tidy(journal);
         core.parking.diverted_ports().for_each(|port| host.set_parked(port, true));
     }
@@ -146,6 +155,13 @@ impl Session {
         }
     }
 
+    /// Ends the log's loans from `lender`, and has the link end those that have been recalled.
+    pub fn return_loans(&self, lender: &Lender) {
+        self.core.lock().log.return_loans(|loan| loan.is_from(lender));
+        self.recall_due.store(true, SeqCst);
+        self.waker.wake();
+    }
+
     /// Gives a closed socket's messages until `deadline` to arrive.
     pub fn linger(&self, socket: SocketId, deadline: Instant) {
         let mut core = self.core.lock();
@@ -192,6 +208,12 @@ impl Session {
 
     // What the worker that drives the link does.
 
+    /// Whether loans have been recalled since the last call.
+    #[inline]
+    pub fn take_recall(&self) -> bool {
+        self.recall_due.load(SeqCst) && self.recall_due.swap(false, SeqCst)
+    }
+
     /// A new link carries the session, from the oldest message on.
     pub fn link_up(&self, capabilities: Capabilities, now: Instant) {
         let mut core = self.core.lock();
@@ -214,6 +236,7 @@ impl Session {
             core.linkless_since = Some(now);
         }
         core.machine.link_down();
+        core.log.return_loans(|_| true);
         core.parking.link_down();
         core.parking.review(&core.log, host);
         core.turns = Turns::default();
@@ -390,18 +413,33 @@ impl Session {
     pub fn messages(&self, queue: admin::Queue, most: usize) -> Vec<admin::Message> {
         let core = self.core.lock();
         let is_sent = queue == admin::Queue::Unacknowledged;
-        let parked =
-            core.parking.log.messages_where(is_sent).map(|it| Message { sequence: 0, ..it });
-        let messages = parked.chain(core.log.messages_where(is_sent)).take(most);
-        let describe = |message: Message| admin::Message {
-            sequence: message.sequence,
-            length: message.record.length as u32,
-            local: self.key.local.ip(),
-            local_port: message.envelope.source_port,
-            remote: self.key.remote.ip(),
-            remote_port: message.envelope.destination_port,
-            tos: self.key.tos,
-        };
-        messages.map(describe).collect()
+        let mut listed = Vec::new();
+        for (log, is_numbered) in [(&core.parking.log, false), (&core.log, true)] {
+            for message in log.messages_where(is_sent).take(most - listed.len()) {
+                let mut numbers = message.sequence..;
+                let mut list = |length: usize| {
+                    listed.len() < most && {
+                        listed.push(admin::Message {
+                            sequence: numbers.next().filter(|_| is_numbered).unwrap_or(0),
+                            length: length as u32,
+                            local: self.key.local.ip(),
+                            local_port: message.envelope.source_port,
+                            remote: self.key.remote.ip(),
+                            remote_port: message.envelope.destination_port,
+                            tos: self.key.tos,
+                        });
+                        true
+                    }
+                };
+                match message.bundle_start() {
+                    Some(_) => log.for_each_payload(&message, |payload| list(payload.len())),
+                    None => _ = list(message.record.length),
+                }
+                if listed.len() == most {
+                    break;
+                }
+            }
+        }
+        listed
     }
 }

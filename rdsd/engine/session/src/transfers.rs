@@ -18,7 +18,7 @@ use rds_proto::wire::{TransferRequest, Violation};
 use rdsd_base::{Operation, Registrar, RegistrationError, WorkRequest};
 use rdsd_store::layout::{Envelope, Origin};
 
-use crate::send_log::Message;
+use crate::message::Message;
 
 /// These two bound what acks and heartbeats may have to wait behind in a send queue.
 const WINDOW_TRANSFERS: usize = 32;

@@ -34,6 +34,12 @@ impl Turns {
         result.inspect_err(|&limit| self.wait((user, socket), limit))
     }
 
+    /// Whether no socket waits.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.lines.is_empty()
+    }
+
     #[cold]
     fn wait(&mut self, (user, socket): (Uid, SocketId), limit: Exhausted) {
         let empty = Line { sockets: VecDeque::new(), limit, first_was_served: false };

@@ -5,10 +5,11 @@
 
 use rds_proto::Host;
 use rds_proto::client::{
-    Binding, Board, Entry, Kind, Outgoing, Record, Refusal, Ring, RingError, Status, Tail,
+    Binding, Board, Entry, Kind, Outgoing, Record, Refusal, Ring, RingError, RunReader, Status,
+    Tail,
 };
 use rds_proto::counters::Counter;
-use rdsd_base::Load;
+use rdsd_base::{Load, Loan, LocalKey};
 use rdsd_store::Journal;
 use rdsd_store::layout::SendCursor;
 
@@ -192,6 +193,41 @@ impl<'a> Drain<'a> {
             |next: &Entry<'_>| entry.attachment.is_empty() && next.attachment.is_empty();
         let next = self.peek().ok()?;
         next.filter(|it| belongs(&it.record) && are_plain(it) && !self.consumer.is_cancelled(it))
+    }
+
+    /// If `first` begins a run of several messages of at most `longest_bytes`, with the same
+    /// destination and nothing attached, gives a quicker way through them.
+    #[inline]
+    pub fn small_run(&self, first: &Entry<'_>, longest_bytes: usize) -> Option<RunReader<'a>> {
+        if first.next == self.tail.position
+            || first.payload.len() > longest_bytes
+            || !self.consumer.cancels.is_empty()
+        {
+            return None;
+        }
+        Some(RunReader::new(self.ring, first, self.tail, (self.share_bytes, longest_bytes)))
+            .filter(RunReader::has_several)
+    }
+
+    /// Like [`Drain::advance`], for what has been taken of a [`Drain::small_run`], which must be at
+    /// least one message.
+    #[inline]
+    pub fn advance_past(
+        &mut self,
+        run: &RunReader<'_>,
+        belongs: impl Fn(&Record) -> bool,
+    ) -> Option<Entry<'a>> {
+        self.consumer.cursor.read = run.position();
+        self.taken += run.taken().into();
+        self.spend_share(Load::from(run.taken()).real_bytes());
+        self.peek().ok()?.filter(|next| belongs(&next.record) && next.attachment.is_empty())
+    }
+
+    /// Lends the payload of `entry`, which is next.
+    #[inline]
+    pub fn lend(&self, entry: &Entry<'_>, key: Option<LocalKey>) -> Loan {
+        self.endpoint.counters.add(Counter::Lent, 1);
+        self.endpoint.lender.lend(self.consumer.cursor.read, entry.payload_range(), key)
     }
 
     /// Counts `bytes` of work against this pass's share.

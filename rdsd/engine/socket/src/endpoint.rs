@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use rds_proto::client::{Binding, Header, Mapping, RING_BYTES, Refusal, RingError};
 use rds_proto::counters::{Counter, Counters};
-use rdsd_base::{Client, EventLog, Topic, Waker};
+use rdsd_base::{Client, EventLog, Lender, Topic, Waker};
 use rdsd_store::layout::{Owner, SocketRecord};
 use rdsd_store::{Damage, Journal, Memory, SocketId, SocketSlot, Storage};
 
@@ -40,6 +40,8 @@ pub struct Endpoint {
     pub counters: Counters,
     /// Wakes its client and its worker.
     pub notifier: Notifier,
+    /// Keeps account of the payloads that are sent straight from its ring.
+    pub lender: Arc<Lender>,
     mapping: Memory,
     storage: Storage,
     binding: OnceLock<Binding>,
@@ -55,11 +57,12 @@ impl Endpoint {
         worker: Waker,
         events: Arc<dyn EventLog>,
     ) -> Result<Self, Damage> {
-        let stored = storage.state.socket(slot);
+        let (stored, worker) = (storage.state.socket(slot), Arc::new(worker));
         Ok(Self {
             id: stored.id.load().filter(|id| id.slot() == slot).ok_or(Damage::SocketSlot)?,
             owner: stored.owner.load(),
             counters: Counters::default(),
+            lender: Lender::new(client.mapping.clone(), Arc::clone(&worker)),
             mapping: client.mapping.clone(),
             notifier: Notifier::new(client, worker),
             storage: storage.clone(),

@@ -19,7 +19,7 @@ const PACKETS_PER_VISIT: usize = 32;
 pub struct Notifier {
     mapping: Memory,
     connection: Arc<dyn Connection>,
-    worker: Waker,
+    worker: Arc<Waker>,
     /// Whether a plug has been left unread in the connection, which keeps `POLLOUT` clear.
     plugged: AtomicBool,
 }
@@ -28,7 +28,7 @@ pub struct Notifier {
 pub(crate) struct StrangePacket(pub usize);
 
 impl Notifier {
-    pub(crate) fn new(Client { mapping, connection }: Client, worker: Waker) -> Self {
+    pub(crate) fn new(Client { mapping, connection }: Client, worker: Arc<Waker>) -> Self {
         Self { mapping, connection, worker, plugged: AtomicBool::new(false) }
     }
 

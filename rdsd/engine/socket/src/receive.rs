@@ -8,10 +8,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
 use rds_proto::client::{
     Binding, Board, Incoming, Kind, MAX_BUFFER_BYTES, Placed, RECEIVE_RING_OFFSET, RING_BYTES,
-    Record, Verdict, option,
+    Record, RunWriter, Verdict, option,
 };
 use rds_proto::counters::Counter;
-use rds_proto::memory::View;
+use rds_proto::memory::{Span, View};
+use rds_proto::wire::MAX_TRAIN_MESSAGES;
 use rds_proto::{Host, admin};
 use rdsd_base::{Load, StallSerial};
 use rdsd_store::layout::{Account, LogRoot, Overflowed, ReceiveCursor};
@@ -296,6 +297,52 @@ impl Delivery {
         }
         self.delivered += Load::of(payload.len());
         Ok(())
+    }
+
+    /// A quicker way to add messages from `host` that bring nothing with them. `write` gives what it
+    /// has added. It is called only once a first message is in the ring.
+    #[inline(always)]
+    pub fn push_run(&mut self, host: Host, write: impl FnOnce(&mut RunWriter<'_>) -> Load) -> Load {
+        let Queue { endpoint, cursor, read, overflow, .. } = &mut *self.queue;
+        if !overflow.is_empty() || cursor.tail.position == *read {
+            return Load::default();
+        }
+        let like = Record { arrived_micros: self.arrived_micros, ..Record::message(host, 0, 0) };
+        let mut writer = RunWriter::new(endpoint.mapping().receive_ring, cursor.tail, *read, &like);
+        let written = write(&mut writer);
+        cursor.tail = writer.tail();
+        self.delivered += written;
+        written
+    }
+
+    /// Adds as many messages of these `lengths` as the ring has room for, if `read` fills that room.
+    /// `lengths` has at most [`MAX_TRAIN_MESSAGES`].
+    pub fn place(
+        &mut self,
+        (host, port): (Host, u16),
+        lengths: &[u32],
+        read: &mut dyn FnMut(&mut [Span<'_>]) -> bool,
+    ) -> Load {
+        let queue = &mut *self.queue;
+        let ring = queue.endpoint.mapping().receive_ring;
+        let (mut places, mut tail, mut placed) =
+            ([Span::from_words(&[]); MAX_TRAIN_MESSAGES], queue.cursor.tail, Load::default());
+        for (place, &length) in places.iter_mut().zip(lengths).filter(|_| queue.overflow.is_empty())
+        {
+            let record = Record {
+                arrived_micros: self.arrived_micros,
+                ..Record::message(host, port, length)
+            };
+            let Some(room) = ring.place(tail, queue.read, &record) else { break };
+            (*place, tail) = (room.payload, room.tail);
+            placed += Load::of(length as usize);
+        }
+        if placed.messages == 0 || !read(&mut places[..placed.messages as usize]) {
+            return Load::default();
+        }
+        queue.cursor.tail = tail;
+        self.delivered += placed;
+        placed
     }
 
     /// Commits the messages together with whatever else the journal lists, and tells the client. If

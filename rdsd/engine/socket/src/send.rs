@@ -56,6 +56,8 @@ pub struct Drained {
     pub stop: Option<Stop>,
     /// Whether new sends have been failing, and no longer do.
     pub ended_throttle: bool,
+    /// Whether the ring has run short, so that sessions must copy what they have borrowed of it.
+    pub recalls_loans: bool,
 }
 
 struct State {
@@ -160,7 +162,9 @@ impl SendHalf {
             && std::mem::replace(&mut state.asked_at, read) != read
             && self.buffer.logged().messages > 0;
         let ended_throttle = was_throttled && !state.throttled;
-        Drained { activity, wants_acks, stop: result.err(), ended_throttle }
+        let recalls_loans = (read != start || self.endpoint.lender.is_recalling())
+            && self.buffer.review_loans(tail);
+        Drained { activity, wants_acks, stop: result.err(), ended_throttle, recalls_loans }
     }
 
     /// Acts on how a drain that began at position `start` has ended.
@@ -253,7 +257,10 @@ impl SendHalf {
         let (read, header) = (state.consumer.cursor.read, self.endpoint.header());
         if state.trim_mark.0 != read {
             state.trim_mark = (read, read < KEPT_RING_BYTES as u64);
-        } else if !state.trim_mark.1 {
+        } else if !state.trim_mark.1
+            && self.buffer.release_ring()
+            && !self.endpoint.lender.is_registered()
+        {
             header.trim_send_ring(|| {
                 if header.sending.tail.load().position == read {
                     self.endpoint.discard_ring(SEND_RING_OFFSET);

@@ -8,17 +8,25 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use rds_proto::client::{MAX_BUFFER_BYTES, RING_BYTES};
+use rds_proto::MAX_MESSAGE_BYTES;
+use rds_proto::client::{MAX_BUFFER_BYTES, RING_BYTES, Tail};
+use rds_proto::counters::Counter;
 use rdsd_base::{Load, Outstanding};
 use rdsd_store::crash;
 use rdsd_store::layout::SendCursor;
 
 use crate::Endpoint;
 
+/// With no more of the ring than this held back by loans, the longest record still fits, even after
+/// the padding at the end of a lap.
+const MAX_LENT_BYTES: u64 = (RING_BYTES - 2 * (MAX_MESSAGE_BYTES + 4096)) as u64;
+
 #[derive(Debug)]
 struct Credit {
     /// How far the draining of the ring is committed.
     taken: SendCursor,
+    /// How far the client has been given the ring back. It lags while payloads are lent.
+    released: u64,
     /// What the sessions hold of that.
     logged: Outstanding,
 }
@@ -37,7 +45,8 @@ pub struct SendBuffer {
 
 impl SendBuffer {
     pub(crate) fn new(endpoint: Arc<Endpoint>, taken: SendCursor) -> Self {
-        Self { endpoint, credit: Mutex::new(Credit { taken, logged: Outstanding::default() }) }
+        let credit = Credit { taken, released: taken.read, logged: Outstanding::default() };
+        Self { endpoint, credit: Mutex::new(credit) }
     }
 
     /// The size that the client has asked for.
@@ -94,10 +103,49 @@ impl SendBuffer {
             let mut credit = self.credit.lock();
             change(&mut credit);
             let (read, is_settled) = (credit.taken.read, credit.logged.messages == 0);
-            self.endpoint.header().drained.publish(read, credit.credited_bytes(), is_settled);
+            let oldest = self.endpoint.lender.oldest().unwrap_or(read);
+            credit.released = oldest.clamp(credit.released, read);
+            let (drained, settled) = (&self.endpoint.header().drained, is_settled.then_some(read));
+            drained.publish(credit.released, credit.credited_bytes(), settled);
         }
         crash::step();
         self.endpoint.notifier.wake_senders();
+    }
+
+    /// Socket's worker: starts a recall of the loans if they hold back too much of the ring whose
+    /// `tail` this is, and says so. It ends the recall once they no longer do.
+    #[inline]
+    pub(crate) fn review_loans(&self, tail: Tail) -> bool {
+        let lender = &self.endpoint.lender;
+        let is_short = || {
+            let Credit { taken, released, .. } = *self.credit.lock();
+            // The client's tail is not to be trusted, and is needed only for where it skipped.
+            let skip_from = if tail.skip_from == released { released } else { 0 };
+            Tail { position: taken.read, skip_from }.used_bytes(released) > MAX_LENT_BYTES
+        };
+        if lender.is_recalling() {
+            self.release_ring();
+            lender.set_recalling(is_short());
+            return false;
+        }
+        let starts = is_short();
+        if starts {
+            lender.set_recalling(true);
+            self.endpoint.counters.add(Counter::Recalls, 1);
+            // The last loan may have ended just before, and woken nobody.
+            self.endpoint.notifier.wake_worker();
+        }
+        starts
+    }
+
+    /// Gives the client the room of the loans that have ended, and says whether all have.
+    pub(crate) fn release_ring(&self) -> bool {
+        let oldest = self.endpoint.lender.oldest();
+        let Credit { taken, released, .. } = *self.credit.lock();
+        if oldest.unwrap_or(taken.read) > released {
+            self.update(|_| ());
+        }
+        oldest.is_none()
     }
 
     /// The payload that the client has sent and has not been credited for.
@@ -112,6 +160,7 @@ impl SendBuffer {
         let (read, tail) =
             (self.credit.lock().taken.read, self.endpoint.header().sending.tail.load());
         tail.check(read).is_ok()
+            && !self.endpoint.lender.is_recalling()
             && tail.used_bytes(read) < RING_BYTES as u64 / 4
             && self.used_bytes() < self.capacity_bytes()
     }

@@ -3,6 +3,7 @@
 mod peers;
 mod recovery;
 mod rerouting;
+mod rings;
 mod status;
 
 use std::collections::BTreeMap;
@@ -24,6 +25,7 @@ use rdsd_store::{
 };
 
 use self::rerouting::Rerouting;
+use self::rings::RegisteredRings;
 use crate::router::{Router, SessionHost};
 use crate::runtime::{CommandKind, ReportKind};
 use crate::{Addresses, Command, Report, Runtime, Worker};
@@ -51,6 +53,7 @@ pub struct Conductor {
     /// What the transports talk to.
     pub peers: Peers,
     rerouting: Rerouting,
+    rings: RegisteredRings,
     router: Arc<Router>,
     storage: Storage,
     journal: Journal,
@@ -107,8 +110,9 @@ impl Conductor {
         let Router { sessions, network, backpressure, .. } = &*router;
         let peers = Peers::new(sessions.clone(), network.clone(), backpressure.clone(), runtime);
         let (journal, counters) = (storage.state.conductor_journal(), Counters::default());
-        let rerouting = Rerouting::default();
-        let conductor = Self { peers, rerouting, router, storage, journal, workers, counters };
+        let (rerouting, rings) = Default::default();
+        let conductor =
+            Self { peers, rerouting, rings, router, storage, journal, workers, counters };
         conductor.apply(policy);
         conductor
     }
@@ -149,8 +153,14 @@ impl Conductor {
                 self.peers.link_ended(key, id, reason, now);
                 self.reroute(now);
             }
+            ReportKind::RingBusy { socket, registrar } => {
+                if let Some(socket) = self.router.sockets.get(socket) {
+                    self.rings.add(socket, registrar);
+                }
+            }
             ReportKind::SocketFinished { socket, regions } => {
                 drop(regions);
+                self.rings.remove(socket.id());
                 return Some(self.retire(&socket));
             }
         }
@@ -176,6 +186,7 @@ impl Conductor {
             }
         }
         router.local_pairs.expire(now, timeouts.idle_session);
+        self.rings.tick();
         router.sockets.all().iter().for_each(|socket| socket.trim());
         self.storage.pool.trim();
     }

@@ -40,7 +40,8 @@ pub(super) fn run(
     storage.pool.finish_recovery();
     let journal = &mut storage.state.conductor_journal();
     for session in router.sessions.all() {
-        session.finish_recovery(&SessionHost::new(router, &session), journal);
+        let lender_of = |id| sockets.get(&id).map(|(it, _)| Arc::clone(&it.endpoint.lender));
+        session.finish_recovery(&SessionHost::new(router, &session), journal, lender_of);
     }
     charge_sockets(router, &mut sockets, now);
     relieve_orphans(router);

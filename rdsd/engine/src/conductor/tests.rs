@@ -78,7 +78,7 @@ impl Link for Undriven {
         unreachable!()
     }
 
-    fn arm(&mut self, _: bool) -> Result<(), LinkError> {
+    fn arm(&mut self, _: bool) -> Result<bool, LinkError> {
         unreachable!()
     }
 
@@ -255,7 +255,9 @@ fn only_a_session_with_no_link_and_no_message_is_reaped() {
         extensions,
     };
     let mut appender = with_message.appender().unwrap();
-    appender.append((USER, socket), envelope, [].as_slice().into()).unwrap();
+    appender
+        .append((USER, socket), envelope, rdsd_session::Payload::Copied([].as_slice().into()))
+        .unwrap();
     appender.commit(&mut rig.conductor.journal, || ());
     rig.link_up(3);
     assert_eq!(rig.peers_after(idle - MILLISECOND), [2, 3, 4].map(host));

@@ -13,12 +13,13 @@ use rds_proto::counters::{Counter, Counters};
 use rds_proto::wire::{Extension, Extensions, PING_PORT};
 use rdsd_base::{Load, Operation};
 use rdsd_remote::Regions;
-use rdsd_session::{Appender, Session, Shortage};
+use rdsd_session::{Appender, Payload, SMALL_BYTES, Session, Shortage};
 use rdsd_socket::{Delivery, Drain, Socket, Stop};
 use rdsd_store::layout::Envelope;
 use rdsd_store::{Exhausted, Journal, SessionSlot};
 
 use super::Router;
+use super::lending::Lending;
 use super::regions::SocketRegions;
 use super::routes::{Route, Routes, scoped};
 
@@ -44,13 +45,13 @@ impl AckPacer {
     }
 
     #[inline(always)]
-    fn asks(&self, payload_bytes: usize, buffer_bytes: u64) -> bool {
-        self.unasked_bytes + payload_bytes as u64 >= buffer_bytes / 4
+    fn asks(&self, payload_bytes: u64, buffer_bytes: u64) -> bool {
+        self.unasked_bytes + payload_bytes >= buffer_bytes / 4
     }
 
     #[inline(always)]
-    fn note_logged(&mut self, payload_bytes: usize, asked: bool) {
-        self.unasked_bytes = if asked { 0 } else { self.unasked_bytes + payload_bytes as u64 };
+    fn note_logged(&mut self, payload_bytes: u64, asked: bool) {
+        self.unasked_bytes = if asked { 0 } else { self.unasked_bytes + payload_bytes };
     }
 }
 
@@ -61,6 +62,7 @@ pub(super) struct Forwarder<'a> {
     pub routes: &'a mut Routes,
     pub regions: &'a mut Regions,
     pub pacer: &'a mut AckPacer,
+    pub lending: &'a mut Lending,
     pub now: Instant,
     /// Set to the session in whose line the socket waits, if the drain ends for that reason.
     pub line: Option<Arc<Session>>,
@@ -166,11 +168,22 @@ impl Forwarder<'_> {
             (Some(endpoint.id), endpoint.owner.uid, drain.binding().port);
         let (mut next, mut result) = (Some(first), Ok(()));
         while let Some(entry) = next {
-            let wants_ack = self.pacer.asks(entry.payload.len(), buffer_bytes);
+            let wants_ack = self.pacer.asks(entry.payload.len() as u64, buffer_bytes);
             let destination_port = entry.record.port;
             let envelope =
                 Envelope { owner, source_port, destination_port, tos, wants_ack, extensions };
-            result = appender.append((user, endpoint.id), envelope, entry.payload.view());
+            if let Some(mut run) = drain.small_run(&entry, SMALL_BYTES) {
+                let asks = |bytes| self.pacer.asks(bytes, buffer_bytes);
+                appender.append_bundle(user, envelope, &mut run, asks);
+                if let (1.., bytes) = run.taken() {
+                    self.pacer.note_logged(bytes, asks(bytes));
+                    next = drain.advance_past(&run, belongs);
+                    continue;
+                }
+            }
+            let loan = self.lending.lend((self.router, self.socket), (drain, &entry), &appender);
+            let payload = loan.map_or(Payload::Copied(entry.payload.view()), Payload::Lent);
+            result = appender.append((user, endpoint.id), envelope, payload);
             if result.is_err() {
                 break;
             }
@@ -178,9 +191,10 @@ impl Forwarder<'_> {
                 send.transfers.begin(operation.ticket);
                 appender.attach_transfer(operation, envelope, self.now);
             }
-            self.pacer.note_logged(entry.payload.len(), wants_ack);
+            self.pacer.note_logged(entry.payload.len() as u64, wants_ack);
             next = drain.advance(&entry, belongs);
         }
+        self.lending.end_run();
         let run = drain.end_run(journal);
         appender.commit(journal, || drain.publish(run));
         result.map_err(|shortage| match shortage {
@@ -212,13 +226,26 @@ impl Forwarder<'_> {
     ) -> Result<(), Stop> {
         let (Record { host, port, .. }, binding) = (first.record, drain.binding());
         let mut delivery = self.open_delivery(&first.record, binding);
+        let belongs = |record: &Record| (record.host, record.port) == (host, port);
         let (mut next, mut result) = (Some(first), Ok(()));
         while let Some(entry) = next {
+            if let Some(delivery) = delivery.as_mut().filter(|_| port != PING_PORT)
+                && let Some(mut run) = drain.small_run(&entry, SMALL_BYTES)
+            {
+                let added = delivery.push_run(binding.host, |writer| {
+                    run.take_while(|payload| writer.push(binding.port, payload));
+                    run.taken().into()
+                });
+                if added.messages > 0 {
+                    next = drain.advance_past(&run, belongs);
+                    continue;
+                }
+            }
             result = push(&mut delivery, &entry, incoming, binding);
             if result.is_err() {
                 break;
             }
-            next = drain.advance(&entry, |record| (record.host, record.port) == (host, port));
+            next = drain.advance(&entry, belongs);
         }
         self.commit_delivery((drain, journal), delivery, pair, || ());
         result

@@ -5,6 +5,7 @@
 //! `requests` carries out what the client has asked for in its mailbox.
 
 mod forward;
+mod lending;
 mod regions;
 mod requests;
 mod resident;

@@ -10,6 +10,7 @@ use rdsd_socket::{Activity, Drained, Share, Socket, Stop};
 use rdsd_store::Journal;
 
 use super::forward::{AckPacer, Forwarder};
+use super::lending::Lending;
 use super::requests::Requests;
 use super::routes::Routes;
 use super::{Router, SessionHost};
@@ -29,6 +30,7 @@ pub(crate) struct Resident {
     pub regions: Regions,
     routes: Routes,
     pacer: AckPacer,
+    lending: Lending,
     /// The session in whose line it waits for room.
     line: Option<Arc<Session>>,
     /// Once the socket is closed: when to give up its messages.
@@ -38,9 +40,9 @@ pub(crate) struct Resident {
 impl Resident {
     /// `sessions` are those that hold messages which the socket sent under an earlier daemon.
     pub fn new(router: &Router, socket: Arc<Socket>, sessions: &[Arc<Session>]) -> Self {
-        let (mut routes, regions, pacer): (Routes, _, _) = Default::default();
+        let (mut routes, regions, pacer, lending): (Routes, _, _, _) = Default::default();
         sessions.iter().for_each(|session| routes.remember(router, session.key));
-        Self { socket, routes, regions, pacer, line: None, linger_until: None }
+        Self { socket, routes, regions, pacer, lending, line: None, linger_until: None }
     }
 
     /// Does a bounded share of whatever the socket needs.
@@ -102,6 +104,11 @@ impl Resident {
             _ = self.drain(router, journal, now, true);
         }
         self.join_line(router, None);
+        // Recovery will no longer find the ring.
+        let lender = &self.socket.endpoint.lender;
+        if lender.oldest().is_some() {
+            self.routes.sessions(router).for_each(|session| session.return_loans(lender));
+        }
         if self.socket.send.buffer.logged().messages > 0 {
             let sessions = self.routes.sessions(router);
             sessions.for_each(|session| session.linger(self.socket.id(), deadline));
@@ -133,8 +140,9 @@ impl Resident {
             (false, false) => Share::Fair,
             (false, true) => Share::Nothing,
         };
-        let Self { socket, routes, regions, pacer, .. } = self;
-        let mut forwarder = Forwarder { router, socket, routes, regions, pacer, now, line: None };
+        let Self { socket, routes, regions, pacer, lending, .. } = self;
+        let mut forwarder =
+            Forwarder { router, socket, routes, regions, pacer, lending, now, line: None };
         let drained = socket.send.drain(
             (router.backpressure.board(), journal),
             share,
@@ -144,6 +152,11 @@ impl Resident {
         let line = forwarder.line;
         if drained.wants_acks {
             routes.sessions(router).for_each(|session| session.hasten_ack());
+        }
+        if drained.recalls_loans {
+            routes
+                .sessions(router)
+                .for_each(|session| session.return_loans(&socket.endpoint.lender));
         }
         self.join_line(router, line);
         drained

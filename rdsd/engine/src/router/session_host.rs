@@ -1,9 +1,10 @@
 //! The way of incoming messages: what a session finds at its local address.
 
 use rds_proto::Host;
-use rds_proto::client::{Direction, Incoming, Status, Verdict};
+use rds_proto::client::{Direction, Incoming, RunWriter, Status, Verdict};
+use rds_proto::memory::Span;
 use rds_proto::wire::{MAP_BYTES, TransferRequest};
-use rdsd_base::{OfferId, Operation, Outstanding, StallSerial};
+use rdsd_base::{Load, OfferId, Operation, Outstanding, StallSerial};
 use rdsd_session::{Maps, Offers, Session, Sockets};
 use rdsd_store::{Exhausted, Journal, SessionKey, SessionSlot, SocketId, Uid};
 
@@ -45,6 +46,20 @@ impl rdsd_session::Delivery for PeerDelivery<'_> {
     #[inline(always)]
     fn push(&mut self, port: u16, incoming: Incoming, payload: &[u8]) -> Result<(), Exhausted> {
         self.delivery.push((self.from, port), incoming, payload.into())
+    }
+
+    #[inline(always)]
+    fn push_run(&mut self, write: impl FnOnce(&mut RunWriter<'_>) -> Load) -> Load {
+        self.delivery.push_run(self.from, write)
+    }
+
+    fn place(
+        &mut self,
+        port: u16,
+        lengths: &[u32],
+        read: &mut dyn FnMut(&mut [Span<'_>]) -> bool,
+    ) -> Load {
+        self.delivery.place((self.from, port), lengths, read)
     }
 
     #[inline]

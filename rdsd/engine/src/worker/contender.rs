@@ -3,11 +3,9 @@
 //! A connection proves nothing: it may be a stray, or another daemon behind the same address. So the
 //! session does not see it for as long as the present link answers.
 
-use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use rds_proto::wire::{Header, Violation};
-use rdsd_base::{Decision, FrameSink, Link, LinkError, LinkId, Outbox, Silence};
+use rdsd_base::{Decision, Frames, Link, LinkError, LinkId, Outbox, Silence};
 use rdsd_session::{Caller, Session};
 
 use super::Context;
@@ -19,17 +17,6 @@ const TELLING_TIME: Duration = Duration::from_millis(500);
 /// It wakes no worker, so it is looked at after as long as it has waited, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
-
-/// The frames of one batch, kept for the session.
-#[derive(Default)]
-pub(super) struct Frames(pub Vec<(Header, Vec<u8>)>);
-
-impl FrameSink for Frames {
-    fn frame(&mut self, header: &Header, payload: &[u8]) -> Result<ControlFlow<()>, Violation> {
-        self.0.push((*header, payload.to_vec()));
-        Ok(ControlFlow::Continue(()))
-    }
-}
 
 enum Stage {
     Silent,

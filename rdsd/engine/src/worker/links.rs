@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rds_proto::counters::Counters;
-use rdsd_base::{Decision, FrameSink, Link, LinkError, LinkId, Outbox, Peer, Silence};
+use rdsd_base::{Decision, FrameSink, Frames, Link, LinkError, LinkId, Outbox, Peer, Silence};
 use rdsd_session::Session;
 use rdsd_store::SessionSlot;
 
 use super::Context;
-use super::contender::{Contender, Frames, Standing};
+use super::contender::{Contender, Standing};
 use super::roster::{Next, Roster};
 use crate::Report;
 use crate::router::SessionHost;
@@ -21,6 +21,9 @@ const SHRINK_AFTER: Duration = Duration::from_secs(1);
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// How long a kernel gets to close its side of a link that we have half closed.
 const CLOSING_TIME: Duration = Duration::from_millis(500);
+/// What has been posted to a queue pair cannot be taken back. If it holds up a client's ring and
+/// makes no progress for this long, the link is reset.
+const RECALL_TIMEOUT: Duration = Duration::from_millis(200);
 /// Bounds the reading of what a dead link still holds.
 const LAST_READS: usize = 1024;
 
@@ -38,6 +41,8 @@ struct Entry {
     /// Once it is half closed: when to stop reading, and why the link is ending.
     closing: Option<(Instant, LinkError)>,
     contender: Option<Contender>,
+    /// While it holds a recalled loan: how far it has got, and since when.
+    recall: Option<(u64, Instant)>,
 }
 
 /// Passes a link that is out of use to the conductor.
@@ -53,6 +58,9 @@ fn hand_back(
 
 impl Entry {
     fn transmit(&mut self, context: &mut Context) -> Result<bool, LinkError> {
+        if self.session.take_recall() {
+            self.outbox.return_recalled_loans();
+        }
         if self.closing.is_some() {
             return Ok(false);
         }
@@ -61,7 +69,9 @@ impl Entry {
         if self.outbox.is_empty() && self.session.fill(&host, journal, &mut self.outbox, *now) {
             self.busy_at = Some(*now);
         }
+        let waiting_bytes = self.outbox.len();
         let moved = self.link.transmit(&mut self.outbox, &self.session.counters);
+        context.carried_bytes += (waiting_bytes - self.outbox.len()) as u64;
         self.collect_transfers(context);
         moved
     }
@@ -87,7 +97,7 @@ impl Entry {
         context: &mut Context,
         read: impl FnOnce(&mut dyn Link, &mut dyn FrameSink, &Counters) -> Result<bool, LinkError>,
     ) -> Result<bool, LinkError> {
-        let Context { router, journal, now, .. } = context;
+        let Context { router, journal, now, carried_bytes, .. } = context;
         let host = SessionHost::new(router, &self.session);
         let mut inbound = self.session.inbound(&host, journal, *now);
         let arrived = read(&mut *self.link, &mut inbound, &self.session.counters);
@@ -95,6 +105,7 @@ impl Entry {
         if outcome.traffic {
             self.busy_at = Some(*now);
         }
+        *carried_bytes += outcome.received.real_bytes();
         if let Some(peer) = outcome.greeted_by {
             let greeted = ReportKind::Greeted { key: self.session.key, id: self.id, peer };
             router.runtime.report(Report(greeted));
@@ -102,13 +113,12 @@ impl Entry {
         arrived
     }
 
-    /// Sends and receives once, and sets `moved` if anything did.
-    fn serve(&mut self, context: &mut Context, moved: &mut bool) -> Result<Next, LinkError> {
+    /// Sends and receives once.
+    fn serve(&mut self, context: &mut Context) -> Result<Next, LinkError> {
         if !std::mem::replace(&mut self.polled, true) {
             self.session.waker.set_polled(true);
         }
         let did_work = self.transmit(context)? | self.receive(context)?;
-        *moved |= did_work;
         if did_work || self.busy_at.is_some_and(|at| context.now - at < context.poll_for) {
             if context.now >= self.check_at {
                 self.check_at = context.now + CHECK_INTERVAL;
@@ -123,11 +133,11 @@ impl Entry {
         self.polled = false;
         self.session.waker.set_polled(false);
         let backlogged = !self.outbox.is_empty();
-        self.link.arm(backlogged)?;
+        let may_miss_frame = self.link.arm(backlogged)?;
         // Whatever came just before the link was armed will wake nobody, so look once more.
-        if self.transmit(context)? | self.receive(context)? || backlogged == self.outbox.is_empty()
+        if self.transmit(context)? | (may_miss_frame && self.receive(context)?)
+            || backlogged == self.outbox.is_empty()
         {
-            *moved = true;
             return Ok(Next::Poll);
         }
         let shrink_at = self.busy_at.map(|busy_at| busy_at + SHRINK_AFTER);
@@ -142,8 +152,21 @@ impl Entry {
             None => {
                 let host = SessionHost::new(&context.router, &self.session);
                 let due = self.session.check_link(&host, !self.outbox.is_empty(), context.now)?;
-                Ok([due, self.check_contender(context)?].into_iter().flatten().min())
+                Ok([due, self.check_contender(context)?, self.check_recall(context.now)?]
+                    .into_iter()
+                    .flatten()
+                    .min())
             }
+        }
+    }
+
+    fn check_recall(&mut self, now: Instant) -> Result<Option<Instant>, Silence> {
+        self.recall = self.link.progress_on_recalled_loan().map(|progress| {
+            self.recall.filter(|&(known, _)| known == progress).unwrap_or((progress, now))
+        });
+        match self.recall.map(|(_, since)| since + RECALL_TIMEOUT) {
+            Some(deadline) if now >= deadline => Err(Silence::NoCompletion),
+            deadline => Ok(deadline),
         }
     }
 
@@ -174,7 +197,8 @@ impl Entry {
         }
         let refused = self.link.stop_transfers();
         self.collect_transfers(context);
-        let Self { session, id, mut link, closing, contender, .. } = self;
+        let Self { session, id, mut link, closing, contender, outbox, .. } = self;
+        drop(outbox);
         link.unwatch(context.id);
         session.waker.set_polled(true);
         let host = SessionHost::new(&context.router, &session);
@@ -199,6 +223,10 @@ impl Links {
     #[inline]
     pub fn any_active(&self) -> bool {
         self.roster.any_active()
+    }
+
+    pub fn active_count(&self) -> usize {
+        self.roster.active_count()
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -244,6 +272,7 @@ impl Links {
             check_at: context.now,
             closing: None,
             contender: None,
+            recall: None,
         };
         let replay = |_: &mut dyn Link, sink: &mut dyn FrameSink, _: &Counters| {
             for (header, payload) in &early {
@@ -304,11 +333,10 @@ impl Links {
         }
     }
 
-    /// Serves the active links, and says whether anything moved.
-    pub fn serve(&mut self, context: &mut Context) -> bool {
-        let mut moved = false;
+    /// Serves the active links.
+    pub fn serve(&mut self, context: &mut Context) {
         self.roster.serve(context.now, |slot, entry| {
-            entry.serve(context, &mut moved).unwrap_or_else(|reason| {
+            entry.serve(context).unwrap_or_else(|reason| {
                 self.failed.push((slot, reason));
                 Next::Poll
             })
@@ -316,6 +344,5 @@ impl Links {
         while let Some((slot, reason)) = self.failed.pop() {
             self.end(slot, reason, context);
         }
-        moved
     }
 }

@@ -26,6 +26,8 @@ struct Context {
     now: Instant,
     /// How long to go on polling what has fallen quiet.
     poll_for: Duration,
+    /// What the links have sent and received in this round.
+    carried_bytes: u64,
 }
 
 /// Polls the sockets and links that have been busy lately. One that falls quiet is armed, looked at
@@ -43,7 +45,8 @@ pub struct Worker {
 
 impl Worker {
     pub(crate) fn new(id: WorkerId, router: Arc<Router>, journal: Journal, now: Instant) -> Self {
-        let context = Context { id, router, journal, now, poll_for: Duration::ZERO };
+        let context =
+            Context { id, router, journal, now, poll_for: Duration::ZERO, carried_bytes: 0 };
         Self { context, sockets: Sockets::default(), links: Links::default() }
     }
 
@@ -58,9 +61,10 @@ impl Worker {
         self.sockets.serve(&mut self.context)
     }
 
-    /// Sends and receives on the links that are active, and says whether anything moved.
-    pub fn serve_links(&mut self) -> bool {
-        self.links.serve(&mut self.context)
+    /// Sends and receives on the links that are active, and says how many bytes that came to.
+    pub fn serve_links(&mut self) -> u64 {
+        self.links.serve(&mut self.context);
+        std::mem::take(&mut self.context.carried_bytes)
     }
 
     /// Reads the bells that woke the worker. They have done their job by the end of a round, so
@@ -119,6 +123,11 @@ impl Worker {
     #[inline]
     pub fn is_polling(&self) -> bool {
         self.sockets.any_active() || self.links.any_active()
+    }
+
+    /// How many sockets and links each round serves.
+    pub fn active_count(&self) -> usize {
+        self.sockets.active_count() + self.links.active_count()
     }
 
     /// When the next round is due if nothing else calls for one.

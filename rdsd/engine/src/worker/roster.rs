@@ -38,6 +38,10 @@ impl<S: Slot, T> Roster<S, T> {
         !self.active.is_empty()
     }
 
+    pub fn active_count(&self) -> usize {
+        self.active.len()
+    }
+
     pub fn next_deadline(&self) -> Option<Instant> {
         self.deadlines.first().map(|(deadline, _)| *deadline)
     }

@@ -36,6 +36,10 @@ impl Sockets {
         self.roster.any_active() || !self.readable.is_empty()
     }
 
+    pub fn active_count(&self) -> usize {
+        self.roster.active_count()
+    }
+
     pub fn next_deadline(&self) -> Option<Instant> {
         self.roster.next_deadline()
     }

@@ -3,8 +3,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rds_proto::client::{Incoming, Record as RingRecord};
-use rds_proto::wire::{Extensions, FRAGMENT_BYTES};
+use rds_proto::client::{Incoming, RING_BYTES, Record as RingRecord};
+use rds_proto::wire::{Extensions, FRAGMENT_BYTES, PACKED_PREFIX_BYTES};
 
 use super::{BLOCK_BYTES, Encoding};
 use crate::{BlockIndex, SessionSlot, Slot, SocketId, Uid};
@@ -185,12 +185,84 @@ pub struct Envelope {
 /// The metadata of a message in a send log or a parked log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Unacknowledged {
-    /// Its sequence number. In a parked log, its rank among the messages for its port.
+    /// Its sequence number. In a parked log, its rank among the messages for its port. For a bundle
+    /// it is that of the first message that is left, and the others follow without gaps.
     pub sequence: u64,
     /// How it is to be sent.
     pub envelope: Envelope,
     /// How it came to be in this log.
     pub origin: Origin,
+    /// What the record's payload is. It is plain if the envelope has extensions.
+    pub body: Body,
+}
+
+impl Unacknowledged {
+    /// Which word of the stored form holds a body that is not plain. One store can change that.
+    pub const BODY_WORD: usize = 3;
+}
+
+/// What the payload of a record in a send log or a parked log is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Body {
+    /// One message.
+    Plain,
+    /// Several messages with one envelope, as the payload of a packed frame.
+    Bundle {
+        /// How many of the first have left the log.
+        gone: u16,
+        /// Where the others start.
+        start: u16,
+        /// How many those are. It is never 0.
+        left: u16,
+    },
+    /// Empty room for one message, whose bytes are still in its owner's send ring.
+    Lent {
+        /// Where they start there.
+        ring_offset: u32,
+    },
+}
+
+impl Body {
+    /// The stored form.
+    #[inline(always)]
+    pub fn to_word(self) -> u64 {
+        match self {
+            Self::Plain => 0,
+            Self::Bundle { gone, start, left } => {
+                1 | u64::from(gone) << 16 | u64::from(start) << 32 | u64::from(left) << 48
+            }
+            Self::Lent { ring_offset } => 2 | u64::from(ring_offset) << 32,
+        }
+    }
+
+    #[inline(always)]
+    fn from_word(word: u64, payload_bytes: usize) -> Option<Self> {
+        let [gone, start, left] = [16, 32, 48].map(|shift| (word >> shift) as u16);
+        let least_bytes = usize::from(start) + usize::from(left) * PACKED_PREFIX_BYTES;
+        match word as u16 {
+            0 => Some(Self::Plain),
+            1 if left > 0 && least_bytes <= payload_bytes => {
+                Some(Self::Bundle { gone, start, left })
+            }
+            2 if (word >> 32) as usize + payload_bytes <= RING_BYTES => {
+                Some(Self::Lent { ring_offset: (word >> 32) as u32 })
+            }
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn gone(self) -> u64 {
+        if let Self::Bundle { gone, .. } = self { gone.into() } else { 0 }
+    }
+
+    /// How many messages a record with this body and payload holds, and the length of theirs.
+    #[inline(always)]
+    pub fn contents(self, payload_bytes: usize) -> (u64, u64) {
+        let Self::Bundle { start, left, .. } = self else { return (1, payload_bytes as u64) };
+        let prefix_bytes = usize::from(left) * PACKED_PREFIX_BYTES;
+        (left.into(), (payload_bytes - usize::from(start) - prefix_bytes) as u64)
+    }
 }
 
 /// Where a logged message has come from.
@@ -216,17 +288,25 @@ impl Metadata for Unacknowledged {
         let fields =
             ports | u64::from(wants_ack) << 32 | (self.origin as u64) << 33 | u64::from(tos) << 40;
         let ([owner], area) = (owner.to_words(), u128::from_le_bytes(extensions.0));
-        let words = [self.sequence, owner, fields, area as u64, (area >> 64) as u64];
-        (words, if extensions.is_empty() { 3 } else { 5 })
+        let first = self.sequence.wrapping_sub(self.body.gone());
+        if extensions.is_empty() {
+            let count = if self.body == Body::Plain { 3 } else { 4 };
+            ([first, owner, fields, self.body.to_word(), 0], count)
+        } else {
+            ([first, owner, fields, area as u64, (area >> 64) as u64], 5)
+        }
     }
 
     #[inline(always)]
-    fn from_words(words: &[AtomicU64], _: usize) -> Option<Self> {
+    fn from_words(words: &[AtomicU64], payload_bytes: usize) -> Option<Self> {
         let (first, rest) = words.split_first_chunk()?;
         let [sequence, owner, fields] = first.each_ref().map(|word| word.load(Relaxed));
-        let area = match rest {
-            [] => 0,
-            [low, high] => u128::from(low.load(Relaxed)) | u128::from(high.load(Relaxed)) << 64,
+        let (area, body) = match rest {
+            [] => (0, Body::Plain),
+            [body] => (0, Body::from_word(body.load(Relaxed), payload_bytes)?),
+            [low, high] => {
+                (u128::from(low.load(Relaxed)) | u128::from(high.load(Relaxed)) << 64, Body::Plain)
+            }
             _ => return None,
         };
         let envelope = Envelope {
@@ -243,7 +323,7 @@ impl Metadata for Unacknowledged {
             2 => Origin::ParkedLog,
             _ => return None,
         };
-        Some(Self { sequence, envelope, origin })
+        Some(Self { sequence: sequence.wrapping_add(body.gone()), envelope, origin, body })
     }
 }
 

@@ -125,12 +125,25 @@ fn logged_messages_keep_their_metadata() {
         wants_ack: true,
         extensions: Extensions::default(),
     };
-    let logged = |envelope, origin| Unacknowledged { sequence: 8, envelope, origin };
+    let logged =
+        |envelope, origin| Unacknowledged { sequence: 8, envelope, origin, body: Body::Plain };
     assert_logged(logged(envelope, Origin::Sender), 0, &[8, 0x5_0003, 0x1_2222_1111]);
     assert_logged(logged(envelope, Origin::SendLog), 0, &[8, 0x5_0003, 0x3_2222_1111]);
     assert_logged(logged(envelope, Origin::ParkedLog), 0, &[8, 0x5_0003, 0x5_2222_1111]);
     let with_tos = logged(Envelope { tos: 7, ..envelope }, Origin::Sender);
     assert_logged(with_tos, 0, &[8, 0x5_0003, 0x701_2222_1111]);
+    for (body, payload_bytes, [first, word]) in [
+        (Body::Lent { ring_offset: 0x1234 }, 5000, [8, 0x1234_0000_0002]),
+        (Body::Bundle { gone: 2, start: 0x20, left: 3 }, 100, [6, 0x3_0020_0002_0001]),
+    ] {
+        let value = Unacknowledged { body, ..logged(envelope, Origin::Sender) };
+        let words = [first, 0x5_0003, 0x1_2222_1111, word];
+        assert_eq!(value.to_words(), ([words[0], words[1], words[2], word, 0], 4));
+        let read = |bytes| Unacknowledged::from_words(&words.map(AtomicU64::new), bytes);
+        assert_eq!(read(payload_bytes), Some(value));
+        let misfit_bytes = if payload_bytes == 100 { 49 } else { rds_proto::client::RING_BYTES };
+        assert_eq!(read(misfit_bytes), None);
+    }
     let extensions = Extensions(std::array::from_fn(|index| index as u8 + 1));
     let envelope = Envelope { owner: None, wants_ack: false, extensions, ..envelope };
     let words = [8, 0, 0x2222_1111, 0x0807_0605_0403_0201, 0x100f_0e0d_0c0b_0a09];

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rds_proto::wire::{FRAGMENT_BYTES, FRAME_BYTES, HEADER_BYTES, Header};
 use rds_verbs::{Gather, MemoryRegion, Segment};
-use rdsd_base::{LinkError, Outbox, Part};
+use rdsd_base::{LinkError, Loan, Outbox, Part};
 use rdsd_store::Block;
 
 use super::fault::RdmaFault;
@@ -50,7 +50,7 @@ impl PartialSend<'_> {
 }
 
 /// Builds the SENDs of one link. It copies headers into a frame, and payload too unless that lies
-/// in the registered part of the log pool, from where the HCA can gather it.
+/// in the registered part of the log pool or in a registered ring, from where the HCA can gather it.
 pub struct Fragmenter {
     /// The registered part of the log pool.
     log: Option<Arc<MemoryRegion>>,
@@ -60,11 +60,14 @@ pub struct Fragmenter {
     gathers: Vec<Gather>,
     /// Blocks that the HCA may be reading, each with the number of its last request.
     pub blocks: VecDeque<(Block, u64)>,
+    /// The same for clients' rings.
+    pub loans: VecDeque<(Loan, u64)>,
 }
 
 impl Fragmenter {
     pub fn new(log: Option<Arc<MemoryRegion>>, segments: usize) -> Self {
-        Self { log, segments, current: None, gathers: Vec::new(), blocks: VecDeque::new() }
+        let (gathers, blocks, loans) = Default::default();
+        Self { log, segments, current: None, gathers, blocks, loans }
     }
 
     /// What the last SEND gathers.
@@ -152,7 +155,7 @@ impl Fragmenter {
     }
 
     /// Adds up to `wanted_bytes` of payload to the SEND as gather entries, and returns how many it
-    /// added. Their blocks are held until the SEND is retired.
+    /// added. Their blocks and loans are held until the SEND is retired.
     fn gather(
         &mut self,
         send: &mut PartialSend,
@@ -161,12 +164,18 @@ impl Fragmenter {
     ) -> usize {
         let mut left_bytes = wanted_bytes;
         while left_bytes > 0 && send.spare_segments > 0 {
-            let Some(part @ Part::Logged(block, _)) = &outbox.parts().next() else { break };
+            let Some(part) = &outbox.parts().next() else { break };
             let bytes = left_bytes.min(part.view().len());
             let Some(segment) = self.segment(part, bytes) else { break };
-            match self.blocks.back_mut() {
-                Some((held, last)) if held.index() == block.index() => *last = send.number,
-                _ => self.blocks.push_back(((*block).clone(), send.number)),
+            match (part, self.blocks.back_mut()) {
+                (Part::Logged(block, _), Some((held, last))) if held.index() == block.index() => {
+                    *last = send.number;
+                }
+                (Part::Logged(block, _), _) => {
+                    self.blocks.push_back(((*block).clone(), send.number))
+                }
+                (Part::Lent(loan, _), _) => self.loans.push_back(((*loan).clone(), send.number)),
+                (Part::Staged(_), _) => {}
             }
             self.gathers.push(Gather { after_bytes: send.lengths.framed_bytes as u32, segment });
             send.spare_segments -= 1;
@@ -179,15 +188,23 @@ impl Fragmenter {
 
     /// The first `bytes` of a part, if they are registered.
     fn segment(&self, part: &Part, bytes: usize) -> Option<Segment> {
-        let Part::Logged(block, range) = part else { return None };
-        let start = block.registrable_offset()? + range.start;
-        self.log.as_ref()?.segment(start..start + bytes)
+        let (region, start): (&MemoryRegion, _) = match part {
+            Part::Staged(_) => return None,
+            Part::Logged(block, range) => {
+                (self.log.as_ref()?, block.registrable_offset()? + range.start)
+            }
+            Part::Lent(loan, range) => (loan.key()?.downcast_ref()?, range.start),
+        };
+        region.segment(start..start + bytes)
     }
 
-    /// Lets go of the blocks that no request after number `retired` reads from.
+    /// Lets go of the blocks and loans that no request after number `retired` reads from.
     pub fn release_through(&mut self, retired: u64) {
         while self.blocks.front().is_some_and(|&(_, last)| last <= retired) {
             self.blocks.pop_front();
+        }
+        while self.loans.front().is_some_and(|&(_, last)| last <= retired) {
+            self.loans.pop_front();
         }
     }
 }

@@ -122,22 +122,30 @@ impl Link for RdmaLink {
         std::mem::take(&mut self.sender.transferred)
     }
 
+    fn progress_on_recalled_loan(&self) -> Option<u64> {
+        self.sender.progress_on_recalled_loan()
+    }
+
     fn stop_transfers(&mut self) -> bool {
         let (pair, sender) = (self.pair.as_mut().expect(HAS_PAIR), &mut self.sender);
-        if sender.transfers_under_way > 0 && sender.failure.is_none() {
+        if sender.touches_client_memory() && sender.failure.is_none() {
             // This fails only if the device is gone, and that has stopped it too.
             let deadline = pair.fail().map(|()| Instant::now() + FLUSH_TIMEOUT);
             while sender.reap(&mut pair.send).is_ok()
-                && sender.transfers_under_way > 0
+                && sender.touches_client_memory()
                 && deadline.as_ref().is_ok_and(|&deadline| Instant::now() < deadline)
             {
                 std::thread::yield_now();
             }
         }
+        // After one failed completion, the queue pair sends nothing more.
+        if sender.failure.is_some() {
+            sender.fragmenter.loans.clear();
+        }
         sender.failure.is_some_and(CompletionError::is_remote_access)
     }
 
-    fn arm(&mut self, backlogged: bool) -> Result<(), LinkError> {
+    fn arm(&mut self, backlogged: bool) -> Result<bool, LinkError> {
         // Every completion must wake us, not only solicited ones. Only the last fragment of a
         // message is solicited, and a long message would use up the receives before that could
         // arrive.
@@ -145,7 +153,7 @@ impl Link for RdmaLink {
         if backlogged || self.sender.awaits_completion() {
             self.pair().send.arm().map_err(RdmaFault::of_call)?;
         }
-        Ok(())
+        Ok(true)
     }
 
     fn shrink(&mut self) {
@@ -163,6 +171,7 @@ impl Drop for RdmaLink {
             send_pool: self.sender.pool.clone(),
             receive_pools: self.receiver.pools.clone(),
             _blocks: std::mem::take(&mut self.sender.fragmenter.blocks),
+            _loans: std::mem::take(&mut self.sender.fragmenter.loans),
         };
         if let Some(teardown) = self.teardown.take() {
             teardown.send(closing);

@@ -58,16 +58,21 @@ impl Registrar for HcaRegistrar {
         let allows = |direction| remote.is_some_and(|access| access.allows(direction));
         let access =
             RemoteAccess { read: allows(Direction::Read), write: allows(Direction::Write) };
-        let mut open = self.0.lock();
-        let Open { registered, domain } = open.as_mut().ok_or(RegistrationError::DeviceGone)?;
+        // Workers need the lock for their keys, so it is not held while the pages are pinned.
+        let domain = self.0.lock().as_ref().map(|open| Arc::clone(&open.domain));
+        let domain = &domain.ok_or(RegistrationError::DeviceGone)?;
         let bytes = range.len() as u64;
         memlock::check_spare(bytes).map_err(|error| RegistrationError::Refused(error.into()))?;
         let region = rdsd_sys::register_memory(domain, memory, range, access)
             .map_err(|error| RegistrationError::Refused(memlock::explain(error, bytes).into()))?;
         let cookie = Cookie::new(region.remote_key(), region.remote_address() as u32);
-        let index = registered.insert(Arc::new(region));
-        drop(open);
+        let index = self.0.lock().as_mut().map(|open| open.registered.insert(Arc::new(region)));
+        let index = index.ok_or(RegistrationError::DeviceGone)?;
         Ok(Box::new(HcaRegistration { registrar: self, index, cookie }))
+    }
+
+    fn can_spare(&self, bytes: u64) -> bool {
+        memlock::check_spare(bytes).is_ok()
     }
 }
 
@@ -86,8 +91,8 @@ impl Registration for HcaRegistration {
 
 impl Drop for HcaRegistration {
     fn drop(&mut self) {
-        if let Some(open) = &mut *self.registrar.0.lock() {
-            open.registered.remove(self.index);
-        }
+        let region =
+            self.registrar.0.lock().as_mut().map(|open| open.registered.remove(self.index));
+        drop(region);
     }
 }

@@ -62,11 +62,21 @@ impl Sender {
     }
 
     /// Whether the next send completion is worth a wake-up: it would end a transfer, let go of a
-    /// block, or free more frames than the link keeps anyway.
+    /// block or a loan, or free more frames than the link keeps anyway.
     pub fn awaits_completion(&self) -> bool {
         !self.fragmenter.blocks.is_empty()
-            || self.transfers_under_way > 0
+            || self.touches_client_memory()
             || self.holding.saturating_sub(self.retired) > RESERVED_FRAMES as u64
+    }
+
+    /// Whether a request is under way that reads or writes a region or a ring.
+    pub fn touches_client_memory(&self) -> bool {
+        self.transfers_under_way > 0 || !self.fragmenter.loans.is_empty()
+    }
+
+    /// See [`Link::progress_on_recalled_loan`](rdsd_base::Link::progress_on_recalled_loan).
+    pub fn progress_on_recalled_loan(&self) -> Option<u64> {
+        self.fragmenter.loans.iter().any(|(loan, _)| loan.is_recalled()).then_some(self.retired)
     }
 
     /// Reaps completions, then posts our own `grant` if one is due and as much of `outbox` as fits.

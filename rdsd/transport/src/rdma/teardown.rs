@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 
 use rds_verbs::QueuePair;
-use rdsd_base::LinkId;
+use rdsd_base::{LinkId, Loan};
 use rdsd_store::Block;
 
 use super::Wake;
@@ -19,6 +19,7 @@ pub struct ClosingQueuePair {
     pub send_pool: Arc<Frames>,
     pub receive_pools: ReceivePools,
     pub _blocks: VecDeque<(Block, u64)>,
+    pub _loans: VecDeque<(Loan, u64)>,
 }
 
 impl Drop for ClosingQueuePair {

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use mio::net::TcpStream;
 use mio::{Interest, Registry};
 use rds_proto::counters::Counters;
-use rds_proto::wire::StreamBuffer;
-use rdsd_base::{Capabilities, FrameSink, Link, LinkError, Outbox};
+use rds_proto::memory::Span;
+use rdsd_base::{ByteStream, Capabilities, FrameSink, Link, LinkError, Outbox, StreamReader};
 use rdsd_store::{SessionSlot, WorkerId};
 
 use super::fault::TcpFault;
@@ -18,18 +18,34 @@ use crate::Source;
 /// A connected stream, and what has been read from it.
 pub(super) struct TcpLink {
     stream: TcpStream,
-    received: StreamBuffer,
+    received: StreamReader,
     worker_registries: Arc<[Registry]>,
 }
 
 impl TcpLink {
     pub(super) fn new(stream: TcpStream, worker_registries: Arc<[Registry]>) -> Self {
-        Self { stream, received: StreamBuffer::default(), worker_registries }
+        Self { stream, received: StreamReader::default(), worker_registries }
+    }
+}
+
+struct Incoming<'a>(&'a mut TcpStream);
+
+impl ByteStream for Incoming<'_> {
+    fn queued_bytes(&mut self) -> Result<usize, LinkError> {
+        Ok(rustix::io::ioctl_fionread(&*self.0).map_err(|errno| TcpFault::Socket(errno.into()))?
+            as usize)
     }
 
-    /// Hands over the whole frames that have been read, and says whether the sink took any.
-    fn deliver(&mut self, sink: &mut dyn FrameSink) -> Result<bool, LinkError> {
-        Ok(self.received.deliver(|header, payload| sink.frame(header, payload))?)
+    fn read(&mut self, places: &[Span<'_>], spare: &mut [u8]) -> Result<usize, LinkError> {
+        let read = match places {
+            [] => self.0.read(spare),
+            _ => rdsd_sys::receive_scattered(self.0.as_fd(), places, spare),
+        };
+        match read {
+            Ok(0) => Err(TcpFault::Closed.into()),
+            Err(error) if is_transient(&error) => Ok(0),
+            read => Ok(read.map_err(TcpFault::Socket)?),
+        }
     }
 }
 
@@ -56,18 +72,7 @@ impl Link for TcpLink {
     }
 
     fn receive(&mut self, sink: &mut dyn FrameSink, _: &Counters) -> Result<bool, LinkError> {
-        if self.received.is_blocked() {
-            return self.deliver(sink);
-        }
-        match self.stream.read(self.received.spare()) {
-            Ok(0) => Err(TcpFault::Closed.into()),
-            Ok(bytes) => {
-                self.received.filled(bytes);
-                self.deliver(sink).map(|_| true)
-            }
-            Err(error) if is_transient(&error) => Ok(false),
-            Err(error) => Err(TcpFault::Socket(error).into()),
-        }
+        self.received.receive(&mut Incoming(&mut self.stream), sink)
     }
 
     fn transmit(&mut self, outbox: &mut Outbox, _: &Counters) -> Result<bool, LinkError> {
@@ -84,9 +89,9 @@ impl Link for TcpLink {
         }
     }
 
-    fn arm(&mut self, _backlogged: bool) -> Result<(), LinkError> {
+    fn arm(&mut self, _backlogged: bool) -> Result<bool, LinkError> {
         // The registration is edge-triggered, and so always armed.
-        Ok(())
+        Ok(false)
     }
 
     fn shrink(&mut self) {

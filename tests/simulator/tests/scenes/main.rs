@@ -7,6 +7,7 @@ mod addresses;
 mod budgets;
 mod congestion;
 mod identity;
+mod payloads;
 mod sessions;
 mod wake_ups;
 

@@ -214,7 +214,9 @@ impl End {
             extensions,
         };
         let mut appender = self.session.appender().unwrap();
-        appender.append((payer, socket()), envelope, [name].as_slice().into()).unwrap();
+        appender
+            .append((payer, socket()), envelope, crate::Payload::Copied([name].as_slice().into()))
+            .unwrap();
         appender.commit(&mut self.journal, || ());
     }
 
@@ -229,7 +231,7 @@ impl End {
         outbox.parts().for_each(|part| part.view().append_to(&mut bytes));
         let (mut stream, mut frames) = (StreamBuffer::default(), Vec::new());
         for byte in bytes {
-            stream.spare()[0] = byte;
+            stream.spare(true)[0] = byte;
             stream.filled(1);
             let keep = |header: &Header, payload: &[u8]| {
                 frames.push((*header, payload.to_vec()));

@@ -5,6 +5,10 @@
 //! go to sleep it returns instead, and the test checks afterwards that something will wake it.
 #![cfg(loom)]
 
+mod brief;
+mod loans;
+mod readers;
+
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -159,7 +163,7 @@ fn drain(socket: &Socket, taken: usize) -> usize {
     let Some(entry) = send_ring.peek(read, tail).unwrap() else { return taken };
     assert_eq!(entry.record.length, LENGTHS[taken]);
     assert_eq!(socket.payloads[taken].load(Relaxed), LENGTHS[taken].into());
-    header.drained.publish(entry.next, 0, false);
+    header.drained.publish(entry.next, 0, None);
     taken + 1
 }
 
@@ -313,7 +317,8 @@ fn fill_send_buffer(socket: &Socket) {
 }
 
 fn acknowledge(socket: &Socket) {
-    socket.header.drained.publish(message(SMALL).ring_bytes() as u64, SMALL.into(), true);
+    let read = message(SMALL).ring_bytes() as u64;
+    socket.header.drained.publish(read, SMALL.into(), Some(read));
 }
 
 #[test]

@@ -1,0 +1,60 @@
+//! A record of a send log or a parked log.
+
+use rds_proto::client::Cookie;
+use rds_proto::wire::Extension;
+use rdsd_base::{Load, Outstanding};
+use rdsd_store::Record;
+use rdsd_store::layout::{Body, Envelope, Origin};
+
+/// A logged message, or a bundle of small ones that share its envelope and its fate.
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    pub record: Record,
+    pub sequence: u64,
+    pub envelope: Envelope,
+    pub origin: Origin,
+    pub body: Body,
+}
+
+impl Message {
+    /// How many messages it stands for, and the length of their payloads.
+    #[inline(always)]
+    pub fn load(&self) -> Load {
+        self.body.contents(self.record.length).into()
+    }
+
+    /// The number of the last of them.
+    #[inline(always)]
+    pub fn last(&self) -> u64 {
+        self.sequence + (self.load().messages - 1)
+    }
+
+    /// For a bundle, where its messages start in the record's payload.
+    #[inline(always)]
+    pub fn bundle_start(&self) -> Option<usize> {
+        if let Body::Bundle { start, .. } = self.body { Some(start.into()) } else { None }
+    }
+
+    /// The offer that it carries.
+    pub fn offer(&self) -> Option<Cookie> {
+        self.envelope.extensions.iter().find_map(|extension| match extension {
+            Extension::RdmaDestination { key, offset } => Some(Cookie::new(key, offset)),
+            _ => None,
+        })
+    }
+
+    /// Whether a READ or WRITE goes ahead of it.
+    #[inline]
+    pub fn follows_transfer(&self) -> bool {
+        let extensions = &self.envelope.extensions;
+        !extensions.is_empty() && matches!(extensions.first(), Some(Extension::Rdma { .. }))
+    }
+
+    /// What it counts for with its socket.
+    #[inline(always)]
+    pub fn outstanding(&self) -> Outstanding {
+        let is_buffered = self.origin == Origin::Sender;
+        let buffered = if is_buffered { self.load() } else { Load::default() };
+        Outstanding { buffered, messages: self.load().messages }
+    }
+}
