@@ -110,6 +110,8 @@ fn board_layout() {
 fn a_new_mapping() {
     let expected = [
         (0, MAPPING_MAGIC),
+        // The abilities, in a word that the release left as zero and never reads.
+        (48, 3),
         (64, 106_496 << 32 | 106_496),
         (256, 1),
         (280, u64::MAX),

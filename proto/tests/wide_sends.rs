@@ -99,7 +99,7 @@ fn greeted(features: u32) -> Widening {
 }
 
 #[test]
-fn only_large_messages_from_a_peer_that_understands_earn_a_grant() {
+fn only_large_frames_from_a_peer_that_understands_earn_a_grant() {
     let earns = |mut widening: Widening, header: Header| {
         (0..1000).any(|_| {
             widening.handle_frame(&header);
@@ -111,7 +111,7 @@ fn only_large_messages_from_a_peer_that_understands_earn_a_grant() {
     assert!(!earns(Widening::default(), large), "a kernel");
     assert!(!earns(greeted(FEATURE_PACKING), large));
     assert!(!earns(greeted(FEATURE_WIDE_SENDS), header(1, 1000)));
-    assert!(!earns(greeted(FEATURE_WIDE_SENDS), Header { flags: flag::PACKED, ..large }));
+    assert!(earns(greeted(FEATURE_WIDE_SENDS), Header { flags: flag::PACKED, ..large }));
 }
 
 /// Grants come late or not at all, and the receiver posts ahead by any amount.

@@ -168,18 +168,22 @@ static void killed_holding_the_lock(void)
     CHECK(setrlimit(RLIMIT_CORE, &(struct rlimit){0}) == 0);
     open_both();
 
-    pid_t child = fork();
-    if (child == 0)
-        _exit((int)sendto(near.fd, short_buffer, 200, 0, NAME(far.name)));
-    CHECK(WTERMSIG(reap(child)) == SIGSEGV);
-    check_delivery(near, far);
+    /* A socket's first calls go through libc's mutex, and later ones take it briefly. */
+    for (int round = 0; round < 3; round++) {
+        pid_t child = fork();
+        if (child == 0)
+            _exit((int)sendto(near.fd, short_buffer, 200, 0, NAME(far.name)));
+        CHECK(WTERMSIG(reap(child)) == SIGSEGV);
+        check_delivery(near, far);
 
-    CHECK(sendto(near.fd, large, 200, 0, NAME(far.name)) == 200);
-    if ((child = fork()) == 0)
-        _exit((int)recv(far.fd, short_buffer, 200, 0));
-    CHECK(WTERMSIG(reap(child)) == SIGSEGV);
-    CHECK(recv(far.fd, large, LARGE, MSG_DONTWAIT) == 200);
-    check_delivery(near, far);
+        CHECK(sendto(near.fd, large, 200, 0, NAME(far.name)) == 200);
+        CHECK(recv(far.fd, large, LARGE, MSG_PEEK) == 200);
+        if ((child = fork()) == 0)
+            _exit((int)recv(far.fd, short_buffer, 200, 0));
+        CHECK(WTERMSIG(reap(child)) == SIGSEGV);
+        CHECK(recv(far.fd, large, LARGE, MSG_DONTWAIT) == 200);
+        check_delivery(near, far);
+    }
 }
 
 /* Calls that end from outside: by close, by cancellation and by longjmp. */

@@ -4,6 +4,7 @@
 //! the layout.
 
 pub mod admin;
+mod allocations;
 pub mod checks;
 mod cluster;
 mod daemon;
@@ -23,6 +24,7 @@ pub mod traffic;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+pub use allocations::Allocations;
 pub use cluster::{Cluster, Load, Member};
 pub use daemon::{Daemon, DaemonBuilder};
 pub use guests::{Lab, NATIVE, Node};

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use rds_proto::client::RING_BYTES;
 use rds_tests::traffic::{self, End, Plan, Sizes};
 use rds_tests::{Daemon, Lab, Node, checks, ip, run, sh, wait_until};
 
@@ -26,6 +27,7 @@ fn every_byte_arrives() {
             wait_until("every verbs object to be freed", || resources() == unused);
         }
         wide_sends(node);
+        lent_payloads(node);
         crate::reloads::change_the_transport(node);
         tightest_settings(node);
         huge_pages(node);
@@ -105,6 +107,37 @@ fn wide_sends(node: &Node) {
         daemon.status().pools.iter().any(|pool| pool.name == "rxe0 wide" && pool.used_bytes == 0)
     });
     node.barrier("wide SENDs checked");
+}
+
+/// A busy ring is registered and sent from, loses nothing when its link is reset or its daemon is
+/// killed, and is given back when idle.
+fn lent_payloads(node: &Node) {
+    // No other memory region is then as long as a ring.
+    let config = format!("{PATIENT}\n[rdma]\nregistered_log = \"1M\"");
+    let daemon = Daemon::builder().supervised().config(&config).start();
+    let (local, remote) = (node.ipv4(node.number()), node.ipv4(other(node)));
+    let mut end =
+        End::bind(&daemon.stack(), local, remote, Plan::endless(1, Sizes::Fixed(100_001)));
+    node.barrier("bound for loans");
+    end.start();
+    let lends = |daemon: &Daemon| {
+        let before = daemon.counter("messages_lent");
+        wait_until("lent payloads", || daemon.counter("messages_lent") >= before + 5);
+    };
+    lends(&daemon);
+    let has_ring = || sh("rdma resource show mr").contains(&format!("mrlen {RING_BYTES} "));
+    wait_until("a registered ring", has_ring);
+    node.barrier("both ends lend");
+    if node.number() == 1 {
+        daemon.reset(remote);
+        lends(&daemon);
+        daemon.crash();
+        end.wait_for_progress();
+    }
+    node.barrier("faults under loans done");
+    println!("with lent payloads: {}", end.finish());
+    wait_until("the ring to be given back", || !has_ring());
+    node.barrier("loans checked");
 }
 
 /// One end has the shallowest queues and copies all payload; the other asks for the impossible.

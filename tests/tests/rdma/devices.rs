@@ -18,6 +18,7 @@ const BRIDGE: &str = "
     ip link set eth0 master cable
     ip addr add 198.18.0.1/24 dev cable
     ip link set cable up";
+const SETTLING: Duration = Duration::from_millis(50);
 const ADD_FIRST_HCA: &str = "rdma link add rxe0 type rxe netdev cable";
 
 #[test]
@@ -41,9 +42,13 @@ fn faults_lose_nothing() {
             let victim = Victim { daemon: &daemon, end: &end, pinger: &pinger, remote };
             victim.resumes_on("rxe0");
             victim.the_port_goes_down();
-            let descriptors = victim.the_hca_is_replaced();
+            victim.the_hca_is_replaced();
+            // Those of the last status request stay open until the daemon next runs.
+            let count = |_| (std::thread::sleep(SETTLING), daemon.usage().descriptors).1;
+            let descriptors = (0..5).map(count).min();
             for _ in 0..scale(1, 20) {
-                assert_eq!(victim.the_hca_is_replaced(), descriptors, "descriptors leak");
+                victim.the_hca_is_replaced();
+                wait_until("no descriptor to have leaked", || Some(count(0)) == descriptors);
             }
             victim.the_address_moves(local);
         }
@@ -102,16 +107,13 @@ impl Victim<'_> {
         println!("the port went down and up");
     }
 
-    /// Returns the daemon's descriptors afterwards.
-    fn the_hca_is_replaced(&self) -> usize {
+    fn the_hca_is_replaced(&self) {
         delete_hca("rxe0");
         self.stops();
         assert!(self.daemon.status().devices.is_empty());
         sh(ADD_FIRST_HCA);
         self.resumes_on("rxe0");
         println!("the HCA was removed and added");
-        // Those of the last status request may linger for a moment.
-        (0..5).map(|_| self.daemon.usage().descriptors).min().expect("five counts")
     }
 
     fn the_address_moves(&self, local: IpAddr) {

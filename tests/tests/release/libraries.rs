@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rds_tests::{Daemon, DaemonBuilder, Host, built, released, run};
+use rds_tests::{Daemon, DaemonBuilder, Host, built, released, repository, run};
 
 /// The scenarios of the release's C programs that depend on the daemon or on the ABI. The others
 /// are about forks, signals and descriptor tables, and take long.
@@ -81,6 +81,27 @@ fn these_c_libraries_work_on_the_releases_daemon() {
 #[test]
 fn the_releases_c_programs_work_with_these_libraries_and_this_daemon() {
     run_c_programs(built, Daemon::builder());
+}
+
+#[test]
+fn both_libraries_share_a_socket_on_either_daemon() {
+    let directory = tempfile::tempdir().unwrap();
+    let program = directory.path().join("shared");
+    let mut cc = Command::new("cc");
+    cc.args(["-O1", "-Wall", "-Werror", "-pthread", "-o"]).arg(&program);
+    run(cc.arg(repository().join("tests/programs/shared.c")));
+    let [old, new] = [released::path, built].map(|find| find("librds_preload.so"));
+    for daemon in [Daemon::builder(), released::daemon()] {
+        let daemon = daemon.on(&Host::isolated()).start();
+        for (maker, heir) in [(&old, &new), (&new, &old)] {
+            let mut command = limited(&daemon, &program);
+            run(command
+                .env("LD_PRELOAD", maker)
+                .env("OTHER_PRELOAD", heir)
+                .args(["parent", "100000"]));
+        }
+        assert_eq!(daemon.counter("client_faults"), 0);
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod descriptors;
 mod guest_faults;
 mod hostile_clients;
 mod hostile_peers;
+mod hot_path;
 mod incast;
 mod kernel_tcp;
 mod limits;

@@ -82,15 +82,11 @@ impl StreamReader {
         let awaited = self.buffer.awaited().filter(|_| self.fruitless_looks < PATIENCE_LOOKS);
         let Some((train, begun, spare)) = awaited else { return Ok(Placing::Early) };
         let whole_messages = |queued_bytes: usize| {
-            let mut left_bytes = Some(begun.len() + queued_bytes);
-            let fits = |&&length: &&u32| {
-                (
-                    left_bytes = left_bytes.and_then(|it| it.checked_sub(length as usize)),
-                    left_bytes.is_some(),
-                )
-                    .1
-            };
-            train.lengths().iter().take_while(fits).count()
+            let ends = train.lengths().iter().scan(0, |end, &length| {
+                *end += length as usize;
+                Some(*end)
+            });
+            ends.take_while(|&end| end <= begun.len() + queued_bytes).count()
         };
         let known_bytes = self.queued_bytes;
         if whole_messages(known_bytes) < train.lengths().len() {
@@ -127,3 +123,6 @@ impl StreamReader {
         self.buffer.shrink();
     }
 }
+
+#[cfg(test)]
+mod tests;
