@@ -104,6 +104,15 @@ impl Endpoint {
         Ok(endpoint)
     }
 
+    /// Keeps its daemon's board mapped after the last socket has gone, for the next one.
+    pub fn keep_board(&self) {
+        static KEPT: Mutex<Option<Arc<BoardMemory>>> = Mutex::new(None);
+        // After a fork the lock may belong to a thread that is gone.
+        if let Ok(mut kept) = KEPT.try_lock() {
+            *kept = Some(Arc::clone(&self.board));
+        }
+    }
+
     /// The socket's address and transport, once it is bound.
     #[inline]
     pub fn binding(&self) -> Option<Binding> {

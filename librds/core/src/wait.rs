@@ -218,8 +218,10 @@ impl<'a> Waiter<'a> {
     /// More than one thread that polls for the same message would only be in each other's way.
     fn may_poll(&mut self) -> bool {
         let Some(turn) = &mut self.turn else { return true };
-        let (poller, this) = (&self.notifier.endpoint().polling_reader, sys::fork_generation());
-        turn.polls = turn.polls || poller.swap(this, Relaxed) != this;
+        let (endpoint, this) = (self.notifier.endpoint(), sys::fork_generation());
+        if !turn.polls && endpoint.polling_reader.swap(this, Relaxed) != this {
+            (turn.polls, turn.is_in_line) = (true, endpoint.header().signals.readers.stand_in());
+        }
         turn.polls
     }
 

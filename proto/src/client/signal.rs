@@ -275,6 +275,17 @@ impl ReaderLine {
         self.members.fetch_add(1, SeqCst);
     }
 
+    /// Reader that is about to poll: if others are in line, joins as if it had just been woken, and
+    /// says so. None of them is then woken for the message that it is going to take.
+    pub fn stand_in(&self) -> bool {
+        let has_members = self.members.load(Relaxed) != 0;
+        if has_members {
+            self.join();
+            self.word.advance();
+        }
+        has_members
+    }
+
     /// Reader: leaves, and says whether it must wake one other. `has_message` looks at the ring.
     #[must_use = "the others may never be woken"]
     pub fn leave(&self, has_message: impl FnOnce() -> bool) -> bool {

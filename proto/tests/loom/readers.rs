@@ -17,8 +17,10 @@ struct Socket {
 }
 
 impl Socket {
-    fn receive(&self) {
-        self.line.join();
+    fn receive(&self, polls_first: bool) {
+        if !(polls_first && self.line.stand_in()) {
+            self.line.join();
+        }
         let mut sleeper = Sleeper::new(&self.line.word);
         while self.messages.fetch_update(AcqRel, Acquire, |count| count.checked_sub(1)).is_err() {
             if let Some((futex, value)) = sleeper.prepare() {
@@ -46,14 +48,14 @@ impl Socket {
     }
 }
 
-fn serve_two_readers(daemon: fn(&Socket)) {
+fn serve_two_readers(one_polls: bool, daemon: fn(&Socket)) {
     let mut model = loom::model::Builder::new();
     // With three threads, every interleaving would take hours.
     model.preemption_bound = model.preemption_bound.or(Some(4));
     model.check(move || {
         let socket = Rc::new(Socket::default());
-        let readers = [socket.clone(), socket.clone()]
-            .map(|socket| loom::thread::spawn(move || socket.receive()));
+        let readers = [(socket.clone(), false), (socket.clone(), one_polls)]
+            .map(|(socket, polls)| loom::thread::spawn(move || socket.receive(polls)));
         daemon(&socket);
         readers.into_iter().for_each(|reader| reader.join().unwrap());
     });
@@ -61,20 +63,25 @@ fn serve_two_readers(daemon: fn(&Socket)) {
 
 #[test]
 fn a_reader_that_leaves_a_message_wakes_the_next() {
-    serve_two_readers(|socket| socket.deliver(2));
+    serve_two_readers(false, |socket| socket.deliver(2));
 }
 
 #[test]
 fn a_wake_up_that_one_reader_has_used_is_not_lost_to_the_next() {
-    serve_two_readers(|socket| (0..2).for_each(|_| socket.deliver(1)));
+    serve_two_readers(false, |socket| (0..2).for_each(|_| socket.deliver(1)));
 }
 
 #[test]
 fn a_change_for_all_wakes_all() {
-    serve_two_readers(|socket| {
+    serve_two_readers(false, |socket| {
         socket.messages.fetch_add(2, AcqRel);
         if socket.line.advance_all() {
             socket.wake(Condvar::notify_all);
         }
     });
+}
+
+#[test]
+fn a_reader_that_polls_in_place_of_a_sleeper_does_not_strand_it() {
+    serve_two_readers(true, |socket| (0..2).for_each(|_| socket.deliver(1)));
 }

@@ -27,13 +27,20 @@ pub struct UnixConnection {
 }
 
 impl UnixConnection {
-    /// For a new socket, with a mapping of zeros.
+    /// Makes the memfd for a new socket, and the first page of its header.
+    pub fn make_file() -> io::Result<SharedFile> {
+        let file = SharedFile::create_partly_mapped("rds-socket", FILE_BYTES, MAPPING_BYTES)?;
+        file.bytes().slice(0, 1).copy_from(&[0][..]);
+        Ok(file)
+    }
+
+    /// For a new socket, with a `file` from [`UnixConnection::make_file`].
     pub fn create(
         channel: Arc<Channel>,
+        file: SharedFile,
         worker_registries: Arc<[Registry]>,
-    ) -> io::Result<Arc<Self>> {
-        let file = SharedFile::create_partly_mapped("rds-socket", FILE_BYTES, MAPPING_BYTES)?;
-        Ok(Arc::new(Self { channel: Some(channel), file: Arc::new(file), worker_registries }))
+    ) -> Arc<Self> {
+        Arc::new(Self { channel: Some(channel), file: Arc::new(file), worker_registries })
     }
 
     /// From what the descriptor store has kept.

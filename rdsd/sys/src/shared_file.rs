@@ -34,7 +34,7 @@ impl SharedFile {
         let fd = memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
         nix::unistd::ftruncate(&fd, len as i64)?;
         fcntl(&fd, FcntlArg::F_ADD_SEALS(SEALS))?;
-        Self::open_partly_mapped(fd, len, mapped_len)
+        Ok(Self { mapped: Mapped::new(fd.as_fd(), 0, mapped_len)?, fd })
     }
 
     /// Maps a file that [`SharedFile::create`] made, perhaps in an earlier process.

@@ -11,6 +11,7 @@ use rds_proto::client::Refusal;
 use rdsd_engine::Conductor;
 use rdsd_store::layout::Owner;
 use rdsd_store::{SocketSlot, Uid, crash};
+use rdsd_sys::SharedFile;
 
 use super::descriptors;
 use super::openings::{Caller, answer};
@@ -22,11 +23,18 @@ use crate::{ServiceManager, shares};
 /// How long an attach that is over a limit waits for a closed socket to be retired.
 const RETIRING_TIMEOUT: Duration = Duration::from_millis(100);
 
+/// How long a process that opens one socket after another is taken to keep its name.
+const COMMAND_LIFETIME: Duration = Duration::from_millis(5);
+
 /// The descriptors of all sockets.
 pub(super) struct Clients {
     connections: BTreeMap<SocketSlot, Arc<UnixConnection>>,
     /// The board, opened for reading only.
     board: File,
+    /// The next socket's memfd. It is made while the last client is busy with its answer.
+    spare_file: Option<SharedFile>,
+    /// The last client's pid, its command, and when that was read.
+    latest_command: Option<(u32, [u8; 16], Instant)>,
     manager: Arc<dyn ServiceManager>,
     post: Arc<Post>,
 }
@@ -38,7 +46,8 @@ impl Clients {
         manager: Arc<dyn ServiceManager>,
         post: Arc<Post>,
     ) -> Self {
-        Self { connections, board, manager, post }
+        let spare_file = UnixConnection::make_file().ok();
+        Self { connections, board, spare_file, latest_command: None, manager, post }
     }
 
     /// Gives the engine what its workers have reported, and closes the sockets that this ends.
@@ -64,9 +73,10 @@ impl Clients {
         let slot = self.find_slot(uid, engine);
         let slot = slot.inspect_err(|&refusal| engine.note_refused_socket(pid, refusal))?;
         let registries = self.post.worker_registries.clone();
-        let made = UnixConnection::create(Arc::clone(&caller.connection), registries);
-        let connection = made.map_err(|error| short_of_resources(&self.post, error))?;
-        let owner = Owner { uid, pid, inode, cookie, command: command_of(pid) };
+        let file = self.spare_file.take().map_or_else(UnixConnection::make_file, Ok);
+        let file = file.map_err(|error| short_of_resources(&self.post, error))?;
+        let connection = UnixConnection::create(Arc::clone(&caller.connection), file, registries);
+        let owner = Owner { uid, pid, inode, cookie, command: self.command_of(pid) };
         let socket = engine.create_socket(slot, owner, connection.client());
         // It is lodged before it is answered, because a socket that a client has must outlive us.
         if let Err(error) = descriptors::lodge_socket(&*self.manager, slot, &connection) {
@@ -77,7 +87,17 @@ impl Clients {
         crash::step();
         engine.adopt(socket, self.send_files(caller.connection.as_fd(), &connection));
         self.connections.insert(slot, connection);
+        self.spare_file = UnixConnection::make_file().ok();
         Ok(())
+    }
+
+    fn command_of(&mut self, pid: u32) -> [u8; 16] {
+        let is_fresh =
+            |&(known, _, at): &(_, _, Instant)| known == pid && at.elapsed() < COMMAND_LIFETIME;
+        let latest = self.latest_command.filter(is_fresh);
+        self.latest_command
+            .insert(latest.unwrap_or_else(|| (pid, read_command(pid), Instant::now())))
+            .1
     }
 
     /// Gives the caller the mapping of the socket whose descriptor it has shown.
@@ -128,7 +148,7 @@ pub(super) fn short_of_resources(post: &Post, error: io::Error) -> Refusal {
     Refusal::Resources
 }
 
-fn command_of(pid: u32) -> [u8; 16] {
+fn read_command(pid: u32) -> [u8; 16] {
     let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
     let name = name.strip_suffix(b"\n").unwrap_or(&name);
     std::array::from_fn(|index| name.get(index).copied().unwrap_or(0))

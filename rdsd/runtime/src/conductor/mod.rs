@@ -255,7 +255,7 @@ impl Daemon {
             match self.listener.accept() {
                 Ok(fd) => {
                     let connection = Channel::new(fd, Arc::clone(&self.closer));
-                    if let Some(token) = self.openings.add(connection, self.poll.registry(), now) {
+                    if let Some(token) = self.openings.add(connection, now) {
                         self.serve_opening(token);
                     }
                 }

@@ -37,6 +37,8 @@ struct Silent {
     user: Uid,
     pid: u32,
     since: Instant,
+    /// Most need not be, since their packet is there when they are accepted.
+    is_watched: bool,
 }
 
 /// The connections that have yet to say what they want.
@@ -47,21 +49,18 @@ pub(super) struct Openings {
 
 impl Openings {
     /// Starts waiting for a connection's first packet, and returns the token for it.
-    pub fn add(&mut self, connection: Channel, registry: &Registry, now: Instant) -> Option<Token> {
+    /// [`Openings::take`] must follow.
+    pub fn add(&mut self, connection: Channel, now: Instant) -> Option<Token> {
         if self.silent.len() >= shares::silent_connections() {
             self.push_one_out();
         }
         let token = Token(FIRST_CLIENT + self.silent.vacant_key());
-        let source = &mut SourceFd(&connection.as_fd().as_raw_fd());
-        let (Ok(peer), Ok(())) = (
-            getsockopt(&connection, sockopt::PeerCredentials),
-            registry.register(source, token, Interest::READABLE),
-        ) else {
+        let Ok(peer) = getsockopt(&connection, sockopt::PeerCredentials) else {
             connection.hang_up();
             return None;
         };
         let (user, pid) = (Uid(peer.uid()), peer.pid() as u32);
-        self.silent.insert(Silent { connection, user, pid, since: now });
+        self.silent.insert(Silent { connection, user, pid, since: now, is_watched: false });
         Some(token)
     }
 
@@ -79,12 +78,19 @@ impl Openings {
     pub fn take(&mut self, Token(token): Token, registry: &Registry) -> Option<Caller> {
         let index = token - FIRST_CLIENT;
         let mut packet = vec![0; Opening::MAX_BYTES];
-        let peeked = packets::peek(self.silent.get(index)?.connection.as_fd(), &mut packet);
-        if peeked.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+        let silent = self.silent.get_mut(index)?;
+        let peeked = packets::peek(silent.connection.as_fd(), &mut packet);
+        let source = &mut SourceFd(&silent.connection.as_fd().as_raw_fd());
+        if peeked.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+            && (std::mem::replace(&mut silent.is_watched, true)
+                || registry.register(source, Token(token), Interest::READABLE).is_ok())
+        {
             return None;
         }
-        let Silent { connection, user, pid, .. } = self.silent.remove(index);
-        let _ = registry.deregister(&mut SourceFd(&connection.as_fd().as_raw_fd()));
+        let Silent { connection, user, pid, is_watched, .. } = self.silent.remove(index);
+        if is_watched {
+            let _ = registry.deregister(source);
+        }
         let Ok(packets::Peeked { bytes: bytes @ 1.., has_descriptors }) = peeked else {
             connection.hang_up();
             return None;
