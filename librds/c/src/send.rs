@@ -67,7 +67,10 @@ unsafe fn transmit(
         .and_then(|it| sender.send_briefly(it, length, to.map(Into::into), gather))
     {
         Some(sent) => Ok(sent.map(|()| length)?),
-        None => sender.send_with(length, to, mode, |payload| Ok((gather(payload), ()).1)),
+        None => sender.send_with(length, to, mode, |payload| {
+            gather(payload);
+            Ok(())
+        }),
     };
     buffers
         .check(length)

@@ -84,6 +84,9 @@ impl<'a> Notifier<'a> {
     pub fn set_nonblocking(self, nonblocking: bool) -> Result<()> {
         sys::set_nonblocking(self.fd()?, nonblocking)?;
         self.endpoint.set(flag::NONBLOCKING, nonblocking);
+        if nonblocking {
+            self.endpoint.set(flag::SEEN_NONBLOCKING, true);
+        }
         Ok(())
     }
 

@@ -195,7 +195,10 @@ impl<'a> Receiver<'a> {
         let thread = Thread::current().filter(|_| !flags.peek);
         match thread.and_then(|thread| self.receive_briefly(thread, &mut read)) {
             Some(received) => Ok(Arrival::Message(self.describe(received))),
-            None => self.receive_with(flags, |payload| Ok((read(payload), ()).1)),
+            None => self.receive_with(flags, |payload| {
+                read(payload);
+                Ok(())
+            }),
         }
     }
 

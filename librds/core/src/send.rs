@@ -166,7 +166,10 @@ impl<'a> Sender<'a> {
             .and_then(|thread| self.send_briefly(thread, length, to.map(Destination::from), fill))
         {
             Some(sent) => sent.map(|()| length),
-            None => self.send_with(length, to, mode, |payload| Ok((fill(payload), ()).1)),
+            None => self.send_with(length, to, mode, |payload| {
+                fill(payload);
+                Ok(())
+            }),
         }
     }
 

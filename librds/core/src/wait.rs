@@ -127,6 +127,8 @@ impl<'a> Waiter<'a> {
         if let Mode::Descriptor = self.mode {
             let nonblocking = self.notifier.is_nonblocking()?;
             self.mode = if nonblocking { Mode::DontWait } else { Mode::Wait };
+            // The socket's time-out was taken up while the call was presumed to block.
+            self.own_limit.take_if(|_| nonblocking);
         }
         Ok(matches!(self.mode, Mode::Wait))
     }

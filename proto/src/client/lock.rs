@@ -86,7 +86,11 @@ impl FirstCaller {
         }
         self.is_inside.store(1, Relaxed);
         fence_against_membarrier();
-        is_open() || (self.leave(), false).1
+        let is_open = is_open();
+        if !is_open {
+            self.leave();
+        }
+        is_open
     }
 
     /// Ends the call.

@@ -66,7 +66,10 @@ impl<'a> RunReader<'a> {
     #[inline]
     pub fn has_several(&self) -> bool {
         let mut count = 0;
-        self.clone().take_while(|_| (count += 1, count < 2).1);
+        self.clone().take_while(|_| {
+            count += 1;
+            count < 2
+        });
         count == 2
     }
 

@@ -302,8 +302,12 @@ impl ReaderLine {
     /// Waker, after a change that concerns every member: says whether to wake them all.
     pub fn advance_all(&self) -> bool {
         fence(SeqCst);
-        // Adding 2 keeps the announcement, and stops those who are about to sleep.
-        self.members.load(Relaxed) != 0 && (self.word.0.fetch_add(2, Release), true).1
+        let has_members = self.members.load(Relaxed) != 0;
+        if has_members {
+            // Adding 2 keeps the announcement, and stops those who are about to sleep.
+            self.word.0.fetch_add(2, Release);
+        }
+        has_members
     }
 }
 

@@ -118,7 +118,7 @@ impl Thread {
         match carried_bytes {
             _ if behind => Round::Streaming,
             0 => Round::Quiet,
-            ..BULK_BYTES => Round::Light,
+            1..BULK_BYTES => Round::Light,
             _ => Round::Streaming,
         }
     }

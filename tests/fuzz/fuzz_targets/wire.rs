@@ -116,6 +116,26 @@ fn control_frame(extension: Extension, payload: &[u8]) -> Vec<u8> {
     [&Header { length, extensions, ..Header::default() }.encode(), payload].concat()
 }
 
+/// Large messages for the socket, whose lengths may not add up.
+fn train(input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
+    let (count, mut table) = (number(input)? as u16, Vec::new());
+    let mut payload_bytes = usize::from(input.ratio(1, 8)?);
+    for _ in 0..count.min(15) {
+        let length = u32::from(input.arbitrary::<u16>()?);
+        table.extend(length.to_be_bytes());
+        payload_bytes += length as usize;
+    }
+    let header = Header {
+        sequence: number(input)?,
+        length: (table.len() + payload_bytes) as u32,
+        source_port: number(input)? as u16,
+        destination_port: PORT,
+        extensions: Extensions::of([Extension::Train { count }]),
+        ..Header::default()
+    };
+    Ok([&header.encode()[..], &table, &vec![0; payload_bytes]].concat())
+}
+
 /// A sound handshake, which arbitrary bytes would seldom get through.
 fn handshake(input: &mut Unstructured<'_>) -> Result<[Vec<u8>; 3]> {
     let features = input.arbitrary::<u32>()? | FEATURE_HANDSHAKE;
@@ -144,7 +164,7 @@ fn play(rig: &mut Rig, transport: Transport, input: &mut Unstructured<'_>) -> Re
     let mut peer = Peer { end, key, reassembly: Default::default() };
     while !input.is_empty() {
         let mut sends = Vec::new();
-        match input.int_in_range(0..=13)? {
+        match input.int_in_range(0..=14)? {
             0 => sends.push(input.arbitrary()?),
             1 => sends.extend(peer.frame(rig, input)?.into_iter().take(1)),
             2 => sends.push([peer.frame(rig, input)?, peer.frame(rig, input)?].concat().concat()),
@@ -163,6 +183,7 @@ fn play(rig: &mut Rig, transport: Transport, input: &mut Unstructured<'_>) -> Re
                 let held = [Extension::Hold { port: PORT }, Extension::Release { port: PORT }];
                 sends.push(control_frame(*input.choose(&held)?, &[]));
             }
+            11 => sends.push(train(input)?),
             _ => sends = peer.frame(rig, input)?,
         }
         let wide = input.arbitrary()?;

@@ -29,6 +29,26 @@ fn o_nonblock_on_the_descriptor_counts() {
     assert_fails(socket.recv(&mut []), libc::EAGAIN, "no message is waiting");
 }
 
+/// Empty messages fill the ring but not the buffer, so the send waits a moment for the daemon.
+#[test]
+fn o_nonblock_that_is_set_in_a_busy_exchange_counts_at_a_full_ring() {
+    let daemon = start();
+    let (sender, receiver, to) = pair(&daemon);
+    let (echo, back) = (bind(&daemon), sender.local_addr().unwrap());
+    // If the send took itself for a blocking one, it would wait for all of this.
+    sender.set_write_timeout(Some(rds_tests::PATIENCE)).unwrap();
+    for _ in 0..1000 {
+        echo.send_to(b"", back).unwrap();
+        next(&sender);
+    }
+    rustix::io::ioctl_fionbio(&sender, true).unwrap();
+    let started = Instant::now();
+    let refusal = daemon.while_stopped(|| (0..).find_map(|_| sender.send_to(b"", to).err()));
+    assert_eq!(refusal.unwrap().errno(), libc::EAGAIN);
+    assert!(started.elapsed() < rds_tests::PATIENCE);
+    next(&receiver);
+}
+
 #[test]
 fn a_full_send_buffer_holds_sends_and_flushes_back() {
     let lonely = Lonely::start("");

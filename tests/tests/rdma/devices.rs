@@ -44,7 +44,10 @@ fn faults_lose_nothing() {
             victim.the_port_goes_down();
             victim.the_hca_is_replaced();
             // Those of the last status request stay open until the daemon next runs.
-            let count = |_| (std::thread::sleep(SETTLING), daemon.usage().descriptors).1;
+            let count = |_| {
+                std::thread::sleep(SETTLING);
+                daemon.usage().descriptors
+            };
             let descriptors = (0..5).map(count).min();
             for _ in 0..scale(1, 20) {
                 victim.the_hca_is_replaced();

@@ -187,6 +187,10 @@ impl Known {
         let is_usable = cfg!(target_env = "gnu") && bytes == size_of::<RobustList>();
         self.robust_list.set(NonNull::new(list).filter(|_| is_usable));
         self.id.set(id);
+        // The child of `vfork` has no list, and shares these cells with a thread that has one.
+        if is_usable && list.is_null() {
+            return;
+        }
         // A signal handler must not find the generation without the rest.
         compiler_fence(SeqCst);
         self.generation.set(fork_generation());

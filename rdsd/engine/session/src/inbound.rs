@@ -356,10 +356,13 @@ impl<H: LocalHost> Batch<'_, H> {
         let added = delivery.push_run(|writer| {
             let mut added = Load::default();
             rest.pass_while(|Packed { source_port, destination_port, payload }| {
-                destination_port == port
+                let is_taken = destination_port == port
                     && source_port != PING_PORT
-                    && writer.push(source_port, payload.into())
-                    && (added += Load::of(payload.len()), true).1
+                    && writer.push(source_port, payload.into());
+                if is_taken {
+                    added += Load::of(payload.len());
+                }
+                is_taken
             });
             added
         });

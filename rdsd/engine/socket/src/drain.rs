@@ -199,7 +199,9 @@ impl<'a> Drain<'a> {
     /// destination and nothing attached, gives a quicker way through them.
     #[inline]
     pub fn small_run(&self, first: &Entry<'_>, longest_bytes: usize) -> Option<RunReader<'a>> {
-        if first.next == self.tail.position
+        // The run loads the first header again, and by then the client may have changed it.
+        if !first.attachment.is_empty()
+            || first.next == self.tail.position
             || first.payload.len() > longest_bytes
             || !self.consumer.cancels.is_empty()
         {

@@ -295,3 +295,20 @@ fn a_port_has_one_socket_and_a_late_unbind_spares_its_successor() {
     // The search for a free port wraps round.
     assert_eq!((bind(&later, 0), bind(&later, 0)), (Ok(65_535), Ok(32_768)));
 }
+
+#[test]
+fn a_message_with_an_offer_begins_no_run_although_its_header_is_rewritten() {
+    let mut rig = Rig::new();
+    let record = Record { attachment_words: 1, ..Record::message(host(2), PORT, 8) };
+    let offer = || Outgoing { offer: Some(rds_proto::client::Cookie::new(1, 2)), transfer: None };
+    rig.client.send(rig.board.bytes().overlay(0), &record, &[0; 8], offer).unwrap();
+    (0..3).for_each(|_| rig.send(PORT, 8).unwrap());
+    let (ring, mut is_run) = (rig.client.mapping().send_ring, None);
+    let shared = (rig.board.bytes().overlay(0), &mut rig.journal);
+    let _ = rig.socket.send.drain(shared, Share::Fair, start_time(), |drain, _, first, _| {
+        ring.place(Tail::default(), 0, &Record::message(host(2), PORT, 16)).unwrap();
+        is_run = Some(drain.small_run(&first, 2000).is_some());
+        Err(Stop::Full)
+    });
+    assert_eq!(is_run, Some(false));
+}

@@ -293,6 +293,7 @@ impl Metadata for Unacknowledged {
             let count = if self.body == Body::Plain { 3 } else { 4 };
             ([first, owner, fields, self.body.to_word(), 0], count)
         } else {
+            debug_assert_eq!(self.body, Body::Plain, "extensions take the body's word");
             ([first, owner, fields, area as u64, (area >> 64) as u64], 5)
         }
     }
