@@ -129,7 +129,10 @@ impl Incast {
         assert!(overflow <= self.flood.overflow_limit_bytes, "{overflow} bytes of overflow");
         for pool in [&self.sending, &self.receiving].iter().flat_map(|it| it.daemon.status().pools)
         {
-            assert!(pool.used_bytes <= pool.limit_bytes, "{pool:?}");
+            // A live peer whose queue is empty takes one message even beyond the budget.
+            let peers = if pool.name == "send log" { self.peers.len() } else { 0 };
+            let beyond_bytes = (peers * self.flood.bytes) as u64;
+            assert!(pool.used_bytes <= pool.limit_bytes + beyond_bytes, "{pool:?}");
         }
     }
 
