@@ -52,13 +52,12 @@ def blocked(threads: int) -> Contender:
 def latency_under_load(place: Place, seconds: float, peers: str | None) -> dict[str, list[Figures]]:
     """For each stack, the one-way latency at each of OFFERED_PER_S."""
 
-    def curve(program: Program) -> list[Figures]:
-        runs = ((rate, program.run(f"{seconds} {rate}", ("sink", "pace"))) for rate in OFFERED_PER_S)
-        return [figures | {"offered_per_s": rate} for rate, figures in runs]
+    def point(stack: contextlib.AbstractContextManager[Program], per_s: int) -> Figures:
+        with stack as program:
+            return program.run(f"{seconds} {per_s}", ("sink", "pace")) | {"offered_per_s": per_s}
 
-    with on_rdsd(place) as program:
-        curves = {"rdsd": curve(program)}
+    # Each point starts its stack anew, since Aeron's driver would give it the last one's image.
+    curves = {"rdsd": [point(on_rdsd(place), per_s) for per_s in OFFERED_PER_S]}
     if peers:
-        with polling.aeron_program(place, peers) as program:
-            curves["Aeron"] = curve(program)
+        curves["Aeron"] = [point(polling.aeron_program(place, peers), it) for it in OFFERED_PER_S]
     return curves
