@@ -27,6 +27,7 @@ from running import Contender, Figures
 
 GUESTS = Path(__file__).resolve().parent.parent / "guests" / "run"
 GUEST_LIMIT_S = 3600
+LOAD_ROUNDS = 3
 PROGRAMS = ("rdsd", "rdsctl", "librds_preload.so", "yardstick", "rds-yardstick", "rds-transfer-rate")
 
 
@@ -145,7 +146,8 @@ def measure(name: str, place: Place, options: argparse.Namespace) -> dict[str, A
         result["cpu"] = {it: cpu.per_message(run, place, 2 * seconds) for it, run in suite.stacks.items()}
         result["costs"] = list(contenders.costs(place, seconds, suite.tcp).items())
         if name == "tcp":
-            result["load"] = situations.latency_under_load(place, seconds, options.peers)
+            rounds = min(options.rounds, LOAD_ROUNDS)
+            result["load"] = situations.latency_under_load(place, seconds, rounds, options.peers)
         if name in ("guests", "hosts"):
             result["idle_peer_bytes"] = contenders.idle_peer_bytes(place)
     return result

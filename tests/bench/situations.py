@@ -1,7 +1,9 @@
 """What datagrams.c measures: a busy machine, blocked threads, churn, and latency under load."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import median
 
 import polling
 from places import Place, busy_cores
@@ -10,6 +12,8 @@ from running import LIMIT, SERVER_PORT, Contender, Figures, Program, daemons, li
 BLOCKED_THREADS = 128
 OFFERED_PER_S = (10_000, 30_000, 100_000, 300_000, 1_000_000, 3_000_000, 6_000_000)
 ECHO = ("echo", "ping")
+
+Stack = Callable[[], contextlib.AbstractContextManager[Program]]
 
 
 @contextlib.contextmanager
@@ -49,15 +53,22 @@ def blocked(threads: int) -> Contender:
     return contend
 
 
-def latency_under_load(place: Place, seconds: float, peers: str | None) -> dict[str, list[Figures]]:
+def latency_under_load(
+    place: Place, seconds: float, rounds: int, peers: str | None
+) -> dict[str, list[Figures]]:
     """For each stack, the one-way latency at each of OFFERED_PER_S."""
 
-    def point(stack: contextlib.AbstractContextManager[Program], per_s: int) -> Figures:
-        with stack as program:
+    def run(stack: Stack, per_s: int) -> Figures:
+        # Each run starts its stack anew, since Aeron's driver would give it the last one's image.
+        with stack() as program:
             return program.run(f"{seconds} {per_s}", ("sink", "pace")) | {"offered_per_s": per_s}
 
-    # Each point starts its stack anew, since Aeron's driver would give it the last one's image.
-    curves = {"rdsd": [point(on_rdsd(place), per_s) for per_s in OFFERED_PER_S]}
+    def point(stack: Stack, per_s: int) -> Figures:
+        runs = [run(stack, per_s) for _ in range(rounds)]
+        return {name: median(each[name] for each in runs) for name in runs[0]}
+
+    stacks: dict[str, Stack] = {"rdsd": partial(on_rdsd, place)}
     if peers:
-        curves["Aeron"] = [point(polling.aeron_program(place, peers), it) for it in OFFERED_PER_S]
-    return curves
+        stacks["Aeron"] = partial(polling.aeron_program, place, peers)
+    points = [{name: point(stack, per_s) for name, stack in stacks.items()} for per_s in OFFERED_PER_S]
+    return {name: [each[name] for each in points] for name in stacks}
