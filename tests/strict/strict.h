@@ -120,8 +120,7 @@ struct queue_pair {
     struct ibv_qp *qp;
     struct work_queue sends, receives;
     uint32_t inline_bytes;
-    /* Until so many sends are retired, a READ or an atomic is outstanding with no fence behind it.
-     */
+    /* Until so many sends are retired, a READ or atomic is outstanding with no fence after it. */
     uint64_t unfenced_until;
     /* When it entered the error state, or 0. */
     uint64_t failed_ms;
