@@ -110,6 +110,12 @@ impl Reassembler {
         Some((Header { ack: header.ack, ..first }, &self.payload))
     }
 
+    /// How many ordinary fragments the message that is half received still lacks.
+    pub fn announced_fragments(&self) -> usize {
+        self.first
+            .map_or(0, |it| (it.length as usize - self.payload.len()).div_ceil(FRAGMENT_BYTES))
+    }
+
     /// Gives back the buffer, unless a message is half received.
     pub fn shrink(&mut self) {
         if self.first.is_none() {

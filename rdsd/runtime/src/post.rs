@@ -11,7 +11,7 @@ use rds_proto::counters::Counters;
 use rdsd_base::{EventLog, Scheduler, Severity, Task, Topic};
 use rdsd_engine::{Command, Report, Runtime};
 use rdsd_store::WorkerId;
-use rdsd_transport::{Notifier, NotifierId};
+use rdsd_transport::{Errands, Notifier, NotifierId};
 
 use crate::events::Events;
 use crate::inbox::Inbox;
@@ -38,6 +38,8 @@ pub struct Post {
     pub workers: Vec<Inbox<Mail>>,
     /// The epoll set of each worker.
     pub worker_registries: Arc<[Registry]>,
+    /// The thread that registers and deregisters clients' memory.
+    pub registrations: Errands,
     pub events: Events,
     /// Counts what the engine does not see.
     pub counters: Counters,
@@ -51,6 +53,7 @@ impl Post {
             conductor: Inbox::new(conductor)?,
             workers: workers.iter().map(Inbox::new).collect::<Result<_, _>>()?,
             worker_registries: registries.collect::<Result<_, _>>()?,
+            registrations: Errands::start("rdsd-registrar")?,
             events: Events::default(),
             counters: Counters::default(),
         })

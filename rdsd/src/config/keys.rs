@@ -95,6 +95,12 @@ keys! {
         "How much of the send logs is registered, so that payload goes out without another copy.";
     "rdma.huge_pages" Restart settings.rdma.huge_pages: Boolean,
         "Ask for huge pages for the pools.";
+    "rdma.rnr_timer" Restart settings.rdma.rnr_timer: Time(Duration::from_micros(10), millis(100)),
+        "How long a peer's HCA pauses when it finds no receive posted here. Rounded up to a time that HCAs have.";
+    "rdma.ack_timeout" Restart settings.rdma.ack_timeout: Time(millis(1), millis(60_000)),
+        "How long the HCA waits for an ack before it sends a packet again. The link fails after eight tries. Rounded up to 4.096 us times a power of two.";
+    "rdma.traffic_class" Restart settings.rdma.traffic_class: Count(0_u8, u8::MAX),
+        "The traffic class of sessions that have no type of service. On RoCE, give that of the lossless queue: four times its DSCP, plus 2 for ECN. 0 leaves the port's default.";
 
     "limits.sockets" Reload settings.limits.sockets: Count(1, MAX_SOCKETS),
         "Open sockets. The descriptor limit and the descriptor store may allow fewer.";

@@ -9,7 +9,7 @@ use rds_proto::{Host, admin};
 use rdsd_base::{Admission, EventLog, Link, LinkError, LinkId, Peer};
 use rdsd_store::{Pool, SessionKey, SessionSlot, WorkerId};
 
-use crate::Settings;
+use crate::{Errands, Settings};
 
 /// What a connector is made from.
 pub struct Context {
@@ -28,6 +28,8 @@ pub struct Context {
     /// Makes the conductor call [`Connector::poll`] soon. Workers use it, through their links, to
     /// ask for slow work such as registering more memory.
     pub wake: Arc<dyn Fn() + Send + Sync>,
+    /// The thread that registers and deregisters clients' memory.
+    pub registrations: Errands,
 }
 
 /// An address that a transport serves, with the name of its HCA if it has one.

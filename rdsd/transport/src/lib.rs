@@ -3,13 +3,16 @@
 #![forbid(unsafe_code)]
 
 mod connector;
+mod errands;
 mod rdma;
 mod settings;
 mod source;
 mod tcp;
 
 pub use connector::{Conductor, Connector, Context, Notifier, NotifierId, Served};
+pub use errands::Errands;
 pub use rdma::RdmaConnector;
-pub use settings::{Rdma, Settings};
+pub use rdsd_queues::Rdma;
+pub use settings::Settings;
 pub use source::Source;
 pub use tcp::TcpConnector;

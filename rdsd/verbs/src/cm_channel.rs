@@ -1,9 +1,10 @@
 //! An RDMA CM event channel and its events.
 
 use std::ffi::c_int;
+use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::{self, NonNull};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use rdma_sys::{rdma_cm_event, rdma_cm_event_type as Type, rdma_event_channel};
@@ -106,6 +107,11 @@ pub struct CmEvent {
 
 pub(crate) struct RawChannel(NonNull<rdma_event_channel>);
 
+// SAFETY: through this, another thread can only destroy the channel, once nothing else has it.
+unsafe impl Send for RawChannel {}
+// SAFETY: as above.
+unsafe impl Sync for RawChannel {}
+
 impl RawChannel {
     pub fn raw(&self) -> *mut rdma_event_channel {
         self.0.as_ptr()
@@ -121,19 +127,20 @@ impl Drop for RawChannel {
 
 /// Where the events of CM ids arrive. Taking an event updates its id without a lock, so a
 /// channel and its ids stay on one thread.
-pub struct CmChannel(Rc<RawChannel>);
+pub struct CmChannel(Arc<RawChannel>, PhantomData<*mut ()>);
 
 impl CmChannel {
     /// Creates one. With no RDMA device this fails with ENODEV.
     pub fn new() -> Result<Self> {
         // SAFETY: it has no preconditions.
         let raw = unsafe { rdma_sys::rdma_create_event_channel() };
-        let channel = Self(Rc::new(RawChannel(non_null("rdma_create_event_channel", raw)?)));
+        let raw = RawChannel(non_null("rdma_create_event_channel", raw)?);
+        let channel = Self(Arc::new(raw), PhantomData);
         set_nonblocking(channel.as_raw_fd())?;
         Ok(channel)
     }
 
-    pub(crate) fn shared(&self) -> &Rc<RawChannel> {
+    pub(crate) fn shared(&self) -> &Arc<RawChannel> {
         &self.0
     }
 

@@ -1,9 +1,10 @@
 //! An RDMA CM id: a listener, or one end of a connection.
 
 use std::ffi::c_int;
+use std::marker::PhantomData;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::ptr::{self, NonNull};
-use std::rc::Rc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rdma_sys::{
@@ -44,9 +45,32 @@ pub struct ConnectParams<'a> {
 }
 
 /// A CM id in the TCP port space. Dropping it rejects or disconnects, as its state requires.
-pub struct CmId {
+pub struct CmId(Arc<RawId>, PhantomData<*mut ()>);
+
+struct RawId {
     raw: NonNull<rdma_cm_id>,
-    _channel: Rc<RawChannel>,
+    _channel: Arc<RawChannel>,
+}
+
+// SAFETY: another thread can only resolve its route or destroy it, and librdmacm allows both while
+// the channel's thread takes events.
+unsafe impl Send for RawId {}
+// SAFETY: as above.
+unsafe impl Sync for RawId {}
+
+/// Starts to resolve an id's route, on any thread.
+pub struct RouteResolver(Weak<RawId>);
+
+impl RouteResolver {
+    /// Does so, unless the id has been dropped. Where ibacm is installed, librdmacm first waits for
+    /// its answer, with no time-out.
+    pub fn resolve(self, timeout: Duration) -> Result<()> {
+        let Some(id) = self.0.upgrade() else { return Ok(()) };
+        // SAFETY: the id is alive, and has a device.
+        check("rdma_resolve_route", unsafe {
+            rdma_sys::rdma_resolve_route(id.raw.as_ptr(), milliseconds(timeout))
+        })
+    }
 }
 
 impl CmId {
@@ -66,11 +90,11 @@ impl CmId {
     /// # Safety
     /// `raw` is a live id on `channel` that nothing else owns.
     pub(crate) unsafe fn adopt(raw: NonNull<rdma_cm_id>, channel: &CmChannel) -> Self {
-        Self { raw, _channel: channel.shared().clone() }
+        Self(Arc::new(RawId { raw, _channel: channel.shared().clone() }), PhantomData)
     }
 
     fn raw(&self) -> *mut rdma_cm_id {
-        self.raw.as_ptr()
+        self.0.raw.as_ptr()
     }
 
     /// Changes the token of its events. The id of a request starts with its listener's.
@@ -131,12 +155,11 @@ impl CmId {
         })
     }
 
-    /// Starts to resolve the route, once the address is resolved.
-    pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
-        // SAFETY: the id is alive.
-        check("rdma_resolve_route", unsafe {
-            rdma_sys::rdma_resolve_route(self.raw(), milliseconds(timeout))
-        })
+    /// What resolves the route, once the address is resolved.
+    pub fn route_resolver(&self) -> Result<RouteResolver> {
+        // On a device without a GUID librdmacm resolves the address, and then crashes on the route.
+        self.context().ok_or_else(|| Error::new("rdma_resolve_route", libc::ENODEV))?;
+        Ok(RouteResolver(Arc::downgrade(&self.0)))
     }
 
     /// Sends a request, once the route is resolved.
@@ -243,10 +266,10 @@ impl CmId {
     }
 }
 
-impl Drop for CmId {
+impl Drop for RawId {
     fn drop(&mut self) {
         // SAFETY: the id is alive, and its events were acknowledged as they were taken.
-        unsafe { rdma_sys::rdma_destroy_id(self.raw()) };
+        unsafe { rdma_sys::rdma_destroy_id(self.raw.as_ptr()) };
     }
 }
 

@@ -1,6 +1,8 @@
 //! The kernel's list of RDMA devices, which is cheap to read and opens nothing.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, OsStr, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::rc::Rc;
 
@@ -51,19 +53,18 @@ pub struct Device {
 
 impl Device {
     /// The devices present now. A kernel without RDMA has none.
+    ///
+    /// libibverbs leaves out any device whose files it fails to open, as when descriptors run out. So
+    /// one that is missing has gone only if its [`Device::sysfs_path`] has.
     pub fn list() -> Result<Vec<Self>> {
         // Without RDMA in the kernel, each call below would make it run modprobe.
-        if !std::path::Path::new("/sys/class/infiniband_verbs").exists() {
+        if !Path::new("/sys/class/infiniband_verbs").exists() {
             return Ok(Vec::new());
         }
         let mut count = 0;
         // SAFETY: `count` is writable.
         let raw = unsafe { rdma_sys::ibv_get_device_list(&mut count) };
-        let list = match non_null("ibv_get_device_list", raw) {
-            Ok(raw) => Rc::new(List(raw)),
-            Err(error) if error.errno() == libc::ENOSYS => return Ok(Vec::new()),
-            Err(error) => return Err(error),
-        };
+        let list = Rc::new(List(non_null("ibv_get_device_list", raw)?));
         // SAFETY: the list has `count` entries.
         let devices = unsafe { std::slice::from_raw_parts(raw, count as usize) };
         Ok(devices.iter().map(|&raw| Self { raw, _list: list.clone() }).collect())
@@ -81,6 +82,13 @@ impl Device {
         unsafe { CStr::from_ptr(rdma_sys::ibv_get_device_name(self.raw)) }
             .to_string_lossy()
             .into_owned()
+    }
+
+    /// Its directory under `/sys/class/infiniband_verbs`, which goes first when it is removed.
+    pub fn sysfs_path(&self) -> PathBuf {
+        // SAFETY: the list is alive, and the path is a C string inside the device.
+        let path = unsafe { CStr::from_ptr((*self.raw).dev_path.as_ptr()) };
+        OsStr::from_bytes(path.to_bytes()).into()
     }
 
     /// Whether it speaks InfiniBand's transport, as RoCE does and iWARP does not.

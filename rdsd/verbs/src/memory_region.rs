@@ -9,6 +9,11 @@ use rdma_sys::{ibv_access_flags as Access, ibv_mr, ibv_sge};
 use crate::ProtectionDomain;
 use crate::error::{Result, non_null};
 
+/// RDS gives a peer 32 bits of an offer's address, so that is the real one modulo this. mlx4 chooses
+/// the size of its pages, up to this, by the real address. It reaches the wrong memory if the two
+/// differ within such a page.
+const OFFER_ADDRESS_MODULUS: u64 = 1 << 31;
+
 /// What peers may do to a region.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RemoteAccess {
@@ -68,8 +73,8 @@ impl MemoryRegion {
         unsafe { Self::register(domain, memory, owner, memory.addr().get() as u64, Access(0)) }
     }
 
-    /// Registers memory for RDMA READ and WRITE. Peers address it from [`Self::remote_address`],
-    /// which is its offset in its first page, as Linux RDS expects.
+    /// Registers memory for RDMA READ and WRITE. Peers address it from [`Self::remote_address`].
+    /// If they have no access that is the real address, which some providers use with the CPU.
     ///
     /// # Safety
     /// `owner` keeps `memory` mapped, and while the region exists no reference points into it,
@@ -87,9 +92,9 @@ impl MemoryRegion {
         if remote.write {
             access |= Access::IBV_ACCESS_REMOTE_WRITE;
         }
-        // SAFETY: sysconf has no preconditions.
-        let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let iova = (memory.addr().get() % page_bytes) as u64;
+        let address = memory.addr().get() as u64;
+        let iova =
+            if remote.read || remote.write { address % OFFER_ADDRESS_MODULUS } else { address };
         // SAFETY: the caller's promise.
         unsafe { Self::register(domain, memory, owner, iova, access) }
     }

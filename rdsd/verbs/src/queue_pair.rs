@@ -10,7 +10,8 @@ use rdma_sys::{
 use crate::completion_queue::CompletionQueue;
 use crate::error::{Error, Result, check, non_null};
 use crate::{
-    Buffer, CmId, CompletionChannel, ProtectionDomain, ReadDepths, ReceiveQueue, SendQueue,
+    Buffer, CmId, CompletionChannel, PathSettings, ProtectionDomain, ReadDepths, ReceiveQueue,
+    SendQueue,
 };
 
 /// The sizes of a queue pair, which must be within the device's limits.
@@ -24,7 +25,7 @@ pub struct QueuePairConfig {
     pub receive_depth: u32,
     /// Segments in one SEND, its buffer included.
     pub send_segments: u32,
-    /// The inline size to ask for. Less is taken if the device refuses.
+    /// The longest SEND that goes inline. See [`inline_limit`](crate::inline_limit).
     pub inline_bytes: u32,
 }
 
@@ -47,43 +48,13 @@ impl QueuePair {
         config: QueuePairConfig,
     ) -> Result<Self> {
         let context = domain.context().raw();
-        if id.context().map(NonNull::as_ptr) != Some(context) || channel.context().raw() != context
-        {
+        if id.context().map(NonNull::as_ptr) != Some(context) {
             return Err(Error::new("ibv_create_qp", libc::EXDEV));
         }
-        // A flush completes every request, signalled or not, so each needs an entry.
-        let sent = CompletionQueue::new(channel, config.send_depth, config.token)?;
-        let received = CompletionQueue::new(channel, config.receive_depth, config.token)?;
-        let mut inline_bytes = config.inline_bytes;
-        let (raw, actual) = loop {
-            let mut attr = ibv_qp_init_attr {
-                qp_context: ptr::without_provenance_mut(config.token as usize),
-                send_cq: sent.raw(),
-                recv_cq: received.raw(),
-                srq: ptr::null_mut(),
-                cap: ibv_qp_cap {
-                    max_send_wr: config.send_depth,
-                    max_recv_wr: config.receive_depth,
-                    max_send_sge: config.send_segments,
-                    max_recv_sge: 1,
-                    max_inline_data: inline_bytes,
-                },
-                qp_type: ibv_qp_type::IBV_QPT_RC,
-                sq_sig_all: 0,
-            };
-            // SAFETY: the domain and both queues are alive, and on one device.
-            let raw = unsafe { rdma_sys::ibv_create_qp(domain.raw(), &mut attr) };
-            match non_null("ibv_create_qp", raw) {
-                Ok(raw) => break (raw, attr.cap),
-                // Verbs cannot tell a device's inline limit, so smaller sizes are tried in turn.
-                Err(_) if inline_bytes > 0 => inline_bytes = (inline_bytes / 2) & !31,
-                Err(error) => return Err(error),
-            }
-        };
-        let handle =
-            Arc::new(Handle { raw: raw.as_ptr(), sent, received, _domain: domain.clone() });
+        let (handle, granted_bytes) = Handle::new(domain, channel, config)?;
+        let (handle, inline_bytes) = (Arc::new(handle), granted_bytes.min(config.inline_bytes));
         let pair = Self {
-            send: SendQueue::new(handle.clone(), config.send_depth, actual.max_inline_data),
+            send: SendQueue::new(handle.clone(), config.send_depth, inline_bytes),
             receive: ReceiveQueue::new(handle.clone(), config.receive_depth),
             handle,
         };
@@ -94,19 +65,19 @@ impl QueuePair {
     /// Makes it ready to receive and to send: before [`CmId::accept`], or after the peer's
     /// response and before [`CmId::establish`].
     ///
-    /// `min_rnr_timer` is the InfiniBand code for how long the peer waits before it tries again
-    /// when no receive is posted. The acceptor passes the `reads` that it will answer with.
-    pub fn activate(&self, id: &CmId, min_rnr_timer: u8, reads: Option<ReadDepths>) -> Result<()> {
+    /// The acceptor passes the `reads` that it will answer with.
+    pub fn activate(&self, id: &CmId, path: PathSettings, reads: Option<ReadDepths>) -> Result<()> {
         // INIT is entered a second time, because only now are the access flags and the partition
         // key final.
         self.enter(id, ibv_qp_state::IBV_QPS_INIT, |_| ())?;
         self.enter(id, ibv_qp_state::IBV_QPS_RTR, |attr| {
-            attr.min_rnr_timer = min_rnr_timer;
+            path.apply_to_receiving(attr);
             if let Some(reads) = reads {
                 attr.max_dest_rd_atomic = reads.responder_resources;
             }
         })?;
         self.enter(id, ibv_qp_state::IBV_QPS_RTS, |attr| {
+            path.apply_to_sending(attr);
             if let Some(reads) = reads {
                 attr.max_rd_atomic = reads.initiator_depth;
             }
@@ -172,6 +143,39 @@ unsafe impl Send for Handle {}
 unsafe impl Sync for Handle {}
 
 impl Handle {
+    /// Creates one, and gives the inline size that the device has granted.
+    pub fn new(
+        domain: &Arc<ProtectionDomain>,
+        channel: &Arc<CompletionChannel>,
+        config: QueuePairConfig,
+    ) -> Result<(Self, u32)> {
+        if channel.context().raw() != domain.context().raw() {
+            return Err(Error::new("ibv_create_qp", libc::EXDEV));
+        }
+        // A flush completes every request, signalled or not, so each needs an entry.
+        let sent = CompletionQueue::new(channel, config.send_depth, config.token)?;
+        let received = CompletionQueue::new(channel, config.receive_depth, config.token)?;
+        let mut attr = ibv_qp_init_attr {
+            qp_context: ptr::without_provenance_mut(config.token as usize),
+            send_cq: sent.raw(),
+            recv_cq: received.raw(),
+            srq: ptr::null_mut(),
+            cap: ibv_qp_cap {
+                max_send_wr: config.send_depth,
+                max_recv_wr: config.receive_depth,
+                max_send_sge: config.send_segments,
+                max_recv_sge: 1,
+                max_inline_data: config.inline_bytes,
+            },
+            qp_type: ibv_qp_type::IBV_QPT_RC,
+            sq_sig_all: 0,
+        };
+        // SAFETY: the domain and both queues are alive, and on one device.
+        let raw = unsafe { rdma_sys::ibv_create_qp(domain.raw(), &mut attr) };
+        let raw = non_null("ibv_create_qp", raw)?.as_ptr();
+        Ok((Self { raw, sent, received, _domain: domain.clone() }, attr.cap.max_inline_data))
+    }
+
     pub fn raw(&self) -> *mut ibv_qp {
         self.raw
     }

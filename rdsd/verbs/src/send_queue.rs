@@ -1,5 +1,6 @@
 //! The send half of a queue pair.
 
+use std::borrow::Borrow;
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -40,7 +41,7 @@ pub struct Transfer {
     local: Segment,
     remote_address: u64,
     remote_key: u32,
-    _region: Arc<MemoryRegion>,
+    _region: Arc<dyn Send + Sync>,
 }
 
 impl Transfer {
@@ -48,18 +49,13 @@ impl Transfer {
     /// within the region. A READ needs a [`MemoryRegion::shared`]; on any other it fails.
     pub fn new(
         direction: Direction,
-        region: Arc<MemoryRegion>,
+        region: Arc<impl Borrow<MemoryRegion> + Send + Sync + 'static>,
         range: Range<usize>,
         remote_address: u64,
         remote_key: u32,
     ) -> Option<Self> {
-        let local = region.segment(range)?;
+        let local = (*region).borrow().segment(range)?;
         Some(Self { direction, local, remote_address, remote_key, _region: region })
-    }
-
-    /// Which way it moves bytes.
-    pub fn direction(&self) -> Direction {
-        self.direction
     }
 }
 

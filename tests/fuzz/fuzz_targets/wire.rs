@@ -14,7 +14,7 @@ use rdsd_fakes::host;
 use rdsd_store::SessionKey;
 
 const QUALITY: Quality =
-    Quality { delay: 1, bytes_per_micro: 1 << 20, window_bytes: 1 << 16, receives: 32 };
+    Quality { round_trip: 2, bytes_per_micro: 1 << 20, window_bytes: 1 << 16, receives: 32 };
 const OFFERED: Extent = Extent { start: 0, length: 8192 };
 
 /// The peer's end of the link, and what the peer could know.

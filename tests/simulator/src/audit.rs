@@ -14,6 +14,8 @@ use crate::Node;
 struct Inventory {
     blocks: BTreeSet<BlockIndex>,
     send_bytes: u64,
+    /// The room in send logs that pings and pongs have paid for.
+    control_bytes: u64,
     overflow_bytes: u64,
     /// The payload of the live messages in send logs and parked logs.
     payload_bytes: u64,
@@ -61,6 +63,7 @@ impl Inventory {
         let inventory = Self {
             blocks: scratch.pool.blocks_in_use().into_iter().collect(),
             send_bytes: scratch.pool.used_bytes(Purpose::Send),
+            control_bytes: scratch.pool.used_bytes(Purpose::Control),
             overflow_bytes: scratch.pool.used_bytes(Purpose::Overflow),
             payload_bytes,
             has_copies,
@@ -158,7 +161,11 @@ impl Auditor {
             false => admitted(before.send_bytes),
         };
         // Over a lowered limit, messages may still fill the room that is paid for already.
-        let paid_bytes = if now.send_bytes <= before.send_bytes { now.send_bytes } else { 0 };
+        let paid_bytes = if now.send_bytes <= before.send_bytes {
+            now.send_bytes + now.control_bytes
+        } else {
+            0
+        };
         let most_payload_bytes = admitted(before.payload_bytes).max(paid_bytes);
         for (what, bytes, most_bytes) in [
             ("unacknowledged messages", now.payload_bytes, most_payload_bytes),

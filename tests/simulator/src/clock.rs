@@ -9,6 +9,9 @@ use std::time::{Duration, Instant};
 /// Microseconds since the start of a simulation, or a span of them.
 pub type Micros = u64;
 
+/// The same in nanoseconds, which only cables need.
+pub type Nanos = u64;
+
 /// A millisecond.
 pub const MILLISECOND: Micros = 1000;
 /// A second.
@@ -32,6 +35,11 @@ impl Clock {
     /// The time.
     pub fn now(&self) -> Micros {
         self.now.load(Relaxed)
+    }
+
+    /// The time in nanoseconds.
+    pub fn nanos(&self) -> Nanos {
+        self.now() * 1000
     }
 
     /// The time, as the engine takes it.

@@ -123,13 +123,16 @@ impl Dialling {
 
     fn quality(&self, key: SessionKey) -> Quality {
         let detours = [key.local, key.remote].into_iter().filter_map(|it| self.detours.get(&it));
-        Quality { delay: self.quality.delay + detours.sum::<Micros>(), ..self.quality }
+        Quality {
+            round_trip: self.quality.round_trip + 2 * detours.sum::<Micros>(),
+            ..self.quality
+        }
     }
 
     /// Starts making a link, unless one is being made already.
     pub fn dial(&mut self, party: Party, key: SessionKey, transport: Transport) {
         *self.dials.entry(party).or_default() += 1;
-        let at = self.clock.now() + self.quality(key).delay;
+        let at = self.clock.now() + self.quality(key).round_trip.div_ceil(2);
         self.attempts.entry((party, key)).or_insert(Attempt::Arrives(at, transport));
     }
 
@@ -184,7 +187,11 @@ impl Dialling {
                 Ok(end) => hosts.establish(terminal, end),
                 Err(fault) => {
                     let is_answered = fault == CableFault::Refused;
-                    let wait = if is_answered { self.quality(key).delay } else { DIAL_TIMEOUT };
+                    let wait = if is_answered {
+                        self.quality(key).round_trip.div_ceil(2)
+                    } else {
+                        DIAL_TIMEOUT
+                    };
                     self.attempts.insert(terminal, Attempt::Fails(now + wait, fault));
                 }
             },
@@ -260,7 +267,7 @@ impl Dialling {
             }
             // A kernel that has a link refuses another. On RDMA it then gives up the one that it has.
             if !is_stream || !kernel.has_link(path) {
-                kernel.drop_link(path, self.quality.delay);
+                kernel.drop_link(path, self.quality.round_trip.div_ceil(2));
             }
             return Err(if is_knock { CableFault::Unanswered } else { CableFault::Refused });
         }

@@ -6,13 +6,13 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rds_proto::wire::{
     CongestionMap, Extension, Extensions, FRAGMENT_BYTES, Header, MAP_BYTES, PING_PORT, PROBE_PORT,
-    flag,
+    Reassembler, flag,
 };
 use rds_proto::{Host, Transport};
-use rdsd_base::{Frames, LinkError};
+use rdsd_base::{Frames, LinkError, StreamReader};
 
 use crate::clock::{MILLISECOND, Micros};
-use crate::link::{Deframer, trace_frame};
+use crate::link::{Stream, trace_frame};
 use crate::oracle::{
     Address, Destination, Excuses, Flow, MessageId, Oracle, Party, Reader, payload,
 };
@@ -22,6 +22,9 @@ use crate::{CableEnd, Clock};
 const PORT: u16 = 4000;
 /// It asks for an ack with every ninth message.
 const MESSAGES_PER_ACK: u64 = 9;
+const RNR_TIMER_NANOS: u64 = 320_000;
+/// The most SENDs that it takes in one step.
+const RECEIVE_BATCH: usize = 8;
 const REDIAL_PAUSE: Micros = 300 * MILLISECOND;
 
 /// What names one of its connections: the peer, and the type of service.
@@ -40,7 +43,8 @@ struct Queued {
 /// What lasts as long as one link.
 struct Link {
     end: CableEnd,
-    deframer: Deframer,
+    stream: StreamReader,
+    fragments: Reassembler,
     sent_bytes: u64,
     /// The last message received, which every header acknowledges.
     received: u64,
@@ -98,12 +102,14 @@ impl Kernel {
     pub fn establish(&mut self, path: Path, end: CableEnd) {
         self.drop_link(path, 0);
         let connection = self.connections.entry(path).or_default();
-        let deframer = Deframer::default();
         end.own().armed = true;
+        end.own().rnr_timer_nanos = RNR_TIMER_NANOS;
+        end.post_receives(end.quality().receives);
         connection.forgotten.push((end.clone(), Vec::new()));
         connection.link = Some(Link {
             end,
-            deframer,
+            stream: StreamReader::default(),
+            fragments: Reassembler::default(),
             sent_bytes: 0,
             received: 0,
             owes_ack: false,
@@ -163,6 +169,15 @@ impl Kernel {
         (self.quota, self.has_work) = (self.quota - 1, true);
     }
 
+    /// How much it has yet to hand to its links.
+    pub fn unsent_bytes(&self) -> usize {
+        let queued = self
+            .connections
+            .values()
+            .flat_map(|it| it.unacknowledged.iter().rev().take_while(|it| it.ends_at.is_none()));
+        queued.map(|it| it.header.length as usize).sum()
+    }
+
     /// Excuses the messages that it has forgotten, and that a daemon may have lost through a fault.
     pub fn excuse_unread(&mut self, oracle: &mut Oracle) {
         for connection in self.connections.values_mut() {
@@ -195,7 +210,7 @@ impl Kernel {
             let Some(link) = &mut connection.link else { continue };
             link.end.own().armed = true;
             let mut frames = Frames::default();
-            let received = link.deframer.receive(&link.end, &mut frames);
+            let received = link.receive(&mut frames);
             frames
                 .0
                 .iter()
@@ -328,6 +343,20 @@ impl Connection {
 }
 
 impl Link {
+    /// Takes a batch of frames, and says whether anything arrived.
+    fn receive(&mut self, frames: &mut Frames) -> Result<bool, LinkError> {
+        if self.end.transport() == Transport::Tcp {
+            return self.stream.receive(&mut Stream(&self.end), frames);
+        }
+        for count in 0..RECEIVE_BATCH {
+            let Some(send) = self.end.receive(usize::MAX)? else { return Ok(count > 0) };
+            self.end.post_receives(1);
+            let frame = self.fragments.push(&send)?;
+            frames.0.extend(frame.map(|(header, payload)| (header, payload.to_vec())));
+        }
+        Ok(true)
+    }
+
     fn send(&mut self, mut header: Header, payload: &[u8]) {
         if self.end.transport() == Transport::Tcp {
             self.sent_bytes += (header.encode().len() + payload.len()) as u64;

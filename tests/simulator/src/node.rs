@@ -3,24 +3,28 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
-use std::time::Duration;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use fastrand::Rng;
 use rds_proto::client::Board;
 use rds_proto::counters::Counters;
 use rds_proto::{Host, Transport, admin};
-use rdsd_base::{LinkId, Policy, Registrar, Task};
+use rdsd_base::{Link, LinkId, Policy, Registrar, Task};
 use rdsd_engine::{Addresses, Conductor, Dial, MIN_INCARNATION, Options, Worker};
 use rdsd_fakes::crash::kill_after;
 use rdsd_fakes::{FakeConnection, FakeHca, state_memory, zeroed};
+use rdsd_queues::{Pools, Wake};
 use rdsd_store::layout::Owner;
 use rdsd_store::{Memory, SessionKey, SocketSlot, State, Uid, WorkerId, crash};
 
 use crate::clock::{MILLISECOND, Micros, SECOND};
-use crate::link::{CableLink, Tap};
+use crate::link::{Observer, Tap, TcpLink};
 use crate::nat::Nat;
+use crate::pace::Pace;
 use crate::post::{Mail, Post};
+use crate::queue_pair::Chunks;
+use crate::rdma_link::RdmaLink;
 use crate::{CableEnd, Clock};
 
 /// What a daemon has left in its descriptor store.
@@ -39,6 +43,13 @@ enum Phase {
     Connections,
 }
 
+struct WorkerThread {
+    engine: Worker,
+    phase: Phase,
+    /// If it is being woken: when it runs, and what epoll will tell it then.
+    waking: Option<(Micros, Vec<Event>)>,
+}
+
 /// How far a daemon is with a SIGTERM.
 #[derive(Clone, Copy)]
 enum Stopping {
@@ -49,10 +60,15 @@ enum Stopping {
 /// A running process.
 pub(crate) struct Daemon {
     pub engine: Conductor,
-    workers: Vec<(Worker, Phase)>,
+    workers: Vec<WorkerThread>,
     post: Arc<Post>,
     hca: Arc<FakeHca>,
-    poll_for: Duration,
+    pools: Pools<Chunks>,
+    /// Set by a worker that wants more frames.
+    wants_frames: Arc<AtomicBool>,
+    /// When the conductor will have registered them.
+    refill_at: Option<Micros>,
+    pace: Pace,
     next_tick: Micros,
     stopping: Option<Stopping>,
 }
@@ -86,6 +102,8 @@ pub struct Node {
     /// The sums of the counters of its daemons that have ended.
     pub(crate) past_counters: BTreeMap<String, u64>,
     pub(crate) crashes: u64,
+    /// That of its next daemon, unless the seed is to choose.
+    pub(crate) pace: Option<Pace>,
     is_new: bool,
     links_made: u64,
     clock: Clock,
@@ -126,6 +144,7 @@ impl Node {
             policy,
             past_counters: BTreeMap::new(),
             crashes: 0,
+            pace: None,
             is_new: true,
             links_made: 0,
             clock: clock.clone(),
@@ -215,9 +234,10 @@ impl Node {
     }
 
     fn start(&mut self) {
-        let (workers, now) = (self.rng.usize(1..=3), self.clock.instant());
+        let pace = self.pace.clone().unwrap_or_else(|| Pace::any(&mut self.rng));
+        let (workers, now) = (pace.workers, self.clock.instant());
         let post = Arc::new(Post::new(self.host, workers, self.clock.clone(), self.rng.fork()));
-        let registered_log_bytes = self.rng.usize(..2) << 20;
+        let registered_log_bytes = pace.rdma.registered_log_bytes as usize;
         let options = Options { workers, registered_log_bytes, policy: self.policy.clone() };
         let engine = if std::mem::take(&mut self.is_new) {
             let Stored { state, board, .. } = &self.stored;
@@ -236,14 +256,19 @@ impl Node {
             post.clear();
             return self.kill();
         };
+        let wants_frames = Arc::<AtomicBool>::default();
+        let flag = Arc::clone(&wants_frames);
+        let wake: Wake = Arc::new(move || flag.store(true, Relaxed));
+        let thread = |engine| WorkerThread { engine, phase: Phase::Sockets, waking: None };
         self.daemon = Some(Daemon {
-            workers: (0..workers)
-                .map(|id| (engine.worker(WorkerId(id), now), Phase::Sockets))
-                .collect(),
+            workers: (0..workers).map(|id| thread(engine.worker(WorkerId(id), now))).collect(),
             engine,
             post,
-            hca: FakeHca::new(self.rng.u32(1..1 << 31)),
-            poll_for: Duration::from_micros(self.rng.choice([0, 0, 10, 40]).expect("not empty")),
+            hca: FakeHca::new(self.rng.u32(1..1 << 31), pace.has_memlock_to_spare),
+            pools: Pools::new(&pace.rdma, Chunks::default, &wake),
+            wants_frames,
+            refill_at: None,
+            pace,
             next_tick: self.clock.now(),
             stopping: None,
         });
@@ -322,9 +347,17 @@ impl Node {
         self.links_made += 1;
         self.ends.push(end.clone());
         let (id, now) = (LinkId(self.links_made), self.clock.instant());
-        let (key, tap) = (self.nat.inward_key(key), self.tap.clone());
-        let given = self.call(|Daemon { engine, hca, .. }, _| {
-            let link = Box::new(CableLink::new(key, end.clone(), hca.clone(), tap));
+        let key = self.nat.inward_key(key);
+        let observer = Observer { key, end: end.clone(), tap: self.tap.clone() };
+        let given = self.call(|Daemon { engine, hca, pools, pace, .. }, _| {
+            let link: Box<dyn Link> = if end.transport() == Transport::Rdma {
+                let memory = (hca.clone(), engine.pool().clone());
+                let first = pools.first_frames().expect("the pools have room");
+                pools.refill();
+                Box::new(RdmaLink::new(observer, memory, first, &pace.rdma))
+            } else {
+                Box::new(TcpLink(observer, Default::default()))
+            };
             engine.peers.established(key, id, link, now);
         });
         if given.is_none() {
@@ -362,7 +395,7 @@ impl Node {
             }
             Some(Stopping::ClosingLinks) => {
                 let is_busy = daemon.post.mail.iter().any(|mail| !mail.lock().is_empty())
-                    || daemon.workers.iter().any(|(worker, _)| worker.has_links());
+                    || daemon.workers.iter().any(|worker| worker.engine.has_links());
                 if !is_busy {
                     self.exit();
                 }
@@ -370,18 +403,26 @@ impl Node {
             }
             _ => {}
         }
+        if daemon.wants_frames.swap(false, Relaxed) {
+            daemon.refill_at.get_or_insert(now + daemon.pace.registration);
+        }
+        if daemon.refill_at.take_if(|at| *at <= now).is_some() {
+            daemon.pools.refill();
+            return true;
+        }
         let reports = std::mem::take(&mut *daemon.post.reports.lock());
         let is_dial_due = daemon.engine.peers.next_dial().is_some_and(|at| at <= instant);
         if reports.is_empty() && now < daemon.next_tick && !is_dial_due {
             return false;
         }
-        self.call(|Daemon { engine, next_tick, .. }, stored| {
+        self.call(|Daemon { engine, next_tick, pools, .. }, stored| {
             for slot in reports.into_iter().filter_map(|report| engine.handle(report, instant)) {
                 stored.sockets.remove(&slot);
             }
             if now >= *next_tick {
                 *next_tick = now + SECOND;
                 engine.tick(instant);
+                pools.scan();
             }
             dials.extend(std::iter::from_fn(|| engine.peers.take_dial(instant)));
         });
@@ -412,20 +453,29 @@ impl Node {
 
     fn step_worker(&mut self, index: usize) -> bool {
         let (now, daemon) = (self.clock.instant(), self.daemon.as_ref().expect("it is running"));
-        let (worker, phase) = &daemon.workers[index];
-        let events =
+        let WorkerThread { engine: worker, phase, waking } = &daemon.workers[index];
+        let mut events =
             if *phase == Phase::Sockets { self.take_events(WorkerId(index)) } else { vec![] };
-        let is_awake = *phase != Phase::Sockets
-            || !events.is_empty()
+        let is_running = *phase != Phase::Sockets || worker.is_polling();
+        let is_woken = !events.is_empty()
+            || waking.is_some()
             || !daemon.post.mail[index].lock().is_empty()
-            || worker.is_polling()
             || worker.next_deadline().is_some_and(|at| at <= now);
-        if !is_awake {
+        if !is_running && !is_woken {
             return false;
         }
-        let parts = self.rng.usize(1..=3);
-        self.call(|Daemon { workers, post, poll_for, .. }, _| {
-            let (worker, phase) = &mut workers[index];
+        let Daemon { workers, pace, .. } = self.daemon.as_mut().expect("it is running");
+        if !is_running {
+            let waking = &mut workers[index].waking;
+            waking.get_or_insert((self.clock.now() + pace.wake_up, vec![])).1.append(&mut events);
+            let Some((_, all)) = waking.take_if(|(at, _)| *at <= self.clock.now()) else {
+                return false;
+            };
+            events = all;
+        }
+        let parts = if pace.splits_rounds { self.rng.usize(1..=3) } else { 3 };
+        self.call(|Daemon { workers, post, pace, .. }, _| {
+            let WorkerThread { engine: worker, phase, .. } = &mut workers[index];
             for event in events {
                 match event {
                     Event::Readable(slot) => worker.connection_readable(slot),
@@ -444,7 +494,7 @@ impl Node {
             for _ in 0..parts {
                 match *phase {
                     Phase::Sockets => {
-                        worker.begin_round(now, *poll_for);
+                        worker.begin_round(now, pace.poll_for);
                         read_mail(worker);
                         worker.serve_sockets();
                         *phase = Phase::Links;
@@ -470,7 +520,10 @@ impl Node {
         let Some(daemon) = self.daemon.as_ref().filter(|_| self.is_running()) else {
             return changes.chain([self.resumes_at]).min();
         };
-        let workers = daemon.workers.iter().filter_map(|(worker, _)| worker.next_deadline());
+        let workers = daemon.workers.iter().filter_map(|worker| match worker.waking {
+            Some((at, _)) => Some(at),
+            None => worker.engine.next_deadline().map(|at| self.clock.micros_of(at)),
+        });
         let conductor = match daemon.stopping {
             Some(Stopping::ClosingLinks) => [None; 3],
             stopping => [
@@ -481,11 +534,14 @@ impl Node {
                 }),
             ],
         };
-        workers
-            .map(|at| self.clock.micros_of(at))
-            .chain(changes)
-            .chain(conductor.into_iter().flatten())
-            .min()
+        workers.chain(changes).chain(daemon.refill_at).chain(conductor.into_iter().flatten()).min()
+    }
+
+    /// The memory of the frames that its links hold.
+    pub(crate) fn frame_bytes(&self) -> u64 {
+        let pools =
+            self.daemon.iter().flat_map(|it| [&it.pools.send, &it.pools.receive, &it.pools.wide]);
+        pools.map(|pool| pool.used_bytes()).sum()
     }
 
     /// How many regions are registered with its HCA.

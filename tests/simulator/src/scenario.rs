@@ -96,7 +96,7 @@ impl Scenario {
             types_of_service: if switches { &[0, 5, 5, 9] } else { &[0, 0, 0, 5] },
             kernel,
             quality: Quality {
-                delay: 1 + any_magnitude(rng, 2000),
+                round_trip: 2 + any_magnitude(rng, 4000),
                 bytes_per_micro: pick(
                     rng,
                     if is_bulk { &[1250, 12_500] } else { &[12, 125, 12_500] },

@@ -29,7 +29,7 @@ const PATIENCE: Micros = 300 * SECOND;
 /// Only something that spins takes this many steps.
 const MAX_STEPS: u64 = 3_000_000;
 /// The most threads of a daemon.
-const THREADS: usize = 4;
+pub const THREADS: usize = 4;
 const ABSENT_HOST: u8 = 200;
 
 /// What a simulation has done. The same seed always gives the same.
@@ -310,7 +310,7 @@ impl World {
         }
     }
 
-    fn step_actor(&mut self, actor: usize) -> bool {
+    pub fn step_actor(&mut self, actor: usize) -> bool {
         let Some(actor) = actor.checked_sub(THREADS * self.nodes.len()) else {
             let mut dials = Vec::new();
             let was_awake = self.nodes[actor / THREADS].step(actor % THREADS, &mut dials);
@@ -322,12 +322,14 @@ impl World {
         };
         match actor.checked_sub(2 * self.programs.len()) {
             None => self.step_program(actor / 2, actor % 2 == 0),
-            Some(0) => {
-                self.dialling.step(Hosts { nodes: &mut self.nodes, kernel: self.kernel.as_mut() })
-            }
+            Some(0) => self.step_dialling(),
             Some(1) => self.step_kernel(),
             Some(_) => self.step_kernels_program(),
         }
+    }
+
+    pub fn step_dialling(&mut self) -> bool {
+        self.dialling.step(Hosts { nodes: &mut self.nodes, kernel: self.kernel.as_mut() })
     }
 
     pub fn step_program(&mut self, index: usize, is_sender: bool) -> bool {
@@ -368,7 +370,7 @@ impl World {
         self.addresses.iter().chain(extra).map(|&to| self.destination(sender, from, to)).collect()
     }
 
-    fn destination(&self, sender: Party, from: Host, to: Address) -> Destination {
+    pub fn destination(&self, sender: Party, from: Host, to: Address) -> Destination {
         let home = if let Party::Node(index) = sender { Some(index) } else { None };
         let is_local = |&index: &usize| to.0 == from || self.nodes[index].hosts.contains(&to.0);
         let is_bound = match home.filter(is_local).or_else(|| self.owner(to.0)) {
@@ -388,7 +390,7 @@ impl World {
         Destination { address: to, excuses, is_local: home.filter(is_local).is_some() }
     }
 
-    fn step_kernel(&mut self) -> bool {
+    pub fn step_kernel(&mut self) -> bool {
         let Some(kernel) = &mut self.kernel else { return false };
         let dials = kernel.take_dials();
         for &(remote, tos) in &dials {

@@ -2,16 +2,23 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rds_proto::wire::{FRAME_BYTES, Header, RDMA_PORT_V4};
 use rds_tests::{PATIENCE, wait_for};
 use rds_verbs::{
     Buffer, CmChannel, CmEventKind, CmId, CompletionChannel, CompletionError, ConnectParams,
-    ConnectRequest, Context, Pages, ProtectionDomain, QueuePair, QueuePairConfig, ReadDepths,
-    RejectReason, SendFlags, Work,
+    ConnectRequest, Context, Pages, PathSettings, ProtectionDomain, QueuePair, QueuePairConfig,
+    ReadDepths, RejectReason, SendFlags, Work,
 };
 
 const READS: ReadDepths = ReadDepths { responder_resources: 4, initiator_depth: 4 };
+const PATH: PathSettings = PathSettings {
+    rnr_timer: Duration::from_micros(320),
+    ack_timeout: Duration::from_secs(2),
+    service_level: None,
+    traffic_class: None,
+};
 const RECEIVES: u32 = 16;
 
 /// One address on an HCA.
@@ -61,8 +68,8 @@ impl Peer {
             send_depth: 16,
             receive_depth: RECEIVES,
             send_segments: 2,
-            // More than any device has, so that the retry is exercised.
-            inline_bytes: 1 << 16,
+            inline_bytes: rds_verbs::inline_limit(&self.domain, &self.completions, 2, 4096)
+                .unwrap(),
         };
         let mut pair = QueuePair::new(&self.domain, &self.completions, &id, config).unwrap();
         let mut spare =
@@ -86,7 +93,7 @@ impl Peer {
         let (local, remote): (SocketAddr, _) = ((self.address, 0).into(), (remote, RDMA_PORT_V4));
         id.resolve_address(local, remote.into(), PATIENCE).unwrap();
         assert!(matches!(next_event(&channel), CmEventKind::AddressResolved));
-        id.resolve_route(PATIENCE).unwrap();
+        id.route_resolver().unwrap().resolve(PATIENCE).unwrap();
         assert!(matches!(next_event(&channel), CmEventKind::RouteResolved));
         let connection = self.connection(id);
         connection.id.connect(&connection.pair, &params(private_data)).unwrap();
@@ -96,7 +103,7 @@ impl Peer {
     /// Accepts a request. The listener's channel gets the outcome.
     pub fn accept(&self, request: ConnectRequest, private_data: &[u8]) -> Connection {
         let connection = self.connection(request.id);
-        connection.pair.activate(&connection.id, 10, Some(READS)).unwrap();
+        connection.pair.activate(&connection.id, PATH, Some(READS)).unwrap();
         connection.id.accept(&connection.pair, &params(private_data)).unwrap();
         connection
     }
@@ -129,7 +136,7 @@ impl Dial {
 
     /// Completes the handshake, once the request has been accepted.
     pub fn confirm(&mut self) -> &mut Connection {
-        self.connection.pair.activate(&self.connection.id, 10, None).unwrap();
+        self.connection.pair.activate(&self.connection.id, PATH, None).unwrap();
         self.connection.id.establish().unwrap();
         &mut self.connection
     }

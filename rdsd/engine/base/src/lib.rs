@@ -33,7 +33,7 @@ pub use remote::{
 };
 pub use slots::Slots;
 pub use stream::{ByteStream, StreamReader};
-pub use waker::{Scheduler, Task, Waker};
+pub use waker::{Errand, Scheduler, Task, Waker};
 
 /// Orders the times that local ports became congested, so that it can be told whether a congestion
 /// map that was sent included a given one.

@@ -3,6 +3,7 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rds_proto::Transport;
 use rds_proto::counters::Counters;
@@ -128,8 +129,12 @@ pub trait Link: Send {
 
     /// Hands a bounded batch of the frames that have arrived to `sink`, and says whether anything
     /// arrived, if only part of a frame.
-    fn receive(&mut self, sink: &mut dyn FrameSink, counters: &Counters)
-    -> Result<bool, LinkError>;
+    fn receive(
+        &mut self,
+        sink: &mut dyn FrameSink,
+        counters: &Counters,
+        now: Instant,
+    ) -> Result<bool, LinkError>;
 
     /// Reaps finished sends, then sends and consumes as much of `outbox` as fits, and says whether
     /// anything moved. It is called with an empty outbox too, and must then be cheap.
@@ -160,7 +165,8 @@ pub trait Link: Send {
     fn arm(&mut self, backlogged: bool) -> Result<bool, LinkError>;
 
     /// Gives back the buffers that a burst took. It is called after about a second of quiet.
-    fn shrink(&mut self);
+    /// Says whether it keeps some that only further frames from the peer can free.
+    fn shrink(&mut self) -> bool;
 
     /// Stops sending, if the link can go on receiving until the peer closes its side too. Says
     /// whether it can.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rds_proto::client::{Access, Cookie, Direction};
+use rds_proto::memory::Span;
 use rdsd_base::{LocalKey, Registrar, Registration, RegistrationError, WorkRequest};
 use rdsd_store::Memory;
 
@@ -19,6 +20,7 @@ struct Registered {
 pub struct FakeHca {
     /// The next key, and the regions by theirs.
     table: Mutex<(u32, BTreeMap<u32, Arc<Registered>>)>,
+    can_spare: bool,
 }
 
 struct Handle {
@@ -28,14 +30,21 @@ struct Handle {
 }
 
 impl FakeHca {
-    /// One with nothing registered, whose keys count up from `first_key`.
-    pub fn new(first_key: u32) -> Arc<Self> {
-        Arc::new(Self { table: Mutex::new((first_key, BTreeMap::new())) })
+    /// One with nothing registered, whose keys count up from `first_key`. Unless it
+    /// `can_spare` memory, it is asked to register only what cannot be done without.
+    pub fn new(first_key: u32, can_spare: bool) -> Arc<Self> {
+        Arc::new(Self { table: Mutex::new((first_key, BTreeMap::new())), can_spare })
     }
 
     /// How many regions are registered.
     pub fn registrations(&self) -> usize {
         self.table.lock().1.len()
+    }
+
+    /// The memory that a key names.
+    pub fn bytes_of(key: &LocalKey) -> Span<'_> {
+        let Registered { memory, range, .. } = key.downcast_ref().expect("a key of a fake HCA");
+        memory.bytes().slice(range.start, range.len())
     }
 
     /// Carries out a peer's `request` on this HCA's memory, and says whether it was allowed.
@@ -49,8 +58,7 @@ impl FakeHca {
         {
             return false;
         }
-        let theirs: &Registered = request.local.downcast_ref().expect("a key of a fake HCA");
-        let theirs = theirs.memory.bytes().slice(theirs.range.start + request.range.start, bytes);
+        let theirs = Self::bytes_of(&request.local).slice(request.range.start, bytes);
         let ours = ours.memory.bytes().slice(ours.range.start + start, bytes);
         match request.direction {
             Direction::Read => theirs.copy_from(ours),
@@ -73,6 +81,10 @@ impl Registrar for FakeHca {
         table.0 = key.wrapping_add(1);
         table.1.insert(key, registered.clone());
         Ok(Box::new(Handle { hca: self.clone(), key, registered }))
+    }
+
+    fn can_spare(&self, _: u64) -> bool {
+        self.can_spare
     }
 }
 

@@ -89,7 +89,7 @@ fn a_key_is_never_zero_nor_that_of_another_offer() {
 
 #[test]
 fn revoking_ends_the_registration_and_spares_other_sockets() {
-    let hca = FakeHca::new(10);
+    let hca = FakeHca::new(10, true);
     let mut rig = Rig::new(Some(hca.clone()));
     let once = Terms { once: true, ..TERMS };
     let keys = [(id(0, 1), once), (id(0, 2), TERMS), (id(1, 1), TERMS)]

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rds_proto::counters::{Counter, Counters, Scope};
-use rds_proto::wire::{Extension, Extensions, Header, MAP_BYTES};
+use rds_proto::wire::{Extension, Extensions, Header, MAP_BYTES, PING_PORT, PROBE_PORT};
 use rds_proto::{Transport, admin};
 use rdsd_base::{
     Capabilities, Decision, EventLog, Lender, LinkError, Outbox, Outstanding, Peer, StallSerial,
@@ -254,6 +254,16 @@ impl Session {
     pub fn probe(&self) {
         self.core.lock().machine.probe();
         self.waker.wake();
+    }
+
+    /// Link's worker: pings a kernel peer, whose pong uses up a receive. An rdsd's heartbeats do that.
+    pub fn draw_frame_from_kernel(&self, journal: &mut Journal) {
+        let mut core = self.core.lock();
+        if core.machine.peer() == Some(Peer::Kernel) && core.log.is_empty() {
+            // Without room for it, the receives stay as they are.
+            let _ = core.append_control((PROBE_PORT, PING_PORT), Extensions::default());
+            core.commit(journal);
+        }
     }
 
     /// Whether the link has brought anything after `time`.

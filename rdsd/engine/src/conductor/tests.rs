@@ -70,7 +70,12 @@ impl Link for Undriven {
 
     fn unwatch(&mut self, _: WorkerId) {}
 
-    fn receive(&mut self, _: &mut dyn FrameSink, _: &Counters) -> Result<bool, LinkError> {
+    fn receive(
+        &mut self,
+        _: &mut dyn FrameSink,
+        _: &Counters,
+        _: Instant,
+    ) -> Result<bool, LinkError> {
         unreachable!()
     }
 
@@ -82,7 +87,9 @@ impl Link for Undriven {
         unreachable!()
     }
 
-    fn shrink(&mut self) {}
+    fn shrink(&mut self) -> bool {
+        false
+    }
 }
 
 struct Rig {

@@ -59,7 +59,7 @@ impl Contender {
         let waited = now - self.since;
         match &mut self.stage {
             Stage::Silent => {
-                self.link.receive(&mut self.frames, counters)?;
+                self.link.receive(&mut self.frames, counters, context.now)?;
                 if let Some((first, _)) = self.frames.0.first() {
                     (self.stage, self.since) = (Stage::Calling(Caller::of(first, true)?), now);
                     session.probe();
@@ -77,7 +77,7 @@ impl Contender {
             Stage::Calling(_) => {}
             Stage::Refused(outbox) => {
                 let is_open = self.link.transmit(outbox, counters).is_ok()
-                    && self.link.receive(&mut Frames::default(), counters).is_ok();
+                    && self.link.receive(&mut Frames::default(), counters, context.now).is_ok();
                 if !is_open || waited >= TELLING_TIME {
                     return Err(Decision::Rival.into());
                 }

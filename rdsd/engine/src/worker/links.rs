@@ -87,7 +87,8 @@ impl Entry {
     }
 
     fn receive(&mut self, context: &mut Context) -> Result<bool, LinkError> {
-        self.receive_by(context, |link, sink, counters| link.receive(sink, counters))
+        let now = context.now;
+        self.receive_by(context, |link, sink, counters| link.receive(sink, counters, now))
     }
 
     /// Gives the session the frames that `read` finds.
@@ -128,7 +129,9 @@ impl Entry {
         }
         if self.busy_at.take_if(|busy_at| context.now - *busy_at >= SHRINK_AFTER).is_some() {
             self.outbox.shrink();
-            self.link.shrink();
+            if self.link.shrink() {
+                self.session.draw_frame_from_kernel(&mut context.journal);
+            }
         }
         self.polled = false;
         self.session.waker.set_polled(false);

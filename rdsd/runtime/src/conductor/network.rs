@@ -65,9 +65,10 @@ impl Network {
                 token,
                 worker_registries: post.worker_registries.clone(),
                 wake: Arc::new(move || to_wake.conductor.wake()),
+                registrations: post.registrations.clone(),
             })
         };
-        let rdma = settings.rdma.enabled.then(|| context(RDMA).map(RdmaConnector::new));
+        let rdma = settings.rdma.enabled.then(|| context(RDMA).and_then(RdmaConnector::new));
         let mut network = Self {
             post: Arc::clone(post),
             changes,

@@ -6,7 +6,8 @@ use std::time::Instant;
 use rds_proto::Host;
 use rds_proto::wire::{PrivateData, Violation};
 use rds_verbs::{
-    CmChannel, CmEventKind, CmId, ConnectParams, ConnectRequest, DeviceId, PeerData, ReadDepths,
+    CmChannel, CmEventKind, CmId, ConnectParams, ConnectRequest, DeviceId, PathSettings, PeerData,
+    ReadDepths,
 };
 use rdsd_base::{Admission, LinkError, LinkId};
 use rdsd_store::{SessionKey, WorkerId};
@@ -18,13 +19,12 @@ use super::fault::RdmaFault;
 use super::link::RdmaLink;
 use super::listeners::service_address;
 use super::next_token;
+use super::routes::Routes;
 use crate::{Conductor, Context};
 
 /// The largest retry count. As an RNR retry count it means for ever, and RDS relies on that for
 /// flow control: a sender simply waits until the receiver posts a receive.
 const RETRIES: u8 = 7;
-/// The code for an RNR delay of 0.32 ms. The default, 655 ms, is longer than a kernel peer waits.
-const MIN_RNR_TIMER: u8 = 10;
 
 /// What the connections need in order to handle an event.
 pub struct EventContext<'a> {
@@ -37,6 +37,23 @@ pub struct EventContext<'a> {
 impl EventContext<'_> {
     fn deadline(&self) -> Instant {
         self.now + self.context.settings.connect_timeout
+    }
+
+    /// The traffic class of a session, unless it is to have the port's default.
+    fn traffic_class(&self, key: SessionKey) -> Option<u8> {
+        [key.tos, self.context.settings.rdma.traffic_class].into_iter().find(|&class| class != 0)
+    }
+
+    /// An acceptor would otherwise send as the dialler's request says.
+    fn path(&self, key: SessionKey) -> PathSettings {
+        let settings = &self.context.settings.rdma;
+        PathSettings {
+            rnr_timer: settings.rnr_timer,
+            ack_timeout: settings.ack_timeout,
+            // As in Linux.
+            service_level: (key.tos != 0).then_some(key.tos & 0xf),
+            traffic_class: self.traffic_class(key),
+        }
     }
 
     fn new_link(
@@ -87,14 +104,16 @@ enum Outcome {
 pub struct Connections {
     attempts: HashMap<SessionKey, Attempt>,
     attempt_keys: HashMap<LinkId, SessionKey>,
+    routes: Routes,
     pub established: Established,
 }
 
 impl Connections {
-    pub fn new() -> Self {
+    pub fn new(routes: Routes) -> Self {
         Self {
             attempts: HashMap::new(),
             attempt_keys: HashMap::new(),
+            routes,
             established: Established::new(),
         }
     }
@@ -128,9 +147,7 @@ impl Connections {
     ) {
         let id = LinkId(next_token());
         let started = CmId::new(channel, id.0).and_then(|cm| {
-            if key.tos != 0 {
-                cm.set_tos(key.tos)?;
-            }
+            cx.traffic_class(key).map_or(Ok(()), |class| cm.set_tos(class))?;
             let timeout = cx.context.settings.connect_timeout;
             cm.resolve_address(key.local.with_port(0), service_address(key.remote), timeout)?;
             Ok(cm)
@@ -193,7 +210,7 @@ impl Connections {
                 responder_resources: ours.responder_resources.min(offered.responder_resources),
                 initiator_depth: ours.initiator_depth.min(offered.initiator_depth),
             };
-            link.pair().activate(&cm, MIN_RNR_TIMER, Some(reads)).map_err(RdmaFault::of_call)?;
+            link.pair().activate(&cm, cx.path(key), Some(reads)).map_err(RdmaFault::of_call)?;
             cm.accept(link.pair(), &params(&reply.encode(), reads)).map_err(RdmaFault::of_call)?;
             Ok(link)
         });
@@ -231,7 +248,7 @@ impl Connections {
         let outcome = match (step, event) {
             (Step::ResolvingAddress, CmEventKind::AddressResolved) => {
                 deadline = cx.deadline();
-                let started = cm.resolve_route(timeout).map_err(RdmaFault::of_call);
+                let started = self.routes.resolve(id, &cm, timeout);
                 started.map(|()| Outcome::Pending(Step::ResolvingRoute))
             }
             (Step::ResolvingRoute, CmEventKind::RouteResolved) => {
@@ -244,7 +261,7 @@ impl Connections {
                 })
             }
             (Step::Requested(link), CmEventKind::ConnectResponse(peer)) => {
-                confirm(key, &cm, &link, &peer).map(|()| Outcome::Established(link))
+                confirm(key, &cm, (&link, cx.path(key)), &peer).map(|()| Outcome::Established(link))
             }
             (Step::Accepted(link), CmEventKind::Established) => Ok(Outcome::Established(link)),
             (step, _) => Ok(Outcome::Pending(step)),
@@ -309,8 +326,11 @@ impl Connections {
         }
     }
 
-    /// Fails the attempts that are overdue, and returns the next deadline.
+    /// Fails the attempts that are overdue or have no route, and returns the next deadline.
     pub fn expire(&mut self, cx: &mut EventContext) -> Option<Instant> {
+        while let Some((id, error)) = self.routes.next_failure() {
+            self.end(id, error, cx);
+        }
         let overdue = self.attempts.values().filter(|attempt| attempt.deadline <= cx.now);
         let overdue = overdue.map(|attempt| match attempt.step {
             Step::ResolvingAddress => (attempt.id, RdmaFault::AddressTimeout),
@@ -354,8 +374,13 @@ fn read_private_data(peer: &PeerData, local: Host, remote: Host) -> Result<Priva
 }
 
 /// Checks the peer's response, and completes the handshake.
-fn confirm(key: SessionKey, cm: &CmId, link: &RdmaLink, peer: &PeerData) -> Result<(), LinkError> {
+fn confirm(
+    key: SessionKey,
+    cm: &CmId,
+    (link, path): (&RdmaLink, PathSettings),
+    peer: &PeerData,
+) -> Result<(), LinkError> {
     read_private_data(peer, key.local, key.remote)?.check_reply_version()?;
-    link.pair().activate(cm, MIN_RNR_TIMER, None).map_err(RdmaFault::of_call)?;
+    link.pair().activate(cm, path, None).map_err(RdmaFault::of_call)?;
     cm.establish().map_err(RdmaFault::of_call)
 }

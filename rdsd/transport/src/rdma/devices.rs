@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -25,6 +26,8 @@ enum SkipReason {
         "while another device is faulty, librdmacm opens this one only once it has an IP address"
     )]
     WaitsForAddress,
+    #[error("its node GUID is 0, so librdmacm cannot use it: set one for this virtual function")]
+    NoGuid,
     #[error("it reported a fatal error")]
     Fatal,
     #[error(transparent)]
@@ -46,6 +49,7 @@ enum State {
 /// A device that the kernel has listed.
 struct Entry {
     name: String,
+    sysfs_path: PathBuf,
     /// A skipped device keeps its context too, since the kernel's removal of the device waits until
     /// that is closed, and we can close only a context that we hold.
     verbs: Option<Arc<DeviceContext>>,
@@ -79,10 +83,14 @@ impl Devices {
         self.0.get(&id).map_or("the HCA", |entry| &entry.name)
     }
 
-    /// The known devices that are no longer `listed`.
+    /// The known devices that are no longer `listed`, if sysfs confirms that they have gone.
     pub fn missing_from(&self, listed: &[Device]) -> Vec<DeviceId> {
-        let is_missing = |id: &DeviceId| listed.iter().all(|device| device.id() != *id);
-        self.0.keys().copied().filter(is_missing).collect()
+        let has_gone = |&(&id, entry): &(&DeviceId, &Entry)| {
+            listed.iter().all(|device| device.id() != id)
+                && (listed.iter().any(|successor| successor.sysfs_path() == entry.sysfs_path)
+                    || entry.sysfs_path.try_exists().is_ok_and(|exists| !exists))
+        };
+        self.0.iter().filter(has_gone).map(|(&id, _)| id).collect()
     }
 
     /// Forgets a device that was removed and is no longer listed.
@@ -96,6 +104,7 @@ impl Devices {
         for device in listed {
             let entry = self.0.entry(device.id()).or_insert_with(|| Entry {
                 name: device.name(),
+                sysfs_path: device.sysfs_path(),
                 verbs: None,
                 state: State::New,
                 next_probe: Instant::now(),
@@ -123,6 +132,7 @@ impl Devices {
                 _ if !device.has_ib_transport() => {
                     entry.skip(SkipReason::Iwarp, context);
                 }
+                _ if device.id().guid() == 0 => entry.skip(SkipReason::NoGuid, context),
                 Some(verbs) => opened |= entry.open(verbs, context),
                 None => entry.skip(SkipReason::WaitsForAddress, context),
             }

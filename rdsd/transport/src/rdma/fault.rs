@@ -3,11 +3,10 @@
 use std::io;
 
 use rds_proto::Host;
-use rds_proto::wire::Violation;
 use rds_verbs::{CmEventKind, CompletionError, QueuePairError, RejectReason};
 use rdsd_base::{Fault, FaultKind, LinkError};
+use rdsd_queues::PoolError;
 
-use super::frames::PoolError;
 use super::memlock::PinError;
 
 /// Why an RDMA link ended or could not be made. A `device` is the name of an HCA.
@@ -63,17 +62,13 @@ pub enum RdmaFault {
     #[error(transparent)]
     Verbs(rds_verbs::Error),
     #[error(transparent)]
-    NoFrames(PoolError),
+    NoFrames(PoolError<PinError>),
     #[error(transparent)]
     CreateQueuePair(PinError),
-    #[error("there was no room for what the peer sent")]
-    FrameRefused,
 
     // Mistakes of this daemon, which cost it one link and not the process.
     #[error("the send queue overflowed")]
     SendQueueOverflow,
-    #[error(transparent)]
-    OwnHeader(Violation),
     #[error("a READ or WRITE names memory that is not registered with the HCA")]
     UnregisteredMemory,
 }
@@ -140,9 +135,7 @@ impl Fault for RdmaFault {
             Self::Completion(_)
             | Self::NoFrames(_)
             | Self::CreateQueuePair(_)
-            | Self::FrameRefused
             | Self::SendQueueOverflow
-            | Self::OwnHeader(_)
             | Self::UnregisteredMemory => FaultKind::Local,
         }
     }

@@ -6,28 +6,26 @@ use std::sync::Arc;
 
 use rds_proto::admin;
 use rds_verbs::{
-    Buffer, CmId, CompletionChannel, Context as DeviceContext, DeviceLimits, MemoryRegion, Pages,
+    CmId, CompletionChannel, Context as DeviceContext, DeviceLimits, MemoryRegion, Pages,
     ProtectionDomain, QueuePair, QueuePairConfig, ReadDepths,
 };
 use rdsd_base::{LinkId, Topic};
+use rdsd_queues::{
+    DataPath, FirstFrames, IDLE_RECEIVES, INLINE_BYTES, MIN_CHUNK_BYTES, PoolError, Pools,
+    SEND_SEGMENTS,
+};
 use rdsd_store::WorkerId;
 
+use super::chunks::{Chunks, Frame};
 use super::fault::RdmaFault;
-use super::fragmenter::Fragmenter;
-use super::frames::{FramePool, Kind, MIN_CHUNK_BYTES, PoolError};
 use super::link::RdmaLink;
-use super::memlock::{self, Memlock};
+use super::memlock::{self, Memlock, PinError};
 use super::next_token;
 use super::notifier::Channel;
-use super::receiver::{IDLE_RECEIVES, ReceivePools, Receiver};
+use super::queues::{Receives, SendState};
 use super::registrar::HcaRegistrar;
-use super::sender::{RESERVED_FRAMES, Sender};
 use crate::{Conductor, Context, NotifierId};
 
-/// Room for a header and a small message inline. More would make every send queue entry larger.
-const INLINE_BYTES: u32 = 160;
-/// The scatter/gather entries of a SEND: as many as fit in the room that inline data takes anyway.
-const SEND_SEGMENTS: u32 = INLINE_BYTES / 16;
 /// A generous guess at the rings of a queue pair, which most drivers pin.
 const QUEUE_PAIR_PINNED_BYTES: u64 = 256 << 10;
 /// How events and status introduce a [`PoolError`].
@@ -59,15 +57,15 @@ pub struct Hca {
     limits: DeviceLimits,
     send_depth: u32,
     receive_depth: u32,
-    send_pool: FramePool,
-    receive_pool: FramePool,
-    wide_pool: FramePool,
+    /// It is found out for the first link.
+    inline_bytes: Option<u32>,
+    pools: Pools<Chunks>,
     /// The registered part of the log pool, from which payload is sent without a copy.
     log: Option<Arc<MemoryRegion>>,
     /// The completion channel of each worker that has had a link here.
     channels: HashMap<WorkerId, (NotifierId, Arc<Channel>)>,
     /// Why the last link could not get its memory.
-    shortage: Option<PoolError>,
+    shortage: Option<PoolError<PinError>>,
 }
 
 impl Hca {
@@ -93,17 +91,16 @@ impl Hca {
         };
         let settings = &context.settings.rdma;
         let pages = if settings.huge_pages { Pages::Huge } else { Pages::Normal };
-        let pool = |kind, setting, bytes| {
-            FramePool::new(&domain, kind, setting, bytes, limits.region_bytes, pages, &context.wake)
-        };
+        let largest_bytes = usize::try_from(limits.region_bytes).unwrap_or(usize::MAX);
+        let source =
+            || Chunks { domain: domain.clone(), pages, largest_bytes, huge_page_error: None };
         Ok(Self {
             name: name.into(),
-            registrar: HcaRegistrar::new(&domain),
+            registrar: HcaRegistrar::new(&domain, &context.registrations),
             send_depth: clamp("rdma.send_queue_depth", settings.send_queue_depth),
             receive_depth: clamp("rdma.receive_queue_depth", settings.receive_queue_depth),
-            send_pool: pool(Kind::ORDINARY, "rdma.send_pool", settings.send_pool_bytes),
-            receive_pool: pool(Kind::ORDINARY, "rdma.receive_pool", settings.receive_pool_bytes),
-            wide_pool: pool(Kind::WIDE, "rdma.wide_pool", settings.wide_pool_bytes),
+            inline_bytes: None,
+            pools: Pools::new(settings, source, &context.wake),
             domain,
             limits,
             log: None,
@@ -141,14 +138,14 @@ impl Hca {
 
     /// Finds out whether a link could get its frames now.
     fn check_memory(&mut self, context: &Context) {
-        if let Ok((sends, receives)) = self.take_frames(context) {
-            self.send_pool.frames().give(sends);
-            self.receive_pool.frames().give(receives);
-        }
+        let _ = self.first_frames(context);
     }
 
-    fn take_frames(&mut self, context: &Context) -> Result<(Vec<Buffer>, Vec<Buffer>), PoolError> {
-        let unstarted = [&self.send_pool, &self.receive_pool]
+    fn first_frames(
+        &mut self,
+        context: &Context,
+    ) -> Result<FirstFrames<Frame>, PoolError<PinError>> {
+        let unstarted = [&self.pools.send, &self.pools.receive]
             .into_iter()
             .filter(|pool| pool.registered_bytes() == 0);
         let first_bytes = (unstarted.count() * MIN_CHUNK_BYTES) as u64;
@@ -157,15 +154,7 @@ impl Hca {
         let memlock = if first_bytes > 0 { Memlock::read() } else { None };
         let taken = match memlock.and_then(|now| now.shortfall(first_bytes)) {
             Some(shortfall) => Err(PoolError::Pin(shortfall.into())),
-            None => self.send_pool.take(RESERVED_FRAMES).and_then(|sends| {
-                match self.receive_pool.take(IDLE_RECEIVES) {
-                    Ok(receives) => Ok((sends, receives)),
-                    Err(reason) => {
-                        self.send_pool.frames().give(sends);
-                        Err(reason)
-                    }
-                }
-            }),
+            None => self.pools.first_frames(),
         };
         let shortage = taken.as_ref().err().copied();
         match shortage {
@@ -203,45 +192,42 @@ impl Hca {
         conductor: &mut dyn Conductor,
     ) -> Result<RdmaLink, RdmaFault> {
         let channel = self.channel(worker, conductor)?;
-        let (sends, receives) = self.take_frames(context).map_err(RdmaFault::NoFrames)?;
+        let first = self.first_frames(context).map_err(RdmaFault::NoFrames)?;
         let send_segments =
             if self.log.is_some() { self.limits.segments.min(SEND_SEGMENTS) } else { 1 };
-        let config = QueuePairConfig {
-            token: id.0,
-            send_depth: self.send_depth,
-            receive_depth: self.receive_depth,
-            send_segments,
-            inline_bytes: INLINE_BYTES,
-        };
-        let mut pair = match QueuePair::new(&self.domain, &channel.completions, cm, config) {
-            Ok(pair) => pair,
-            Err(error) => {
-                self.send_pool.frames().give(sends);
-                self.receive_pool.frames().give(receives);
-                return Err(RdmaFault::CreateQueuePair(memlock::explain(
-                    error,
-                    QUEUE_PAIR_PINNED_BYTES,
-                )));
-            }
-        };
-        // These pushes cannot fail, since the queue has room for at least `IDLE_RECEIVES`.
-        receives.into_iter().for_each(|frame| drop(pair.receive.push(frame)));
+        let mut pair =
+            self.new_pair(id, cm, &channel.completions, send_segments).map_err(|error| {
+                RdmaFault::CreateQueuePair(memlock::explain(error, QUEUE_PAIR_PINNED_BYTES))
+            })?;
+        let path = DataPath::new(first, &mut Receives(&mut pair.receive, None));
         let posted = pair.receive.post();
-        let fragmenter = Fragmenter::new(self.log.clone(), send_segments as usize);
         let link = RdmaLink {
             id,
             device: self.name.clone(),
             registrar: self.registrar.clone(),
             channel,
             pair: Some(pair),
-            sender: Sender::new(self.send_pool.frames().clone(), fragmenter, sends),
-            receiver: Receiver::new(ReceivePools {
-                ordinary: self.receive_pool.frames().clone(),
-                wide: self.wide_pool.frames().clone(),
-            }),
+            sending: SendState::new(self.log.clone(), send_segments as usize),
+            path,
             teardown: None,
         };
         posted.map(|_| link).map_err(RdmaFault::Verbs)
+    }
+
+    fn new_pair(
+        &mut self,
+        id: LinkId,
+        cm: &CmId,
+        channel: &Arc<CompletionChannel>,
+        send_segments: u32,
+    ) -> rds_verbs::Result<QueuePair> {
+        let probe = || rds_verbs::inline_limit(&self.domain, channel, send_segments, INLINE_BYTES);
+        let inline_bytes = self.inline_bytes.map_or_else(probe, Ok)?;
+        self.inline_bytes = Some(inline_bytes);
+        let (send_depth, receive_depth) = (self.send_depth, self.receive_depth);
+        let config =
+            QueuePairConfig { token: id.0, send_depth, receive_depth, send_segments, inline_bytes };
+        QueuePair::new(&self.domain, channel, cm, config)
     }
 
     fn channel(
@@ -263,16 +249,12 @@ impl Hca {
 
     /// Registers the chunks that workers asked for.
     pub fn refill(&mut self) {
-        self.send_pool.refill();
-        self.receive_pool.refill();
-        self.wide_pool.refill();
+        self.pools.refill();
     }
 
     /// Lets the pools shrink, and checks whether a shortage is over. Call it about once a second.
     pub fn scan(&mut self, context: &Context) {
-        self.send_pool.scan();
-        self.receive_pool.scan();
-        self.wide_pool.scan();
+        self.pools.scan();
         if self.shortage.is_some() {
             self.check_memory(context);
         }
@@ -292,8 +274,8 @@ impl Hca {
             link_layer: port.link_layer.name().into(),
             mtu_bytes: port.mtu_bytes,
         });
-        let pools =
-            [("send", &self.send_pool), ("receive", &self.receive_pool), ("wide", &self.wide_pool)];
+        let Pools { send, receive, wide } = &self.pools;
+        let pools = [("send", send), ("receive", receive), ("wide", wide)];
         let log_bytes = self.log.as_ref().map_or(0, |log| log.size_bytes() as u64);
         let pool_bytes: u64 = pools.iter().map(|(_, pool)| pool.registered_bytes()).sum();
         let name = &self.name;
@@ -313,7 +295,7 @@ impl Hca {
         status
             .problems
             .extend(self.shortage.iter().map(|error| format!("{name}: {NO_MEMORY}: {error}")));
-        if let Some(error) = pools.iter().find_map(|(_, pool)| pool.huge_page_error()) {
+        if let Some(error) = pools.iter().find_map(|(_, pool)| pool.source.huge_page_error) {
             let text = format!("{name}: ordinary pages are used ({error}): raise vm.nr_hugepages");
             status.problems.push(text);
         }

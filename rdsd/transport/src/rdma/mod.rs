@@ -1,23 +1,22 @@
 //! RDS over RC queue pairs. `docs/rdma.md` describes how HCAs, pools and the CM are used.
 //!
 //! [`RdmaConnector`] runs on the conductor and routes events to `devices`, `listeners` and
-//! `connections`. Workers see only `link` and `notifier`, and the pools' `frames`.
+//! `connections`. Workers see only `link`, with its `queues`, and `notifier`.
 
+mod chunks;
 mod connections;
 mod crossing;
 mod devices;
 mod established;
 mod fault;
-mod fragmenter;
-mod frames;
 mod hca;
 mod link;
 mod listeners;
 mod memlock;
 mod notifier;
-mod receiver;
+mod queues;
 mod registrar;
-mod sender;
+mod routes;
 mod teardown;
 
 use std::collections::BTreeMap;
@@ -32,19 +31,19 @@ use mio::unix::SourceFd;
 use rds_proto::{Host, admin};
 use rds_verbs::{AsyncEvent, CmChannel, CmEvent, CmEventKind, Device, DeviceId};
 use rdsd_base::{LinkId, Registrar, Topic};
+use rdsd_queues::Wake;
 use rdsd_store::{SessionKey, WorkerId};
 
 use self::connections::{Connections, EventContext};
 use self::devices::Devices;
 use self::fault::RdmaFault;
 use self::listeners::Listeners;
+use self::routes::Routes;
 use crate::{Conductor, Connector, Context, Served, Settings};
 
 /// The most CM events handled in one poll, so that a flood of requests cannot hold up the
 /// conductor's other work.
 const EVENTS_PER_POLL: usize = 64;
-
-type Wake = Arc<dyn Fn() + Send + Sync>;
 
 /// A token for a CM id, a queue pair or a notifier. None is used twice, so a late event can never
 /// be taken for a newer object's. 0 is left for ids whose events do not matter.
@@ -84,16 +83,16 @@ impl RdmaConnector {
     /// [`Connector::serve`].
     ///
     /// Call [`rds_verbs::allow_destroy_after_unplug`] first, before any thread starts.
-    pub fn new(context: Context) -> Self {
-        Self {
-            connections: Connections::new(),
+    pub fn new(context: Context) -> io::Result<Self> {
+        Ok(Self {
+            connections: Connections::new(Routes::start(&context.wake)?),
             listeners: Listeners::default(),
             devices: Devices::default(),
             channel: None,
             context,
             problem: None,
             has_scanned: false,
-        }
+        })
     }
 
     /// The registrar of the HCA that serves each of `hosts`, for those that one serves.

@@ -1,33 +1,27 @@
 //! Carries a dropped link's queue pair back to the connector, which disconnects and destroys it.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 
-use rds_verbs::QueuePair;
-use rdsd_base::{LinkId, Loan};
-use rdsd_store::Block;
+use rds_verbs::{Buffer, QueuePair};
+use rdsd_base::LinkId;
+use rdsd_queues::{Remains, Wake};
 
-use super::Wake;
-use super::frames::Frames;
-use super::receiver::ReceivePools;
+use super::chunks::Frame;
 
 /// A queue pair and the memory that it may still touch. Dropping this destroys the queue pair
 /// first, and only then gives the memory back.
 pub struct ClosingQueuePair {
     pub id: LinkId,
     pub pair: Option<QueuePair>,
-    pub send_pool: Arc<Frames>,
-    pub receive_pools: ReceivePools,
-    pub _blocks: VecDeque<(Block, u64)>,
-    pub _loans: VecDeque<(Loan, u64)>,
+    pub remains: Remains<Frame>,
 }
 
 impl Drop for ClosingQueuePair {
     fn drop(&mut self) {
         match self.pair.take().map(QueuePair::into_buffers) {
             Some(Ok((sends, receives))) => {
-                self.send_pool.give(sends);
-                self.receive_pools.give(receives);
+                let frames = |buffers: Vec<Buffer>| buffers.into_iter().map(Frame).collect();
+                self.remains.give_back(frames(sends), frames(receives));
             }
             Some(Err(error)) => tracing::debug!("{error}"),
             None => {}

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, Read};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use mio::net::TcpStream;
 use mio::{Interest, Registry};
@@ -71,7 +72,12 @@ impl Link for TcpLink {
         let _ = self.worker_registries[worker.0].deregister(&mut self.stream);
     }
 
-    fn receive(&mut self, sink: &mut dyn FrameSink, _: &Counters) -> Result<bool, LinkError> {
+    fn receive(
+        &mut self,
+        sink: &mut dyn FrameSink,
+        _: &Counters,
+        _: Instant,
+    ) -> Result<bool, LinkError> {
         self.received.receive(&mut Incoming(&mut self.stream), sink)
     }
 
@@ -94,8 +100,9 @@ impl Link for TcpLink {
         Ok(false)
     }
 
-    fn shrink(&mut self) {
+    fn shrink(&mut self) -> bool {
         self.received.shrink();
+        false
     }
 
     fn half_close(&mut self) -> bool {

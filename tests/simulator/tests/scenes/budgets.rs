@@ -65,7 +65,8 @@ fn closed_sockets_leave_a_user_room_for_open_ones() {
 fn senders_on_a_slow_link_take_turns_at_a_low_budget() {
     const MESSAGES: usize = 12;
     let limits = Limits { send_bytes_per_user: 128 << 10, ..Limits::default() };
-    let quality = Quality { delay: 2000, bytes_per_micro: 1, window_bytes: 1 << 16, receives: 32 };
+    let quality =
+        Quality { round_trip: 4000, bytes_per_micro: 1, window_bytes: 1 << 16, receives: 32 };
     play(limited(limits, Setting { quality: Some(quality), ..hosts(2) }), |stage| {
         let (reader, to) = start(stage, 1, 4000, LARGE_BUFFER);
         let senders: Vec<Actor> = (0..6).map(|n| start(stage, 0, 4000 + n, 1 << 20).0).collect();
@@ -84,7 +85,12 @@ fn senders_on_a_slow_link_take_turns_at_a_low_budget() {
 fn a_sender_waits_for_a_peer_that_is_slow_to_answer_its_first_dial() {
     let limits = Limits { send_bytes_per_user: 128 << 10, ..Limits::default() };
     let delay = 400 * MILLISECOND;
-    let quality = Quality { delay, bytes_per_micro: 100, window_bytes: 1 << 20, receives: 128 };
+    let quality = Quality {
+        round_trip: 2 * delay,
+        bytes_per_micro: 100,
+        window_bytes: 1 << 20,
+        receives: 128,
+    };
     play(limited(limits, Setting { quality: Some(quality), ..hosts(2) }), |stage| {
         let (reader, to) = start(stage, 1, 4000, LARGE_BUFFER);
         let (sender, _) = start(stage, 0, 4000, LARGE_BUFFER);

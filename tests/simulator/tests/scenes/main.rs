@@ -7,6 +7,7 @@ mod addresses;
 mod budgets;
 mod congestion;
 mod identity;
+mod line;
 mod payloads;
 mod sessions;
 mod wake_ups;
@@ -18,12 +19,19 @@ const USER: u32 = 1000;
 const SMALL_BUFFER: u32 = 106_496;
 const LARGE_BUFFER: u32 = 4 << 20;
 
-fn play(setting: Setting, scene: fn(&mut Stage)) {
+fn number(variable: &str) -> Option<u64> {
+    Some(std::env::var(variable).ok()?.parse().expect("a number"))
+}
+
+/// Gets ready to simulate, and gives the seeds: `quick` many, or 25 times as many in a soak.
+fn seeds(quick: u64) -> std::ops::Range<u64> {
     rdsd_store::crash::set_hook(rdsd_fakes::crash::hook);
-    let number = |variable| Some(std::env::var(variable).ok()?.parse().expect("a number"));
     let first = number("RDS_TEST_SEED").unwrap_or(1);
-    let count = if std::env::var_os("RDS_TEST_SOAK").is_some() { 300 } else { 12 };
-    Stage::play(first..first + count, number("RDS_SIMULATOR_REPLAY"), &setting, scene);
+    first..first + if std::env::var_os("RDS_TEST_SOAK").is_some() { 25 * quick } else { quick }
+}
+
+fn play(setting: Setting, scene: fn(&mut Stage)) {
+    Stage::play(seeds(12), number("RDS_SIMULATOR_REPLAY"), &setting, scene);
 }
 
 fn hosts(nodes: u8) -> Setting {

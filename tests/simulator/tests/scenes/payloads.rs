@@ -8,7 +8,7 @@ use crate::{LARGE_BUFFER, SMALL_BUFFER, count, hosts, limited, play, reach, star
 
 const LARGE: usize = 100_000;
 const QUICK: Quality =
-    Quality { delay: 20, bytes_per_micro: 1000, window_bytes: 1 << 18, receives: 128 };
+    Quality { round_trip: 40, bytes_per_micro: 1000, window_bytes: 1 << 18, receives: 128 };
 
 fn on_both_transports(setting: Setting, scene: fn(&mut Stage)) {
     for transport in [Transport::Tcp, Transport::Rdma] {

@@ -189,7 +189,7 @@ impl End {
     pub fn link_up(&self, transport: Transport, now: Instant) {
         self.session.link_down(false, &self.socket, now);
         let capabilities = match transport {
-            Transport::Rdma => Capabilities::of_queue_pair(FakeHca::new(1)),
+            Transport::Rdma => Capabilities::of_queue_pair(FakeHca::new(1, true)),
             _ => Capabilities::of_stream(),
         };
         self.session.link_up(capabilities, now);

@@ -3,15 +3,16 @@
 //! A pool grows by chunks, each of which is one memory region. Workers take frames and give them
 //! back. Registering is slow, so only the conductor does that.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rds_proto::wire::{FRAME_BYTES, WIDE_BYTES};
-use rds_verbs::{Buffer, HUGE_PAGE_BYTES, Pages, ProtectionDomain};
 
-use super::Wake;
-use super::memlock::{self, Memlock, PinError};
+use crate::{Frame, FrameSource};
+
+/// Has the conductor look at its pools soon.
+pub type Wake = Arc<dyn Fn() + Send + Sync>;
 
 /// The size of a pool's first chunks. A later one is a quarter of the pool, so that there are few.
 pub const MIN_CHUNK_BYTES: usize = 256 << 10;
@@ -21,13 +22,16 @@ const QUIET_SCANS: u32 = 10;
 
 /// Why a new link cannot have its frames.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-pub enum PoolError {
+pub enum PoolError<E> {
     /// The pool has reached the size that this configuration key allows.
     #[error("the pool is used up: raise {setting}")]
-    UsedUp { setting: &'static str },
+    UsedUp {
+        /// The key.
+        setting: &'static str,
+    },
     /// Another chunk could not be registered.
     #[error(transparent)]
-    Pin(#[from] PinError),
+    Pin(E),
 }
 
 /// The size of a pool's frames, and how the pool grows.
@@ -36,7 +40,7 @@ pub struct Kind {
     frame_bytes: usize,
     /// The smallest chunk, of which all others are a multiple.
     chunk_bytes: usize,
-    /// With fewer free frames than this, a worker asks for another chunk.
+    /// With fewer free frames than this, another chunk is registered.
     low_water_frames: usize,
     /// Links work without these frames, so the pool grows only while it would leave at least its
     /// own size unused under the memlock limit.
@@ -44,11 +48,12 @@ pub struct Kind {
 }
 
 impl Kind {
-    /// Frames of a header and one fragment.
+    /// Frames of a header and one fragment. Enough are kept free to fill a queue, since a burst would
+    /// be over before more were registered.
     pub const ORDINARY: Self = Self {
         frame_bytes: FRAME_BYTES,
         chunk_bytes: MIN_CHUNK_BYTES,
-        low_water_frames: 32,
+        low_water_frames: 128,
         is_optional: false,
     };
     /// Wide receives.
@@ -58,16 +63,11 @@ impl Kind {
         low_water_frames: 1,
         is_optional: true,
     };
-
-    /// What one frame takes of a chunk.
-    fn stride_bytes(self) -> usize {
-        Buffer::stride_bytes(self.frame_bytes)
-    }
 }
 
 /// The free frames of a pool, and what workers and the conductor tell each other about them.
-struct FreeList {
-    free: Vec<Buffer>,
+struct FreeList<F> {
+    free: Vec<F>,
     /// How many frames the pool has, free or in use.
     frames: usize,
     /// Busy links get frames only while fewer than this are in use. The rest are for new links.
@@ -79,15 +79,15 @@ struct FreeList {
 }
 
 /// The workers' side of a pool.
-pub struct Frames {
+pub struct Frames<F> {
     kind: Kind,
-    list: Mutex<FreeList>,
+    list: Mutex<FreeList<F>>,
     wake: Wake,
 }
 
-impl Frames {
+impl<F> Frames<F> {
     /// Passes up to `count` frames to a link that can do without them. Never waits for more.
-    pub fn take_spare(&self, count: usize, each: impl FnMut(Buffer)) {
+    pub fn take_spare(&self, count: usize, each: impl FnMut(F)) {
         let mut list = self.list.lock();
         let allowed = list.ceiling_frames.saturating_sub(list.frames - list.free.len());
         let left = list.free.len().saturating_sub(count.min(allowed));
@@ -100,39 +100,38 @@ impl Frames {
         }
     }
 
+    /// Whether the last chunk that was asked for was registered.
+    pub fn can_grow(&self) -> bool {
+        self.list.lock().ceiling_frames == usize::MAX
+    }
+
     /// Takes frames back.
-    pub fn give(&self, frames: impl IntoIterator<Item = Buffer>) {
+    pub fn give(&self, frames: impl IntoIterator<Item = F>) {
         self.list.lock().free.extend(frames);
     }
 }
 
 /// The conductor's side of a pool.
-pub struct FramePool {
-    frames: Arc<Frames>,
-    domain: Arc<ProtectionDomain>,
+pub struct FramePool<S: FrameSource> {
+    /// What registers its chunks.
+    pub source: S,
+    frames: Arc<Frames<S::Frame>>,
     /// The setting that gives `limit_bytes`.
     setting: &'static str,
     limit_bytes: usize,
-    largest_chunk_bytes: usize,
-    pages: Pages,
-    /// Why huge pages were given up.
-    huge_page_error: Option<rds_verbs::Error>,
     /// The size of each chunk, by its id.
-    chunks: HashMap<usize, usize>,
+    chunks: BTreeMap<usize, usize>,
     registered_bytes: usize,
     /// Busy links were refused a chunk, and will be until the next scan.
     refused: bool,
 }
 
-impl FramePool {
-    /// An empty pool.
-    pub fn new(
-        domain: &Arc<ProtectionDomain>,
+impl<S: FrameSource> FramePool<S> {
+    pub(crate) fn new(
+        source: S,
         kind: Kind,
         setting: &'static str,
         limit_bytes: u64,
-        region_limit_bytes: u64,
-        pages: Pages,
         wake: &Wake,
     ) -> Self {
         let list = FreeList {
@@ -144,20 +143,17 @@ impl FramePool {
         };
         Self {
             frames: Arc::new(Frames { kind, list: Mutex::new(list), wake: wake.clone() }),
-            domain: domain.clone(),
+            source,
             setting,
             limit_bytes: usize::try_from(limit_bytes).unwrap_or(usize::MAX),
-            largest_chunk_bytes: region_limit_bytes.min(MAX_CHUNK_BYTES as u64) as usize,
-            pages,
-            huge_page_error: None,
-            chunks: HashMap::new(),
+            chunks: BTreeMap::new(),
             registered_bytes: 0,
             refused: false,
         }
     }
 
     /// The side that links keep.
-    pub fn frames(&self) -> &Arc<Frames> {
+    pub(crate) fn frames(&self) -> &Arc<Frames<S::Frame>> {
         &self.frames
     }
 
@@ -169,7 +165,7 @@ impl FramePool {
     /// The bytes of the frames that links hold.
     pub fn used_bytes(&self) -> u64 {
         let list = self.frames.list.lock();
-        ((list.frames - list.free.len()) * self.frames.kind.stride_bytes()) as u64
+        ((list.frames - list.free.len()) * self.stride_bytes()) as u64
     }
 
     /// The most that it registers.
@@ -177,45 +173,48 @@ impl FramePool {
         self.limit_bytes as u64
     }
 
-    /// Why it uses ordinary pages although huge ones were asked for.
-    pub fn huge_page_error(&self) -> Option<rds_verbs::Error> {
-        self.huge_page_error
+    fn stride_bytes(&self) -> usize {
+        S::Frame::stride_bytes(self.frames.kind.frame_bytes)
     }
 
     /// Takes the frames that a new link cannot do without, registering more if it must.
-    pub fn take(&mut self, count: usize) -> Result<Vec<Buffer>, PoolError> {
+    pub(crate) fn take(&mut self, count: usize) -> Result<Vec<S::Frame>, PoolError<S::Error>> {
         let mut list = self.frames.list.lock();
+        list.wants_chunk |= list.free.len() < count + self.frames.kind.low_water_frames;
         if let Some(left) = list.free.len().checked_sub(count) {
             return Ok(list.free.split_off(left));
         }
         drop(list);
         let room_bytes = self.limit_bytes.saturating_sub(self.registered_bytes);
-        if room_bytes < count * self.frames.kind.stride_bytes() {
+        if room_bytes < count * self.stride_bytes() {
             return Err(PoolError::UsedUp { setting: self.setting });
         }
         let usual_bytes = self.next_chunk_bytes().min(room_bytes);
         let mut chunk = self
             .register(usual_bytes)
-            .or_else(|_| self.register(MIN_CHUNK_BYTES.min(room_bytes)))?;
+            .or_else(|_| self.register(MIN_CHUNK_BYTES.min(room_bytes)))
+            .map_err(PoolError::Pin)?;
         let taken = chunk.split_off(chunk.len().saturating_sub(count));
         self.frames.give(chunk);
         Ok(taken)
     }
 
-    /// Registers a chunk if a worker asked for one and the limits can spare it.
-    pub fn refill(&mut self) {
-        if self.refused || !self.frames.list.lock().wants_chunk {
-            return;
+    /// Registers chunks for as long as they are wanted and the limits can spare them.
+    pub(crate) fn refill(&mut self) {
+        while !self.refused && self.frames.list.lock().wants_chunk {
+            self.add_spare_chunk();
         }
-        let (memlock, kind) = (Memlock::read(), self.frames.kind);
+    }
+
+    fn add_spare_chunk(&mut self) {
+        let kind = self.frames.kind;
         let affordable = |&bytes: &usize| {
             let total_bytes = self.registered_bytes + bytes;
             let (limit_bytes, left_bytes) = match kind.is_optional {
                 true => (self.limit_bytes, total_bytes),
                 false => (self.limit_bytes / 4 * 3, 0),
             };
-            total_bytes <= limit_bytes
-                && memlock.is_none_or(|memlock| memlock.can_spare((bytes + left_bytes) as u64))
+            total_bytes <= limit_bytes && self.source.can_spare(bytes + left_bytes)
         };
         let bytes = [self.next_chunk_bytes(), kind.chunk_bytes].into_iter().find(affordable);
         let chunk = bytes.and_then(|bytes| self.register(bytes).ok());
@@ -223,13 +222,13 @@ impl FramePool {
         let mut list = self.frames.list.lock();
         list.ceiling_frames =
             if self.refused { list.ceiling_frames.min(list.frames) } else { usize::MAX };
-        // While it stays set, workers do not wake the conductor again.
-        list.wants_chunk = self.refused;
         list.free.extend(chunk.into_iter().flatten());
+        // While it stays set, workers do not wake the conductor again.
+        list.wants_chunk = self.refused || list.free.len() < kind.low_water_frames;
     }
 
     /// Called about once a second: lets workers ask again, and gives back unused chunks.
-    pub fn scan(&mut self) {
+    pub(crate) fn scan(&mut self) {
         let mut list = self.frames.list.lock();
         if std::mem::take(&mut self.refused) {
             list.wants_chunk = false;
@@ -238,11 +237,12 @@ impl FramePool {
         if list.quiet_scans != 0 || self.chunks.len() < 2 {
             return;
         }
-        let mut free_frames = HashMap::<usize, usize>::new();
+        let mut free_frames = BTreeMap::<usize, usize>::new();
         list.free.iter().for_each(|frame| *free_frames.entry(frame.chunk_id()).or_default() += 1);
-        let (mut left_frames, kind) = (list.free.len(), self.frames.kind);
+        let (mut left_frames, kind, stride_bytes) =
+            (list.free.len(), self.frames.kind, self.stride_bytes());
         self.chunks.retain(|id, bytes| {
-            let frames = *bytes / kind.stride_bytes();
+            let frames = *bytes / stride_bytes;
             let unused = free_frames.get(id) == Some(&frames);
             let keep = !unused || left_frames < frames + kind.low_water_frames;
             if !keep {
@@ -251,8 +251,8 @@ impl FramePool {
             }
             keep
         });
-        let is_unused = |frame: &mut Buffer| !self.chunks.contains_key(&frame.chunk_id());
-        let unused: Vec<Buffer> = list.free.extract_if(.., is_unused).collect();
+        let is_unused = |frame: &mut S::Frame| !self.chunks.contains_key(&frame.chunk_id());
+        let unused: Vec<_> = list.free.extract_if(.., is_unused).collect();
         list.frames -= unused.len();
         // Deregistering is slow, so workers must not wait for it.
         drop(list);
@@ -260,26 +260,12 @@ impl FramePool {
     }
 
     fn next_chunk_bytes(&self) -> usize {
-        let unit =
-            if self.pages == Pages::Huge { HUGE_PAGE_BYTES } else { self.frames.kind.chunk_bytes };
-        (self.registered_bytes / 4).max(1).next_multiple_of(unit).min(self.largest_chunk_bytes)
+        let quarter_bytes = (self.registered_bytes / 4).clamp(1, MAX_CHUNK_BYTES);
+        self.source.chunk_bytes(quarter_bytes.next_multiple_of(self.frames.kind.chunk_bytes))
     }
 
-    fn register(&mut self, bytes: usize) -> Result<Vec<Buffer>, PinError> {
-        let frame_bytes = self.frames.kind.frame_bytes;
-        let allocate = |pages| Buffer::allocate(&self.domain, bytes, frame_bytes, pages);
-        let huge = self.pages == Pages::Huge && bytes.is_multiple_of(HUGE_PAGE_BYTES);
-        let chunk = match huge.then(|| allocate(Pages::Huge)) {
-            Some(Ok(chunk)) => chunk,
-            other => {
-                let chunk = allocate(Pages::Normal)
-                    .map_err(|error| memlock::explain(error, bytes as u64))?;
-                if let Some(Err(error)) = other {
-                    self.huge_page_error = Some(error);
-                }
-                chunk
-            }
-        };
+    fn register(&mut self, bytes: usize) -> Result<Vec<S::Frame>, S::Error> {
+        let chunk = self.source.register(bytes, self.frames.kind.frame_bytes)?;
         self.chunks.extend(chunk.first().map(|frame| (frame.chunk_id(), bytes)));
         self.registered_bytes += bytes;
         let mut list = self.frames.list.lock();

@@ -2,17 +2,14 @@
 
 use std::sync::Arc;
 
-use rds_proto::client;
+use rds_proto::client::Direction;
 use rds_proto::counters::{Counter, Counters};
-use rds_proto::wire::{FRAGMENT_BYTES, FRAME_BYTES, WideGrant};
-use rds_verbs::{
-    Buffer, CompletionError, Direction, MemoryRegion, SendFlags, SendQueue, Transfer, Work,
-};
+use rds_proto::wire::{FRAGMENT_BYTES, FRAME_BYTES, HEADER_BYTES, WideGrant};
 use rdsd_base::{LinkError, Outbox, WorkRequest};
 
-use super::fault::RdmaFault;
-use super::fragmenter::{Fragmenter, Lengths};
-use super::frames::Frames;
+use crate::fragmenter::Fragmenter;
+use crate::frames::Frames;
+use crate::{Frame, Retired, SendFlags, SendQueue};
 
 /// The frames that a link keeps for itself, so that it can send whatever the pool's state.
 pub const RESERVED_FRAMES: usize = 2;
@@ -22,9 +19,9 @@ const TAKE_BATCH: usize = 32;
 const SIGNAL_INTERVAL: u64 = 32;
 
 /// The state of a link's send queue, and the frames that the link has for sending.
-pub struct Sender {
-    pub pool: Arc<Frames>,
-    pub free: Vec<Buffer>,
+pub struct Sender<F> {
+    pub pool: Arc<Frames<F>>,
+    free: Vec<F>,
     pub fragmenter: Fragmenter,
     /// The number of the next SEND, as grants count them.
     sends: u64,
@@ -39,16 +36,16 @@ pub struct Sender {
     pub transfers_under_way: usize,
     /// Transfers that have succeeded and that the session has yet to hear of.
     pub transferred: usize,
-    /// The first completion that failed.
-    pub failure: Option<CompletionError>,
+    /// Whether any completion has failed.
+    has_failed: bool,
 }
 
-impl Sender {
-    pub fn new(pool: Arc<Frames>, fragmenter: Fragmenter, free: Vec<Buffer>) -> Self {
+impl<F: Frame> Sender<F> {
+    pub fn new(pool: Arc<Frames<F>>, free: Vec<F>) -> Self {
         Self {
             pool,
             free,
-            fragmenter,
+            fragmenter: Fragmenter::default(),
             sends: 0,
             pushed: 0,
             signalled: 0,
@@ -57,7 +54,7 @@ impl Sender {
             owes_fence: false,
             transfers_under_way: 0,
             transferred: 0,
-            failure: None,
+            has_failed: false,
         }
     }
 
@@ -83,7 +80,7 @@ impl Sender {
     /// `peers_grant` says which SENDs may be wide. Says whether anything moved.
     pub fn transmit(
         &mut self,
-        queue: &mut SendQueue,
+        queue: &mut impl SendQueue<F>,
         outbox: &mut Outbox,
         grant: &mut Option<WideGrant>,
         peers_grant: WideGrant,
@@ -91,31 +88,34 @@ impl Sender {
     ) -> Result<bool, LinkError> {
         let mut completions = 0;
         if self.retired < self.signalled {
-            completions = self.reap(queue).map_err(RdmaFault::Completion)?;
+            completions = self.reap(queue)?;
             counters.add(Counter::Completions, completions as u64);
         }
         let (first, mut wide_sends) = (self.pushed, 0);
         if let Some(due) = grant.filter(|_| queue.room() > 0)
             && let Some(mut frame) = self.take_frame(queue, outbox)
         {
-            let lengths = self.fragmenter.ack_send(&due.header(), &mut frame);
-            self.push_send(queue, frame, lengths)?;
+            // An ack frame may fall between the fragments of another.
+            frame[..HEADER_BYTES].copy_from_slice(&due.header().encode_with_checksum());
+            self.push_send(queue, frame, HEADER_BYTES)?;
             *grant = None;
         }
         while !outbox.is_empty() && queue.room() > 0 {
             if let Some(request) = outbox.take_transfer() {
-                self.push_transfer(
-                    queue,
-                    to_transfer(request).ok_or(RdmaFault::UnregisteredMemory)?,
-                )?;
+                self.push_transfer(queue, request)?;
                 continue;
             }
             let Some(mut frame) = self.take_frame(queue, outbox) else { break };
             let room_bytes = peers_grant.room_bytes(self.sends);
-            let lengths =
-                self.fragmenter.next_send(outbox, &mut frame, room_bytes, self.pushed + 1)?;
+            let lengths = self.fragmenter.next_send(
+                queue,
+                outbox,
+                &mut frame,
+                room_bytes,
+                self.pushed + 1,
+            )?;
             wide_sends += u64::from(lengths.total_bytes > FRAME_BYTES);
-            self.push_send(queue, frame, lengths)?;
+            self.push_send(queue, frame, lengths.framed_bytes)?;
         }
         if self.pushed == first {
             return Ok(completions > 0);
@@ -125,7 +125,7 @@ impl Sender {
             queue.signal_last();
             self.signalled = self.pushed;
         }
-        let doorbells = queue.post(|frame| self.free.push(frame)).map_err(RdmaFault::Verbs)?;
+        let doorbells = queue.post(|frame| self.free.push(frame))?;
         counters.add(Counter::WorkRequests, self.pushed - first);
         counters.add(Counter::WideSends, wide_sends);
         counters.add(Counter::Doorbells, doorbells as u64);
@@ -133,40 +133,38 @@ impl Sender {
     }
 
     /// Takes a batch of completions, and gives their number.
-    pub fn reap(&mut self, queue: &mut SendQueue) -> Result<usize, CompletionError> {
+    pub fn reap(&mut self, queue: &mut impl SendQueue<F>) -> Result<usize, LinkError> {
         let polled = queue.poll(|work, number| {
             self.retired = number;
             match work {
-                Some(Work::Send { buffer, .. }) => self.free.push(buffer),
-                Some(Work::Transfer(_)) => {
+                Retired::Send(frame) => self.free.extend(frame),
+                Retired::Transfer => {
                     self.transfers_under_way -= 1;
-                    self.transferred += usize::from(self.failure.is_none());
+                    self.transferred += usize::from(!self.has_failed);
                 }
-                None => {}
             }
         });
-        let count = polled.inspect_err(|&error| _ = self.failure.get_or_insert(error))?;
+        let count = polled.inspect_err(|_| self.has_failed = true)?;
         self.fragmenter.release_through(self.retired);
         Ok(count)
     }
 
     fn push_transfer(
         &mut self,
-        queue: &mut SendQueue,
-        transfer: Transfer,
+        queue: &mut impl SendQueue<F>,
+        request: WorkRequest,
     ) -> Result<(), LinkError> {
         self.pushed += 1;
         self.signalled = self.pushed;
         self.transfers_under_way += 1;
         // An HCA keeps READs in order, but lets a WRITE overtake them.
-        let reads = transfer.direction() == Direction::Read;
+        let reads = request.direction == Direction::Read;
         let fence = std::mem::replace(&mut self.owes_fence, reads) && !reads;
-        let flags = SendFlags { signalled: true, fence, ..SendFlags::default() };
-        let pushed = queue.push(Work::Transfer(transfer), &[], flags, self.pushed);
-        pushed.map(drop).map_err(|_| RdmaFault::SendQueueOverflow.into())
+        let flags = SendFlags { signalled: true, solicited: false, fence };
+        queue.push_transfer(request, flags, self.pushed)
     }
 
-    fn take_frame(&mut self, queue: &SendQueue, outbox: &Outbox) -> Option<Buffer> {
+    fn take_frame(&mut self, queue: &impl SendQueue<F>, outbox: &Outbox) -> Option<F> {
         if self.free.is_empty() {
             let count =
                 outbox.len().div_ceil(FRAGMENT_BYTES).min(queue.room()).clamp(1, TAKE_BATCH);
@@ -178,12 +176,11 @@ impl Sender {
     /// Pushes the SEND that the fragmenter has just made.
     fn push_send(
         &mut self,
-        queue: &mut SendQueue,
-        frame: Buffer,
-        lengths: Lengths,
+        queue: &mut impl SendQueue<F>,
+        frame: F,
+        framed_bytes: usize,
     ) -> Result<(), LinkError> {
-        let (number, length, gathers) =
-            (self.pushed + 1, lengths.framed_bytes as u32, self.fragmenter.gathers());
+        let number = self.pushed + 1;
         let interval = SIGNAL_INTERVAL.min(queue.depth() as u64 / 2);
         let flags = SendFlags {
             signalled: number - self.signalled >= interval,
@@ -198,8 +195,7 @@ impl Sender {
         if flags.signalled {
             self.signalled = number;
         }
-        let pushed = queue.push(Work::Send { buffer: frame, length }, gathers, flags, number);
-        if !pushed.map_err(|_| RdmaFault::SendQueueOverflow)?.inline {
+        if !queue.push_send(frame, framed_bytes, flags, number)? {
             self.holding = number;
         }
         Ok(())
@@ -214,12 +210,8 @@ impl Sender {
     }
 }
 
-/// Puts a READ or WRITE into the terms of the verbs, if its local bytes lie in a region of ours.
-fn to_transfer(request: WorkRequest) -> Option<Transfer> {
-    let direction = match request.direction {
-        client::Direction::Read => Direction::Read,
-        client::Direction::Write => Direction::Write,
-    };
-    let region = request.local.downcast::<MemoryRegion>().ok()?;
-    Transfer::new(direction, region, request.range, request.remote_address, request.remote_key)
+impl<F> Drop for Sender<F> {
+    fn drop(&mut self) {
+        self.pool.give(self.free.drain(..));
+    }
 }

@@ -1,14 +1,12 @@
 //! Cuts the outbox's stream into SENDs: one fragment each, or more where the peer has room.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use rds_proto::wire::{FRAGMENT_BYTES, FRAME_BYTES, HEADER_BYTES, Header};
-use rds_verbs::{Gather, MemoryRegion, Segment};
 use rdsd_base::{LinkError, Loan, Outbox, Part};
 use rdsd_store::Block;
 
-use super::fault::RdmaFault;
+use crate::{QueueFault, SendQueue};
 
 /// The frame whose fragments are being posted.
 #[derive(Clone, Copy)]
@@ -51,13 +49,9 @@ impl PartialSend<'_> {
 
 /// Builds the SENDs of one link. It copies headers into a frame, and payload too unless that lies
 /// in the registered part of the log pool or in a registered ring, from where the HCA can gather it.
+#[derive(Default)]
 pub struct Fragmenter {
-    /// The registered part of the log pool.
-    log: Option<Arc<MemoryRegion>>,
-    /// The most scatter/gather entries in one SEND.
-    segments: usize,
     current: Option<Current>,
-    gathers: Vec<Gather>,
     /// Blocks that the HCA may be reading, each with the number of its last request.
     pub blocks: VecDeque<(Block, u64)>,
     /// The same for clients' rings.
@@ -65,50 +59,34 @@ pub struct Fragmenter {
 }
 
 impl Fragmenter {
-    pub fn new(log: Option<Arc<MemoryRegion>>, segments: usize) -> Self {
-        let (gathers, blocks, loans) = Default::default();
-        Self { log, segments, current: None, gathers, blocks, loans }
-    }
-
-    /// What the last SEND gathers.
-    pub fn gathers(&self) -> &[Gather] {
-        &self.gathers
-    }
-
     /// Whether the last SEND left a frame unfinished.
     pub fn is_within_frame(&self) -> bool {
         self.current.is_some()
     }
 
-    /// Makes a SEND of an ack frame, which may fall between fragments.
-    pub fn ack_send(&mut self, header: &Header, frame: &mut [u8]) -> Lengths {
-        self.gathers.clear();
-        frame[..HEADER_BYTES].copy_from_slice(&header.encode_with_checksum());
-        Lengths { framed_bytes: HEADER_BYTES, total_bytes: HEADER_BYTES }
-    }
-
     /// Makes a SEND of at most `room_bytes` from the start of the stream, for request `number`.
-    pub fn next_send(
+    pub fn next_send<F>(
         &mut self,
+        queue: &mut impl SendQueue<F>,
         outbox: &mut Outbox,
         frame: &mut [u8],
         room_bytes: usize,
         number: u64,
     ) -> Result<Lengths, LinkError> {
-        self.gathers.clear();
-        let (lengths, spare_segments) = (Lengths::default(), self.segments);
+        let (lengths, spare_segments) = (Lengths::default(), queue.segments());
         let mut send = PartialSend { frame, lengths, room_bytes, spare_segments, number };
         let mut next = Some(self.current.map_or_else(|| next_frame(outbox), Ok)?);
         while let Some(current) = next {
-            self.add_fragment(&mut send, outbox, current);
-            next = self.next_in_same_send(&send, outbox)?;
+            self.add_fragment(queue, &mut send, outbox, current);
+            next = self.next_in_same_send(queue, &send, outbox)?;
         }
         Ok(send.lengths)
     }
 
     /// The next frame, if all of it can join a wide SEND without being copied.
-    fn next_in_same_send(
+    fn next_in_same_send<F>(
         &self,
+        queue: &impl SendQueue<F>,
         send: &PartialSend,
         outbox: &Outbox,
     ) -> Result<Option<Current>, LinkError> {
@@ -121,9 +99,7 @@ impl Fragmenter {
         }
         let mut parts = outbox.parts();
         let (Some(header), Some(payload)) = (parts.next(), parts.next()) else { return Ok(None) };
-        if header.view().len() != HEADER_BYTES
-            || self.segment(&payload, payload.view().len()).is_none()
-        {
+        if header.view().len() != HEADER_BYTES || !queue.can_gather(&payload) {
             return Ok(None);
         }
         let next = next_frame(outbox)?;
@@ -132,7 +108,13 @@ impl Fragmenter {
         Ok((fits && segments <= send.spare_segments).then_some(next))
     }
 
-    fn add_fragment(&mut self, send: &mut PartialSend, outbox: &mut Outbox, mut current: Current) {
+    fn add_fragment<F>(
+        &mut self,
+        queue: &mut impl SendQueue<F>,
+        send: &mut PartialSend,
+        outbox: &mut Outbox,
+        mut current: Current,
+    ) {
         if !self.is_within_frame() {
             outbox.consume(HEADER_BYTES);
         }
@@ -142,7 +124,7 @@ impl Fragmenter {
             spare_bytes if current.remaining_bytes <= spare_bytes => current.remaining_bytes,
             spare_bytes => spare_bytes - spare_bytes % FRAGMENT_BYTES,
         };
-        let mut bytes = self.gather(send, outbox, wanted_bytes);
+        let mut bytes = self.gather(queue, send, outbox, wanted_bytes);
         if bytes == 0 {
             bytes = wanted_bytes.min(FRAGMENT_BYTES);
             if let Some(part) = outbox.parts().next() {
@@ -156,17 +138,19 @@ impl Fragmenter {
 
     /// Adds up to `wanted_bytes` of payload to the SEND as gather entries, and returns how many it
     /// added. Their blocks and loans are held until the SEND is retired.
-    fn gather(
+    fn gather<F>(
         &mut self,
+        queue: &mut impl SendQueue<F>,
         send: &mut PartialSend,
         outbox: &mut Outbox,
         wanted_bytes: usize,
     ) -> usize {
         let mut left_bytes = wanted_bytes;
         while left_bytes > 0 && send.spare_segments > 0 {
-            let Some(part) = &outbox.parts().next() else { break };
+            let Some(part) = &outbox.parts().next().filter(|part| queue.can_gather(part)) else {
+                break;
+            };
             let bytes = left_bytes.min(part.view().len());
-            let Some(segment) = self.segment(part, bytes) else { break };
             match (part, self.blocks.back_mut()) {
                 (Part::Logged(block, _), Some((held, last))) if held.index() == block.index() => {
                     *last = send.number;
@@ -177,25 +161,13 @@ impl Fragmenter {
                 (Part::Lent(loan, _), _) => self.loans.push_back(((*loan).clone(), send.number)),
                 (Part::Staged(_), _) => {}
             }
-            self.gathers.push(Gather { after_bytes: send.lengths.framed_bytes as u32, segment });
+            queue.gather(part, bytes, send.lengths.framed_bytes);
             send.spare_segments -= 1;
             send.lengths.total_bytes += bytes;
             left_bytes -= bytes;
             outbox.consume(bytes);
         }
         wanted_bytes - left_bytes
-    }
-
-    /// The first `bytes` of a part, if they are registered.
-    fn segment(&self, part: &Part, bytes: usize) -> Option<Segment> {
-        let (region, start): (&MemoryRegion, _) = match part {
-            Part::Staged(_) => return None,
-            Part::Logged(block, range) => {
-                (self.log.as_ref()?, block.registrable_offset()? + range.start)
-            }
-            Part::Lent(loan, range) => (loan.key()?.downcast_ref()?, range.start),
-        };
-        region.segment(start..start + bytes)
     }
 
     /// Lets go of the blocks and loans that no request after number `retired` reads from.
@@ -215,6 +187,6 @@ fn next_frame(outbox: &Outbox) -> Result<Current, LinkError> {
     if let Some(part) = outbox.parts().next() {
         part.view().slice(0, HEADER_BYTES).copy_to(&mut bytes);
     }
-    let header = Header::decode(&bytes).map_err(RdmaFault::OwnHeader)?;
+    let header = Header::decode(&bytes).map_err(QueueFault::OwnHeader)?;
     Ok(Current { header: bytes, remaining_bytes: header.length as usize })
 }
