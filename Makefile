@@ -108,12 +108,16 @@ test-packages:
 	@$(NEED) $(sort $(BUILD_PACKAGES) $(LINT_PACKAGES) $(TEST_PACKAGES))
 
 # The programs and libraries that the system tests start.
-test-programs:
+test-programs: $(TARGET_DIR)/debug/libstrict.so
 	$(CARGO) build --locked --workspace --bin rdsd --features rdsd/crash-points
 	@# If nothing was rebuilt, both names are links to one file, and mv would refuse.
 	rm -f $(TARGET_DIR)/debug/rdsd-crash-points
 	mv $(TARGET_DIR)/debug/rdsd $(TARGET_DIR)/debug/rdsd-crash-points
 	$(CARGO) build --locked --workspace --all-targets
+
+$(TARGET_DIR)/debug/libstrict.so: $(wildcard tests/strict/*)
+	mkdir -p $(@D)
+	$(CC) -O2 -Wall -Wextra -Werror -shared -fPIC -pthread $(filter %.c,$^) -o $@
 
 # The last release, which the tests of `tests/tests/release` start beside this code.
 .PHONY: test-release-programs test-release-api release-images

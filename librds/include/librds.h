@@ -114,6 +114,8 @@ int rds_free_region(int fd, void *region);
 /* For the flags of struct rds_get_mr_args. With neither, peers may read and write. */
 #define RDS_RDMA_READ_ONLY (1ULL << 32)
 #define RDS_RDMA_WRITE_ONLY (1ULL << 33)
+/* Peers may also use RDS_CMSG_ATOMIC_FADD and RDS_CMSG_ATOMIC_CSWP. The memory must be in a region. */
+#define RDS_RDMA_ATOMIC (1ULL << 34)
 
 #ifdef __cplusplus
 }

@@ -53,7 +53,7 @@ pub use rds_client::{Result, daemon_path};
 pub use rds_proto::client::{
     Access, Completion, Cookie, MAX_REGION_BYTES, MAX_TRANSFER_BYTES, Status,
 };
-pub use rds_proto::{MAX_MESSAGE_BYTES, Transport};
+pub use rds_proto::{MAX_MESSAGE_BYTES, MAX_RECEIVED_BYTES, Transport};
 pub use socket::{
     Event, Offer, PortSet, ReadGuard, Received, Region, Socket, SocketOptions, Transfer, WriteGuard,
 };

@@ -34,6 +34,8 @@ pub enum Request {
     /// Drops and redials every link to `peer`. The reply is the number of sessions with it.
     /// Needs root or the daemon's user.
     Reset { peer: IpAddr },
+    /// The same for the links of `local`: all of them, or that of one `peer` and ToS.
+    ResetFrom { local: IpAddr, peer: Option<(IpAddr, u8)> },
 }
 
 /// The daemon's state at one moment.

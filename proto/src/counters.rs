@@ -78,9 +78,9 @@ counters! {
     Socket Enobufs "send_enobufs" "Sends refused because the destination was congested.",
     Socket Ewouldblock "send_ewouldblock" "Sends refused because the send buffer was full.",
     Socket Offers "offers" "Offers of memory made.",
-    Socket Transfers "transfers" "READs and WRITEs that succeeded.",
-    Socket TransferBytes "transfer_bytes" "Bytes that those READs and WRITEs moved.",
-    Socket TransferErrors "transfer_errors" "READs and WRITEs that failed or were cancelled.",
+    Socket Transfers "transfers" "READs, WRITEs and atomics that succeeded.",
+    Socket TransferBytes "transfer_bytes" "Bytes that those moved.",
+    Socket TransferErrors "transfer_errors" "READs, WRITEs and atomics that failed or were cancelled.",
     Daemon SocketsOpened "sockets_opened" "Sockets attached.",
     Daemon ClientFaults "client_faults" "Sockets closed because their client broke the protocol.",
     Daemon PeerViolations "peer_violations" "Links and requests dropped because the peer broke the protocol.",
@@ -90,6 +90,7 @@ counters! {
     Socket Lent "messages_lent" "Messages sent straight from their ring, with no copy in the log.",
     Socket Recalls "loan_recalls" "Times that late acks filled a ring, so that its lent messages were copied after all.",
     Session Placed "messages_placed" "Messages read from TCP straight into their ring.",
+    Socket Oversized "oversize_dropped" "Messages over 1 MiB dropped because the socket's library is too old to read them.",
 }
 
 /// A value for each counter.

@@ -22,3 +22,6 @@ pub use host::{Host, Transport};
 
 /// The largest datagram.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
+/// The largest datagram that may arrive. Oracle's kernel sends up to one page more than
+/// [`MAX_MESSAGE_BYTES`], and its pages may have 64 KiB.
+pub const MAX_RECEIVED_BYTES: usize = MAX_MESSAGE_BYTES + (64 << 10);

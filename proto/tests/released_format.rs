@@ -111,7 +111,7 @@ fn a_new_mapping() {
     let expected = [
         (0, MAPPING_MAGIC),
         // The abilities, in a word that the release left as zero and never reads.
-        (48, 3),
+        (48, 0b1111),
         (64, 106_496 << 32 | 106_496),
         (256, 1),
         (280, u64::MAX),
@@ -219,13 +219,17 @@ const PART: Extent = Extent { start: 1, length: 2 };
 fn requests_for_remote_memory() {
     assert_eq!((MAPPING_BYTES, ARENA_BYTES, GRANULE_BYTES), (0x81_0000, 1 << 30, 0x1_0000));
     let region = (664, 0x300_0001_0000);
-    let terms = Terms { region: REGION, part: PART, access: Access::Write, once: true };
+    let terms =
+        Terms { region: REGION, part: PART, access: Access::Write, once: true, atomics: false };
     let cases: [(_, &[_]); 5] = [
         (Request::Allocate { region: REGION }, &[(656, 5), region]),
         (Request::Release { region: REGION }, &[(656, 6), region]),
         (Request::Offer(terms), &[(656, 2 << 32 | 7), region, (672, 2 << 32 | 1), (680, 1)]),
         (Request::Revoke { serial: 77 }, &[(656, 8), (664, 77)]),
-        (Request::Reach { host: ipv4(), tos: 3 }, &[(656, 3 << 32 | 9), (672, IPV4_WORDS[1])]),
+        (
+            Request::Reach { host: ipv4(), tos: 3, atomics: false },
+            &[(656, 3 << 32 | 9), (672, IPV4_WORDS[1])],
+        ),
     ];
     for (request, words) in cases {
         let written = written_by(|Mapping { header, .. }| {
@@ -240,8 +244,15 @@ fn requests_for_remote_memory() {
 #[test]
 fn tickets_and_attachments() {
     let (direction, offer) = (Direction::Write, Some(Cookie::new(5, 6)));
-    let transfer =
-        Transfer { direction, region: REGION, part: PART, key: 7, address: 8, silent: true };
+    let transfer = Transfer {
+        direction,
+        region: REGION,
+        part: PART,
+        key: 7,
+        address: 8,
+        silent: true,
+        atomic: None,
+    };
     let words: [AtomicU64; 6] = Default::default();
     let written = written_by(|Mapping { header, .. }| {
         let submit = |token, notify| {
@@ -256,7 +267,7 @@ fn tickets_and_attachments() {
         header.tickets.end(ended, Status::Dropped);
         header.tickets.ask_for_nudge();
         header.granules.take(0x1_0001);
-        let outgoing = Outgoing { offer, transfer: Some((transfer, ended)) };
+        let outgoing = Outgoing { offer, transfer: Some((transfer, ended)), receipt: None };
         outgoing.store(&words);
         assert_eq!(Outgoing::load(&words), Ok(outgoing));
     });
@@ -269,6 +280,46 @@ fn tickets_and_attachments() {
     let expected = [6 << 32 | 5, 0x3_0002, 0x300_0001_0000, 2 << 32 | 1, 3 << 32 | 7, 8];
     assert_eq!(words.map(AtomicU64::into_inner), expected);
     assert_eq!(Incoming { offer, used_serial: 9 }.encode(), [6 << 32 | 5, 9]);
+}
+
+#[test]
+fn atomics_and_receipts() {
+    let terms =
+        Terms { region: REGION, part: PART, access: Access::Write, once: false, atomics: true };
+    let reach = Request::Reach { host: ipv4(), tos: 3, atomics: true };
+    for (request, word) in [(Request::Offer(terms), 2 << 32 | 7), (reach, 3 << 32 | 9)] {
+        let written = written_by(|mapping| mapping.header.mailbox.post(request));
+        assert_eq!(written[1], (656, word | 1 << 16));
+    }
+
+    let ticket = Outgoing::load(&[0, 0x3_0002].map(AtomicU64::new)).unwrap().receipt.unwrap();
+    let part = Extent { start: 8, length: 8 };
+    let after = |atomic| {
+        let (direction, atomic) = (Direction::Read, Some(atomic));
+        let transfer = Transfer {
+            direction,
+            region: REGION,
+            part,
+            key: 7,
+            address: 16,
+            silent: false,
+            atomic,
+        };
+        Outgoing { transfer: Some((transfer, ticket)), ..Outgoing::default() }
+    };
+    let read = [0, 0x3_0002, 0x300_0001_0000, 8 << 32 | 8, 7, 16];
+    let cases = [
+        (after(Atomic::FetchAdd(5)), [&read[..], &[5]].concat()),
+        (after(Atomic::CompareSwap { expected: 5, new: 6 }), [&read[..], &[5, 6]].concat()),
+        (Outgoing { receipt: Some(ticket), ..Outgoing::default() }, read[..2].to_vec()),
+    ];
+    for (outgoing, expected) in cases {
+        let length = Outgoing::words(false, true, outgoing.transfer.as_ref().map(|it| &it.0));
+        let words: Vec<_> = (0..length).map(|_| AtomicU64::new(0)).collect();
+        outgoing.store(&words);
+        assert_eq!(Outgoing::load(&words), Ok(outgoing));
+        assert_eq!(Vec::from_iter(words.into_iter().map(AtomicU64::into_inner)), expected);
+    }
 }
 
 #[test]

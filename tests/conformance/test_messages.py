@@ -61,10 +61,10 @@ def arrive(tx, rx, message=b"x"):
 
 
 class SendArguments(Case):
-    def test_every_flag_but_dontwait_is_refused(self):
+    def test_flags_that_mean_nothing_to_rds_are_refused(self):
         tx, rx, to = self.pair()
         for flag in (MSG_PEEK, socket.MSG_DONTROUTE, MSG_TRUNC, socket.MSG_EOR, socket.MSG_WAITALL,
-                     socket.MSG_CONFIRM, socket.MSG_NOSIGNAL, socket.MSG_FASTOPEN):
+                     socket.MSG_CONFIRM, socket.MSG_FASTOPEN):
             with self.fails(errno.EOPNOTSUPP):
                 tx.sendto(b"x", flag, to)
         self.assertEqual(libc("sendmsg", tx, byref(header(sockaddr(*to), flags=0x81)), 0), 16)

@@ -222,9 +222,7 @@ class RdsLevel(Case):
             for name in (bytes(16), sockaddr(ADDR, 9), sockaddr(ADDR6, 9), sockaddr("ff02::1", 9)):
                 sock.setsockopt(SOL_RDS, RDS_CANCEL_SENT_TO, name)
 
-    def test_tos_needs_a_transport_and_is_fixed_by_the_first_send(self):
-        with self.fails(errno.ENOTTY):
-            fcntl.ioctl(self.rds(), SIOCRDSSETTOS, b"\3")
+    def test_tos_is_fixed_by_the_first_send(self):
         tx, rx = self.networked(), self.networked()
         for request in (SIOCRDSSETTOS, SIOCRDSGETTOS):
             with self.fails(errno.EFAULT):

@@ -307,7 +307,15 @@ static void mistakes(void)
     FAILS(send_with(owner, mover_name, "", 0, RDS_CMSG_RDMA_DEST, &cookie, 8), EINVAL);
     FAILS(transfer(mover, owner_name, "", 0, cookie, local, 0, 0, 0), EINVAL);
     FAILS(transfer(mover, owner_name, "", 0, cookie, local, MOST + 1, 0, 0), EMSGSIZE);
-    FAILS(send_with(mover, owner_name, "", 0, RDS_CMSG_ATOMIC_FADD, &atomic, sizeof atomic), EOPNOTSUPP);
+
+    FAILS(send_with(mover, owner_name, "", 0, RDS_CMSG_ATOMIC_FADD, &atomic, sizeof atomic), EFAULT);
+    atomic.local_addr = (uintptr_t)local + 4;
+    FAILS(send_with(mover, owner_name, "", 0, RDS_CMSG_ATOMIC_CSWP, &atomic, sizeof atomic), EFAULT);
+    FAILS(send_with(mover, owner_name, "", 0, RDS_CMSG_ATOMIC_FADD, &atomic, sizeof atomic - 1), EINVAL);
+    /* Oracle's layout, and the masked forms. */
+    FAILS(send_with(mover, owner_name, "", 0, RDS_CMSG_ATOMIC_FADD, &atomic, 56), EOPNOTSUPP);
+    for (int kind = RDS_CMSG_MASKED_ATOMIC_FADD; kind <= RDS_CMSG_MASKED_ATOMIC_CSWP; kind++)
+        FAILS(send_with(mover, owner_name, "", 0, kind, &atomic, sizeof atomic), EOPNOTSUPP);
 }
 
 #ifdef REGIONS
@@ -325,6 +333,44 @@ static void regions_are_not_copied(void)
     CHECK(!rds_alloc_region(owner, 0) && errno == EINVAL);
     CHECK(!rds_alloc_region(STDERR_FILENO, 1) && errno == ENOTSOCK);
 }
+
+static void atomic(int kind, struct rds_atomic_args args, int status)
+{
+    args.flags = RDS_RDMA_NOTIFY_ME | RDS_RDMA_SILENT, args.user_token = 7;
+    CHECK(send_with(mover, owner_name, "", 0, kind, &args, sizeof args) == 0);
+    expect_completion(mover, 7, status);
+}
+
+static void atomics(void)
+{
+    open_pair();
+    uint64_t *word = (uint64_t *)offered + 1, ordinary = 0, *found[] = {(uint64_t *)local, &ordinary};
+    struct rds_get_mr_args staged = {{(uintptr_t)&ordinary, 8}, 0, RDS_RDMA_ATOMIC};
+    FAILS(setsockopt(owner, SOL_RDS, RDS_GET_MR, &staged, sizeof staged), EINVAL);
+    uint64_t cookie = get_mr(offered, 20, RDS_RDMA_ATOMIC | RDS_RDMA_READ_ONLY | RDS_RDMA_USE_ONCE);
+    for (int i = 0; i < 2; i++) {
+        struct rds_atomic_args args = {.cookie = cookie, .local_addr = (uintptr_t)found[i], .remote_addr = 8};
+        *word = -1, args.fadd.add = 6;
+        atomic(RDS_CMSG_ATOMIC_FADD, args, RDS_RDMA_SUCCESS);
+        CHECK(*found[i] == UINT64_MAX && *word == 5);
+        args.cswp.compare = 4, args.cswp.swap = 9;
+        atomic(RDS_CMSG_ATOMIC_CSWP, args, RDS_RDMA_SUCCESS);
+        CHECK(*found[i] == 5 && *word == 5);
+        args.cswp.compare = 5;
+        atomic(RDS_CMSG_ATOMIC_CSWP, args, RDS_RDMA_SUCCESS);
+        CHECK(*found[i] == 5 && *word == 9);
+        /* Out of line, over the end, and with no permission. */
+        for (args.remote_addr = 4; args.remote_addr <= 16; args.remote_addr += 12)
+            atomic(RDS_CMSG_ATOMIC_FADD, args, RDS_RDMA_REMOTE_ERROR);
+        args.remote_addr = 8, args.cookie = get_mr(offered, 20, 0);
+        atomic(RDS_CMSG_ATOMIC_FADD, args, RDS_RDMA_REMOTE_ERROR);
+        CHECK(*word == 9 && all(offered, 8, UNTOUCHED) && all(offered + 16, 8, UNTOUCHED));
+    }
+    /* Its message comes after it, and does not end an offer that is for one use. */
+    struct rds_atomic_args args = {.cookie = cookie, .local_addr = (uintptr_t)local, .remote_addr = 8, .fadd.add = 1};
+    CHECK(send_with(mover, owner_name, "!", 1, RDS_CMSG_ATOMIC_FADD, &args, sizeof args) == 1);
+    CHECK(receive(owner).length == 1 && *word == 10 && free_mr(cookie) == 0);
+}
 #endif
 
 int main(int argc, char **argv)
@@ -339,6 +385,7 @@ int main(int argc, char **argv)
         SCENARIO(mistakes),
 #ifdef REGIONS
         SCENARIO(regions_are_not_copied),
+        SCENARIO(atomics),
 #endif
         {0},
     };

@@ -17,13 +17,14 @@ use rds_proto::client::SOCKET_PATH_VARIABLE;
 use tempfile::TempDir;
 
 use crate::process::{send_signal, wait_for_state};
-use crate::{Host, Process, Stack, Usage, admin, built, handover, wait_for};
+use crate::{Host, Process, Stack, StrictDevice, Usage, admin, built, handover, strict, wait_for};
 
 /// How a [`Daemon`] is to be started.
 #[derive(Clone, Debug, Default)]
 pub struct DaemonBuilder {
     host: Option<Host>,
     program: Option<PathBuf>,
+    provider: Option<&'static str>,
     launcher: Vec<OsString>,
     arguments: Vec<OsString>,
     environment: Vec<(OsString, OsString)>,
@@ -72,6 +73,12 @@ impl DaemonBuilder {
     /// Runs another build than `rdsd`.
     pub fn program(self, path: impl Into<PathBuf>) -> Self {
         Self { program: Some(path.into()), ..self }
+    }
+
+    /// Runs it on the strict device, as that provider. In a guest, this code's daemon has the guest's
+    /// provider otherwise.
+    pub fn strict(self, provider: &'static str) -> Self {
+        Self { provider: Some(provider), ..self }
     }
 
     /// Starts it through a program that ends in `exec`, such as `prlimit` or `setpriv`.
@@ -129,6 +136,10 @@ impl DaemonBuilder {
         if !self.configuration.is_empty() || Path::new("/etc/rdsd/rdsd.toml").exists() {
             command.arg("--config").arg(directory.join(CONFIGURATION));
         }
+        let guests = strict::GUESTS_PROVIDER.get().copied().filter(|_| self.program.is_none());
+        if let Some(provider) = self.provider.or(guests) {
+            StrictDevice(directory).preload(&mut command, provider);
+        }
         Process::spawn(command.stdout(log.try_clone().expect("a descriptor")).stderr(log))
     }
 }
@@ -175,6 +186,11 @@ impl Daemon {
     /// A directory that lasts as long as this value.
     pub fn directory(&self) -> &Path {
         self.directory.path()
+    }
+
+    /// Its strict device, if it runs on one.
+    pub fn device(&self) -> StrictDevice<'_> {
+        StrictDevice(self.directory())
     }
 
     /// For binding sockets through this daemon.
@@ -365,5 +381,6 @@ impl Drop for Daemon {
             );
             assert!(std::thread::panicking(), "rdsd panicked");
         }
+        strict::judge(self.device());
     }
 }

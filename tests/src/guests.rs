@@ -20,11 +20,13 @@ use std::cell::Cell;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use crate::network::{ipv4_of, ipv6_of};
 use crate::process::repository;
+use crate::strict;
 
 /// The number of the node that runs natively, on the guests' bridge.
 pub const NATIVE: u8 = 254;
@@ -37,18 +39,25 @@ const ON_NODE: &str = "RDS_TEST_LAB";
 pub struct Lab {
     guests: u8,
     native: bool,
+    providers: &'static [&'static str],
     settings: Vec<(&'static str, u64)>,
 }
 
 impl Lab {
     /// That many guests, numbered from 1, each with one NIC and one HCA.
     pub fn guests(guests: u8) -> Self {
-        Self { guests, native: false, settings: vec![("LIMIT", 600)] }
+        Self { guests, native: false, providers: &[], settings: vec![("LIMIT", 600)] }
     }
 
     /// Also runs the scenario natively, as node [`NATIVE`], whose interface is `lab`.
     pub fn with_native_node(self) -> Self {
         Self { native: true, ..self }
+    }
+
+    /// What the strict device imitates in the first guests, each of which must connect a queue pair
+    /// through it. In the others it is mlx5.
+    pub fn providers(self, providers: &'static [&'static str]) -> Self {
+        Self { providers, ..self }
     }
 
     /// NICs in each guest: `eth0`, `eth1`. Each gets an HCA unless [`Self::hcas`] says otherwise.
@@ -87,7 +96,15 @@ impl Lab {
         match env::var_os(ON_NODE) {
             Some(shared) => {
                 let node = Node::from_environment(shared.into());
+                let provider = self.providers.get(usize::from(node.number) - 1);
+                if node.number != NATIVE {
+                    strict::GUESTS_PROVIDER.get_or_init(|| provider.unwrap_or(&"mlx5"));
+                }
                 scenario(&node);
+                assert!(
+                    provider.is_none() || strict::HAS_CONNECTED.load(Relaxed),
+                    "{provider:?} was not used"
+                );
                 node.publish("finished", "");
             }
             None => self.boot(),

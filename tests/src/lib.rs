@@ -5,6 +5,7 @@
 
 pub mod admin;
 mod allocations;
+pub mod atomics;
 pub mod checks;
 mod cluster;
 mod daemon;
@@ -19,6 +20,7 @@ pub mod released;
 pub mod remote;
 pub mod scripted_peer;
 mod stack;
+mod strict;
 pub mod traffic;
 
 use std::net::IpAddr;
@@ -32,6 +34,7 @@ pub use network::{Host, Network, on_network};
 pub use process::{Process, Usage, as_user, built, repository, run, sh};
 pub use readiness::Readiness;
 pub use stack::{Endpoint, Stack, close_now, errno};
+pub use strict::{Injection, StrictDevice};
 
 /// Makes doc tests of the manual's Rust examples.
 #[cfg(doctest)]

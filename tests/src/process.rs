@@ -61,10 +61,15 @@ impl Process {
 
     /// Waits until it has written a line to its piped standard output.
     #[track_caller]
-    pub fn read_line(&mut self) {
-        let (output, mut byte) = (self.0.stdout.as_mut().expect("a pipe"), [0]);
-        while byte != *b"\n" {
+    pub fn read_line(&mut self) -> String {
+        let (output, mut line, mut byte) =
+            (self.0.stdout.as_mut().expect("a pipe"), Vec::new(), [0]);
+        loop {
             std::io::Read::read_exact(output, &mut byte).expect("a line from the process");
+            if byte == *b"\n" {
+                return String::from_utf8(line).expect("text");
+            }
+            line.extend(byte);
         }
     }
 

@@ -32,6 +32,11 @@ struct ibv_device **ibv_get_device_list(int *count)
     return fails ? NULL : allocate(1, sizeof(struct ibv_device *));
 }
 
+__be64 ibv_get_device_guid(struct ibv_device *listed)
+{
+    return injected(NO_GUID) ? 0 : REAL(ibv_get_device_guid, "IBVERBS_1.1")(listed);
+}
+
 struct ibv_context *ibv_open_device(struct ibv_device *listed)
 {
     struct ibv_context *context =
@@ -68,7 +73,13 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 
 int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr)
 {
-    return device_failed() ? EIO : REAL(ibv_query_port, "IBVERBS_1.1")(context, port, attr);
+    int error = device_failed() ? EIO : REAL(ibv_query_port, "IBVERBS_1.1")(context, port, attr);
+    if (!error && profile->runs_at_400_gbps) {
+        /* Four lanes of NDR. */
+        ((struct ibv_port_attr *)attr)->active_width = 2;
+        ((struct ibv_port_attr *)attr)->active_speed = 128;
+    }
+    return error;
 }
 
 int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)

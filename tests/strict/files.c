@@ -16,6 +16,7 @@ static struct {
 } injections[] = {
     [NO_FILES] = {.name = "emfile"},
     [SHORT_LIST] = {.name = "short-list"},
+    [NO_GUID] = {.name = "no-guid"},
     [SLOW_ROUTE] = {.name = "slow-route"},
     [SLOW_REGISTRATION] = {.name = "slow-registration"},
     [PARTIAL_POST] = {.name = "partial-post"},

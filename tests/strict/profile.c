@@ -2,7 +2,8 @@
 #include "strict.h"
 
 static const struct profile profiles[] = {
-    {"mlx5", .max_sge = 10, .max_inline_bytes = 828, .rounds_inline_up = true},
+    {"mlx5", .max_sge = 10, .max_inline_bytes = 828, .rounds_inline_up = true,
+     .runs_at_400_gbps = true},
     {"mlx4", .max_sge = 32, .max_inline_bytes = 1024},
     {"irdma", .max_sge = 13, .max_inline_bytes = 101, .defers_second_arm = true,
      .lacks_atomics = true},

@@ -100,16 +100,16 @@ void note_failure(struct queue_pair *pair)
         true;
 }
 
-static void note_use(void)
+static void note_path(const struct ibv_qp_attr *attr)
 {
-    char line[32];
-    snprintf(line, sizeof line, "%s\n", profile->name);
-    append("used", line);
+    char line[80];
+    snprintf(line, sizeof line, "level %d, class %d, RNR timer code %d\n", attr->ah_attr.sl,
+             attr->ah_attr.grh.traffic_class, attr->min_rnr_timer);
+    append("paths", line);
 }
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 {
-    static pthread_once_t first_use = PTHREAD_ONCE_INIT;
     if (device_failed())
         return EIO;
     struct ibv_qp_attr real = *attr;
@@ -123,8 +123,8 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
     int error = REAL(ibv_modify_qp, "IBVERBS_1.1")(qp, &real, mask);
     if (error || !(mask & IBV_QP_STATE))
         return error;
-    if (attr->qp_state == IBV_QPS_RTS)
-        pthread_once(&first_use, note_use);
+    if (attr->qp_state == IBV_QPS_RTR)
+        note_path(attr);
     if (attr->qp_state == IBV_QPS_ERR) {
         /* The next poll must not go by an older look. */
         injected(SLOW_FLUSH);

@@ -17,7 +17,7 @@ struct profile {
     const char *name;
     uint32_t max_sge, max_inline_bytes;
     bool rounds_inline_up, echoes_inline, ignores_inline_flag;
-    bool defers_second_arm, lacks_atomics, sends_only_in_rts;
+    bool defers_second_arm, lacks_atomics, sends_only_in_rts, runs_at_400_gbps;
 };
 extern const struct profile *profile;
 extern const char *directory;
@@ -26,6 +26,7 @@ extern const char *directory;
 enum injection {
     NO_FILES,
     SHORT_LIST,
+    NO_GUID,
     SLOW_ROUTE,
     SLOW_REGISTRATION,
     PARTIAL_POST,

@@ -9,6 +9,7 @@ use rds_proto::Transport;
 
 use crate::errno::Result;
 use crate::linux::*;
+use crate::oracle::{RDS_INFO_CONN_PATHS, RDS6_INFO_CONN_PATHS};
 
 const FLAG_SENDING: u8 = 1;
 const FLAG_CONNECTING: u8 = 2;
@@ -22,6 +23,7 @@ enum Subject {
     Sockets,
     TcpSockets,
     RdmaConnections,
+    Paths,
 }
 
 /// One table. An IPv4 table lists only IPv4; its IPv6 form lists both, with IPv4 mapped.
@@ -44,9 +46,13 @@ impl Table {
             RDS_INFO_SOCKETS | RDS6_INFO_SOCKETS => Subject::Sockets,
             RDS_INFO_TCP_SOCKETS | RDS6_INFO_TCP_SOCKETS => Subject::TcpSockets,
             RDS_INFO_IB_CONNECTIONS | RDS6_INFO_IB_CONNECTIONS => Subject::RdmaConnections,
+            RDS_INFO_CONN_PATHS | RDS6_INFO_CONN_PATHS => Subject::Paths,
             _ => return None,
         };
-        Some(Self { subject, is_v6: option >= RDS6_INFO_CONNECTIONS })
+        Some(Self {
+            subject,
+            is_v6: option >= RDS6_INFO_CONNECTIONS && option != RDS_INFO_CONN_PATHS,
+        })
     }
 
     pub fn record_bytes(self) -> usize {
@@ -57,6 +63,8 @@ impl Table {
             Subject::Sockets => [28, 52],
             Subject::TcpSockets => [41, 64],
             Subject::RdmaConnections => [68, 92],
+            // It always has room for 8 paths.
+            Subject::Paths => [346, 346],
         };
         if self.is_v6 { v6 } else { v4 }
     }
@@ -76,6 +84,9 @@ impl Table {
             }
             Subject::Connections => {
                 sessions(&status()?, None).iter().for_each(|session| out.connection(session));
+            }
+            Subject::Paths => {
+                sessions(&status()?, None).iter().for_each(|session| out.paths(session))
             }
             Subject::Messages(queue) => {
                 let messages: Vec<Message> = socket.query(&Request::Messages { queue })?;
@@ -110,6 +121,23 @@ fn as_v6(address: IpAddr) -> Ipv6Addr {
     match address {
         IpAddr::V4(address) => address.to_ipv6_mapped(),
         IpAddr::V6(address) => address,
+    }
+}
+
+fn transport_name(session: &Session) -> &'static str {
+    match session.transport {
+        Transport::Rdma => "infiniband",
+        Transport::Tcp => "tcp",
+        Transport::Local => "loopback",
+    }
+}
+
+fn flags(session: &Session) -> u8 {
+    match session.state {
+        SessionState::Down => 0,
+        SessionState::Connecting => FLAG_CONNECTING,
+        SessionState::Up if session.queued_messages == 0 => FLAG_CONNECTED,
+        SessionState::Up => FLAG_CONNECTED | FLAG_SENDING,
     }
 }
 
@@ -149,20 +177,16 @@ impl Records {
     }
 
     fn connection(&mut self, session: &Session) {
-        let transport = match session.transport {
-            Transport::Rdma => "infiniband",
-            Transport::Tcp => "tcp",
-            Transport::Local => "loopback",
-        };
-        let flags = match session.state {
-            SessionState::Down => 0,
-            SessionState::Connecting => FLAG_CONNECTING,
-            SessionState::Up if session.queued_messages == 0 => FLAG_CONNECTED,
-            SessionState::Up => FLAG_CONNECTED | FLAG_SENDING,
-        };
         self.put(session.next_sequence.to_ne_bytes()).put(session.expected_sequence.to_ne_bytes());
-        self.address(session.local).address(session.remote);
-        self.text::<16>(transport).put([flags]).tos_if_v4(session.tos).end();
+        self.address(session.local).address(session.remote).text::<16>(transport_name(session));
+        self.put([flags(session)]).tos_if_v4(session.tos).end();
+    }
+
+    /// A session has one path. Its three times and the reason for its last drop stay zero.
+    fn paths(&mut self, session: &Session) {
+        self.put(as_v6(session.local).octets()).put(as_v6(session.remote).octets());
+        self.text::<16>(transport_name(session)).put([session.tos, 1]).put([0; 28]);
+        self.put((session.redials as u32).to_ne_bytes()).put([0; 4]).put([flags(session)]).end();
     }
 
     fn message(&mut self, message: &Message) {

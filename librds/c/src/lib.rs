@@ -21,6 +21,8 @@ mod info;
 mod linux;
 pub mod naming;
 pub mod options;
+#[forbid(unsafe_code)]
+mod oracle;
 mod owner;
 mod rdma_state;
 pub mod readiness;

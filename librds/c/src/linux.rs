@@ -28,15 +28,18 @@ pub const RDS_CMSG_RDMA_MAP: c_int = 3;
 pub const RDS_CMSG_RDMA_STATUS: c_int = 4;
 pub const RDS_CMSG_CONG_UPDATE: c_int = 5;
 pub const RDS_CMSG_ATOMIC_FADD: c_int = 6;
+pub const RDS_CMSG_ATOMIC_CSWP: c_int = 7;
+pub const RDS_CMSG_MASKED_ATOMIC_FADD: c_int = 8;
 pub const RDS_CMSG_MASKED_ATOMIC_CSWP: c_int = 9;
 
 pub const RDS_RDMA_READWRITE: u64 = 0x01;
 pub const RDS_RDMA_USE_ONCE: u64 = 0x08;
 pub const RDS_RDMA_NOTIFY_ME: u64 = 0x20;
 pub const RDS_RDMA_SILENT: u64 = 0x40;
-/// These two are `librds.h`'s own.
+/// These three are `librds.h`'s own.
 pub const RDS_RDMA_READ_ONLY: u64 = 1 << 32;
 pub const RDS_RDMA_WRITE_ONLY: u64 = 1 << 33;
+pub const RDS_RDMA_ATOMIC: u64 = 1 << 34;
 
 pub const RDS_INFO_COUNTERS: c_int = 10000;
 pub const RDS_INFO_CONNECTIONS: c_int = 10001;

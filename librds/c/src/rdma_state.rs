@@ -135,7 +135,8 @@ impl RdmaState {
         }
     }
 
-    /// Offers `bytes`, which are not empty.
+    /// Offers `bytes`, which are not empty. With `atomics` they must lie in a region, since a staging
+    /// copy would be merged with the application's memory byte by byte.
     ///
     /// # Safety
     ///
@@ -145,11 +146,12 @@ impl RdmaState {
         socket: Handle<'_>,
         bytes: AddressRange,
         access: Access,
-        once: bool,
+        (once, atomics): (bool, bool),
     ) -> Result<Cookie> {
         let (mut staged, mut copied) = (None, Ok(()));
         let (region, part) = match self.find_region(&bytes) {
             Some(found) => found,
+            None if atomics => return Err(Errno(EINVAL)),
             None => {
                 let staging = self.take_staging(socket, bytes.len())?;
                 let region = staging.extent();
@@ -160,7 +162,7 @@ impl RdmaState {
                 (region, Extent { start: 0, length: bytes.len() as u32 })
             }
         };
-        let terms = Terms { region, part, access, once };
+        let terms = Terms { region, part, access, once, atomics };
         match copied.and_then(|()| Ok(socket.remote_memory().offer(terms)?)) {
             Ok(id) => {
                 self.offers.push(Offer { id, once, staged, sealed: false });

@@ -20,7 +20,7 @@ use crate::linux::{MSG_CMSG_COMPAT, RDS_CMSG_CONG_UPDATE, RDS_CMSG_RDMA_DEST, SO
 use crate::rdma_state::RdmaState;
 use crate::table::Direction;
 use crate::user::{self, Buffers};
-use crate::{descriptors, remote, settings, table};
+use crate::{descriptors, oracle, remote, settings, table};
 
 /// A receive with any of these does not simply take the next message.
 const UNUSUAL_FLAGS: c_int = MSG_OOB | MSG_ERRQUEUE | MSG_PEEK;
@@ -99,23 +99,25 @@ pub(crate) fn take(
 /// Writes the control messages that go with an arrival.
 #[inline]
 fn describe(socket: Handle<'_>, arrival: &Arrival, controls: &mut CmsgWriter) -> Result<()> {
-    if let Arrival::Message(message) = arrival
-        && let Some(cookie) = message.attached.offer
-    {
+    let message = match arrival {
+        Arrival::Message(message) => message,
+        Arrival::Notice(classes) => {
+            return controls.put(SOL_RDS, RDS_CMSG_CONG_UPDATE, &classes.to_ne_bytes());
+        }
+        Arrival::Completion => return Ok(()),
+    };
+    if let Some(cookie) = message.attached.offer {
         controls.put(SOL_RDS, RDS_CMSG_RDMA_DEST, &cookie.to_bits().to_ne_bytes())?;
     }
-    match arrival {
-        Arrival::Notice(classes) => {
-            controls.put(SOL_RDS, RDS_CMSG_CONG_UPDATE, &classes.to_ne_bytes())
-        }
-        Arrival::Message(message)
-            if message.arrived_micros != 0 && socket.options().timestamps() =>
-        {
-            let time = settings::timeval(Duration::from_micros(message.arrived_micros));
-            controls.put(SOL_SOCKET, settings::timestamp_kind(socket), &time)
-        }
-        Arrival::Message(_) | Arrival::Completion => Ok(()),
+    if message.arrived_micros != 0 && socket.options().timestamps() {
+        let time = settings::timeval(Duration::from_micros(message.arrived_micros));
+        controls.put(SOL_SOCKET, settings::timestamp_kind(socket), &time)?;
     }
+    if settings::reports_unread_bytes(socket) {
+        let bytes = c_int::try_from(socket.endpoint().unread_bytes()).unwrap_or(c_int::MAX);
+        controls.put(SOL_RDS, oracle::RDS_CMSG_INQ, &bytes.to_ne_bytes())?;
+    }
+    Ok(())
 }
 
 #[inline(always)]

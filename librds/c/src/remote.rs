@@ -1,13 +1,15 @@
-//! Linux's options and control messages for remote memory, as rds-rdma(7) has them.
+//! Linux's options and control messages for remote memory, as rds-rdma(7) has them, and
+//! Oracle's asynchronous send, which reports in the same way.
 
 use libc::{EFAULT, EINVAL, EMSGSIZE, ENOTCONN, EOPNOTSUPP, c_int};
 use rds_client::{Address, Handle, Mode, Submission};
-use rds_proto::client::{Access, Cookie, Direction, MAX_TRANSFER_BYTES, Notify, Transfer};
+use rds_proto::client::{Access, Atomic, Cookie, Direction, MAX_TRANSFER_BYTES, Notify, Transfer};
 
 use crate::cmsg::{self, Cmsg, CmsgWriter};
 use crate::errno::{Errno, Result};
 use crate::linux::*;
-use crate::rdma_state::{AddressRange, RdmaState};
+use crate::oracle::{self, RDS_CMSG_ASYNC_SEND, RDS_SEND_NOTIFY_ME};
+use crate::rdma_state::{AddressRange, LocalMemory, RdmaState};
 use crate::settings::{self, Value};
 use crate::user::{self, Buffers};
 
@@ -39,14 +41,15 @@ unsafe fn offer(socket: Handle<'_>, arguments: &[u8]) -> Result<Cookie> {
         (false, true) => Access::Write,
         (true, true) => return Err(Errno(EINVAL)),
     };
-    let (bytes, once) = (address_range([address, length])?, flags & RDS_RDMA_USE_ONCE != 0);
+    let bytes = address_range([address, length])?;
+    let uses = (flags & RDS_RDMA_USE_ONCE != 0, flags & RDS_RDMA_ATOMIC != 0);
     let cookie_place = user::pointer(cookie_address as usize).cast::<u64>();
     if !cookie_place.is_null() {
         user::check(cookie_place)?;
     }
     // SAFETY: the caller's promise.
     unsafe {
-        let cookie = RdmaState::of(socket).offer(socket, bytes, access, once)?;
+        let cookie = RdmaState::of(socket).offer(socket, bytes, access, uses)?;
         if !cookie_place.is_null() {
             user::write(cookie_place, cookie.to_bits())?;
         }
@@ -77,11 +80,21 @@ fn revoke(socket: Handle<'_>, arguments: &[u8]) -> Result<()> {
     }
 }
 
+/// What a send wants a completion for.
+#[derive(Clone, Copy)]
+enum Operation {
+    /// A `struct rds_rdma_args`.
+    Transfer([u64; 7]),
+    /// A `struct rds_atomic_args`, and whether it is for a compare-and-swap.
+    Atomic([u64; 9], bool),
+    /// The message itself, with a token and flags.
+    Send([u64; 2]),
+}
+
 /// What the control messages of a send ask for.
 #[derive(Clone, Copy, Default)]
 pub struct RdmaCmsgs<'a> {
-    /// A `struct rds_rdma_args`.
-    transfer: Option<[u64; 7]>,
+    operation: Option<Operation>,
     offer: Option<Cmsg<'a>>,
 }
 
@@ -91,22 +104,44 @@ impl<'a> RdmaCmsgs<'a> {
         let mut cmsgs = Self::default();
         for control in cmsg::parse(buffer) {
             let control @ Cmsg { level: SOL_RDS, kind, data } = control? else { continue };
-            let is_repeated = match kind {
-                RDS_CMSG_RDMA_ARGS => cmsgs.transfer.replace(words(data)?).is_some(),
-                RDS_CMSG_RDMA_DEST | RDS_CMSG_RDMA_MAP => cmsgs.offer.replace(control).is_some(),
-                RDS_CMSG_ATOMIC_FADD..=RDS_CMSG_MASKED_ATOMIC_CSWP => {
+            let operation = match kind {
+                RDS_CMSG_RDMA_DEST | RDS_CMSG_RDMA_MAP if cmsgs.offer.is_none() => {
+                    cmsgs.offer = Some(control);
+                    continue;
+                }
+                RDS_CMSG_RDMA_ARGS => Operation::Transfer(words(data)?),
+                RDS_CMSG_ATOMIC_FADD | RDS_CMSG_ATOMIC_CSWP
+                    if data.len() == oracle::ATOMIC_ARGS_BYTES =>
+                {
                     return Err(Errno(EOPNOTSUPP));
                 }
-                _ => true,
+                RDS_CMSG_ATOMIC_FADD | RDS_CMSG_ATOMIC_CSWP => {
+                    Operation::Atomic(words(data)?, kind == RDS_CMSG_ATOMIC_CSWP)
+                }
+                RDS_CMSG_MASKED_ATOMIC_FADD | RDS_CMSG_MASKED_ATOMIC_CSWP => {
+                    return Err(Errno(EOPNOTSUPP));
+                }
+                RDS_CMSG_ASYNC_SEND => Operation::Send(words(data)?),
+                _ => return Err(Errno(EINVAL)),
             };
-            if is_repeated {
-                return Err(Errno(EINVAL));
+            match (cmsgs.operation.replace(operation), operation) {
+                (None, _) => {}
+                // Linux takes one of each, but a message here has one ticket.
+                (Some(Operation::Transfer(_)), Operation::Atomic(..))
+                | (Some(Operation::Atomic(..)), Operation::Transfer(_)) => {
+                    return Err(Errno(EOPNOTSUPP));
+                }
+                _ => return Err(Errno(EINVAL)),
             }
         }
-        Ok(Some(cmsgs).filter(|cmsgs| cmsgs.transfer.is_some() || cmsgs.offer.is_some()))
+        match cmsgs {
+            Self { operation: Some(Operation::Atomic(..)), offer: Some(_) } => Err(Errno(EINVAL)),
+            Self { operation: None, offer: None } => Ok(None),
+            _ => Ok(Some(cmsgs)),
+        }
     }
 
-    /// Sends a message with the offer and the transfer that they ask for.
+    /// Sends a message with the offer and the operation that they ask for.
     pub unsafe fn send(
         self,
         socket: Handle<'_>,
@@ -126,7 +161,7 @@ impl<'a> RdmaCmsgs<'a> {
             None => None,
         };
         // SAFETY: the caller's promise.
-        let sent = unsafe { send_with(socket, mode, to, buffers, cookie, self.transfer) };
+        let sent = unsafe { send_with(socket, mode, to, buffers, cookie, self.operation) };
         match (cookie, sent) {
             (Some(cookie), Ok(_)) => RdmaState::of(socket).note_sent(cookie),
             (Some(cookie), Err(_)) if is_new => _ = RdmaState::of(socket).revoke(socket, cookie),
@@ -153,40 +188,73 @@ unsafe fn pieces(vector: u64, count: u64, remote_bytes: u64) -> Result<Vec<Addre
     }
 }
 
+/// Finds or stages the local memory of an operation, if it has any.
+unsafe fn prepare(
+    socket: Handle<'_>,
+    mode: Mode,
+    operation: Operation,
+) -> Result<(Submission, Option<LocalMemory>)> {
+    let (pieces, [cookie, offset, flags, token], atomic) = match operation {
+        Operation::Send([token, flags]) => {
+            let notify =
+                if flags & RDS_SEND_NOTIFY_ME == 0 { Notify::OnFailure } else { Notify::Always };
+            return Ok((Submission { transfer: None, token, notify }, None));
+        }
+        Operation::Transfer([cookie, offset, remote_bytes, vector, count, flags, token]) => {
+            // SAFETY: the caller's promise.
+            (unsafe { pieces(vector, count, remote_bytes) }?, [cookie, offset, flags, token], None)
+        }
+        Operation::Atomic([cookie, local, offset, first, new, _, _, flags, token], swaps) => {
+            let word_bytes = Atomic::WORD_BYTES.into();
+            if !local.is_multiple_of(word_bytes) {
+                return Err(Errno(EFAULT));
+            }
+            let atomic = if swaps {
+                Atomic::CompareSwap { expected: first, new }
+            } else {
+                Atomic::FetchAdd(first)
+            };
+            (
+                vec![address_range([local, word_bytes])?],
+                [cookie, offset, flags, token],
+                Some(atomic),
+            )
+        }
+    };
+    let backlog = RdmaState::of(socket).backlog();
+    backlog.map_or(Ok(()), |oldest| socket.remote_memory().await_end(oldest, mode))?;
+    let writes = flags & RDS_RDMA_READWRITE != 0 && atomic.is_none();
+    // SAFETY: the caller's promise.
+    let memory = unsafe { RdmaState::of(socket).prepare(socket, &pieces, writes) }?;
+    let cookie = Cookie::from_bits(cookie);
+    let transfer = Some(Transfer {
+        direction: if writes { Direction::Write } else { Direction::Read },
+        region: memory.region,
+        part: memory.part,
+        key: cookie.key(),
+        address: offset.wrapping_add(cookie.address().into()),
+        silent: flags & RDS_RDMA_SILENT != 0,
+        atomic,
+    });
+    let notify = match flags & RDS_RDMA_NOTIFY_ME {
+        0 if settings::receives_errors(socket) => Notify::OnFailure,
+        0 => Notify::Never,
+        _ => Notify::Always,
+    };
+    Ok((Submission { transfer, token, notify }, Some(memory)))
+}
+
 unsafe fn send_with(
     socket: Handle<'_>,
     mode: Mode,
     to: Option<Address>,
     buffers: Buffers<'_>,
     offer: Option<Cookie>,
-    arguments: Option<[u64; 7]>,
+    operation: Option<Operation>,
 ) -> Result<usize> {
-    let (mut submission, mut local) = (None, None);
-    if let Some([cookie, offset, remote_bytes, vector, count, flags, token]) = arguments {
-        // SAFETY: the caller's promise.
-        let pieces = unsafe { pieces(vector, count, remote_bytes) }?;
-        let backlog = RdmaState::of(socket).backlog();
-        backlog.map_or(Ok(()), |oldest| socket.remote_memory().await_end(oldest, mode))?;
-        let writes = flags & RDS_RDMA_READWRITE != 0;
-        // SAFETY: the caller's promise.
-        let memory =
-            local.insert(unsafe { RdmaState::of(socket).prepare(socket, &pieces, writes) }?);
-        let cookie = Cookie::from_bits(cookie);
-        let transfer = Transfer {
-            direction: if writes { Direction::Write } else { Direction::Read },
-            region: memory.region,
-            part: memory.part,
-            key: cookie.key(),
-            address: offset.wrapping_add(cookie.address().into()),
-            silent: flags & RDS_RDMA_SILENT != 0,
-        };
-        let notify = match flags & RDS_RDMA_NOTIFY_ME {
-            0 if settings::receives_errors(socket) => Notify::OnFailure,
-            0 => Notify::Never,
-            _ => Notify::Always,
-        };
-        submission = Some(Submission { transfer, token, notify });
-    }
+    // SAFETY: the caller's promise.
+    let prepared = operation.map(|it| unsafe { prepare(socket, mode, it) }).transpose()?;
+    let (submission, mut local) = prepared.map_or((None, None), |(it, local)| (Some(it), local));
     let attached = (offer, submission);
     let (sender, length) = (socket.sender(), buffers.total_bytes);
     let sent = sender.send_attached(length, to, mode, attached, |payload, ticket| {

@@ -23,13 +23,16 @@ use crate::user::{self, Buffers};
 
 /// The kernel's default `optmem_max`.
 const MAX_CONTROL_BYTES: usize = 128 << 10;
+/// RDS raises no `SIGPIPE`, so `MSG_NOSIGNAL` changes nothing. Oracle's kernel takes it, and upstream
+/// does not.
+const ALLOWED_FLAGS: c_int = MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 
 /// Checks the flags and the destination, which is `None` for the socket's peer.
 #[inline]
 pub(crate) fn destination(flags: c_int, name: &[u8]) -> Result<Option<Address>> {
-    if flags & !MSG_DONTWAIT != 0 {
+    if flags & !ALLOWED_FLAGS != 0 {
         // Zero-copy is for sockets with SO_ZEROCOPY, which none here has.
-        let others = flags & !(MSG_DONTWAIT | libc::MSG_ZEROCOPY | MSG_CMSG_COMPAT);
+        let others = flags & !(ALLOWED_FLAGS | libc::MSG_ZEROCOPY | MSG_CMSG_COMPAT);
         return Err(Errno(if others == 0 { EINVAL } else { EOPNOTSUPP }));
     }
     if name.is_empty() { Ok(None) } else { address::any(name).map(Some) }
@@ -78,7 +81,7 @@ unsafe fn transmit(
         .map_err(|fault| first_fault(socket, to, length, fault))
 }
 
-/// Sends a message that has an offer or a transfer. For any other message it only brings the
+/// Sends a message that has an offer or asks for a completion. For any other message it only brings the
 /// staging copies up to date, and returns `None`.
 #[cold]
 unsafe fn transmit_with_remote_memory(
@@ -153,7 +156,7 @@ unsafe fn sendto_briefly(
         Direction::Send,
         #[inline(always)]
         |socket, thread| unsafe {
-            if flags & !MSG_DONTWAIT != 0 || user::check(data).is_err() {
+            if flags & !ALLOWED_FLAGS != 0 || user::check(data).is_err() {
                 return None;
             }
             let name = optional_name(to, to_length).ok()?;

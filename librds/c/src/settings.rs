@@ -4,16 +4,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::{
-    EDOM, EINVAL, ENODATA, ENOPROTOOPT, ENOTCONN, ENOTTY, EOPNOTSUPP, SO_PASSCRED, SO_PASSSEC,
+    EDOM, EFAULT, EINVAL, ENODATA, ENOPROTOOPT, ENOTCONN, EOPNOTSUPP, SO_PASSCRED, SO_PASSSEC,
     SO_RCVBUF, SO_RCVBUFFORCE, SO_RCVTIMEO, SO_SNDBUF, SO_SNDBUFFORCE, SO_SNDTIMEO, SO_TIMESTAMP,
     SO_TIMESTAMPNS, c_int,
 };
 use rds_client::Handle;
 use rds_proto::Transport;
 
-use crate::address;
 use crate::errno::{Errno, Result};
 use crate::linux::*;
+use crate::{address, oracle};
 
 /// `None` for a generic option that means nothing to RDS. The real descriptor checks and keeps it.
 pub type Served<T> = Option<T>;
@@ -50,6 +50,7 @@ enum OptionBit {
     PassCredentials = 3,
     PassSecurity = 4,
     PassPidfd = 5,
+    ReportsUnreadBytes = 6,
 }
 
 impl OptionBit {
@@ -88,7 +89,16 @@ pub fn set_rds(socket: Handle<'_>, name: c_int, value: Value<'_>) -> Result<()> 
         }
         RDS_RECVERR => OptionBit::ReceiveErrors.turn(socket, value.int()? != 0),
         RDS_CONG_MONITOR => socket.options().set_congestion_monitor(value.int()? != 0),
-        SO_RDS_TRANSPORT => choose_transport(socket, value)?,
+        oracle::RDS_CONN_RESET if value.length == oracle::CONN_RESET_BYTES => {
+            oracle::reset::<4>(socket, value.bytes?)?;
+        }
+        oracle::RDS6_CONN_RESET => oracle::reset::<16>(socket, value.bytes?)?,
+        SO_RDS_TRANSPORT | oracle::SO_RDS_TRANSPORT => choose_transport(socket, value)?,
+        oracle::SO_RDS_INQ => OptionBit::ReportsUnreadBytes.turn(socket, value.int()? != 0),
+        oracle::SO_TIMESTAMP_OLD if value.length != size_of::<c_int>() => {
+            return Err(Errno(EFAULT));
+        }
+        oracle::SO_TIMESTAMP_OLD => _ = set_generic(socket, SO_TIMESTAMP, value)?,
         _ => return Err(Errno(ENOPROTOOPT)),
     }
     Ok(())
@@ -98,7 +108,8 @@ pub fn set_rds(socket: Handle<'_>, name: c_int, value: Value<'_>) -> Result<()> 
 pub fn get_rds(socket: Handle<'_>, name: c_int) -> Result<c_int> {
     match name {
         RDS_RECVERR => Ok(receives_errors(socket).into()),
-        SO_RDS_TRANSPORT => Ok(match transport(socket) {
+        oracle::SO_RDS_INQ => Ok(reports_unread_bytes(socket).into()),
+        SO_RDS_TRANSPORT | oracle::SO_RDS_TRANSPORT => Ok(match transport(socket) {
             None => RDS_TRANS_NONE,
             Some(Transport::Rdma) => RDS_TRANS_IB,
             Some(Transport::Tcp) => RDS_TRANS_TCP,
@@ -111,6 +122,12 @@ pub fn get_rds(socket: Handle<'_>, name: c_int) -> Result<c_int> {
 /// `RDS_RECVERR`.
 pub fn receives_errors(socket: Handle<'_>) -> bool {
     OptionBit::ReceiveErrors.is_on(socket)
+}
+
+/// `SO_RDS_INQ`.
+#[inline]
+pub fn reports_unread_bytes(socket: Handle<'_>) -> bool {
+    OptionBit::ReportsUnreadBytes.is_on(socket)
 }
 
 fn transport(socket: Handle<'_>) -> Option<Transport> {
@@ -136,13 +153,14 @@ fn choose_transport(socket: Handle<'_>, value: Value<'_>) -> Result<()> {
     Ok(())
 }
 
-/// `SIOCRDSSETTOS`. Only RDMA has classes of service: elsewhere every value becomes 0.
+/// `SIOCRDSSETTOS`. Only RDMA has classes of service: on another transport every value becomes 0.
+/// Oracle's kernel takes one before the transport is known, and upstream does not.
 pub fn set_tos(socket: Handle<'_>, tos: u8) -> Result<()> {
-    let transport = transport(socket).ok_or(Errno(ENOTTY))?;
     if socket.options().tos() != 0 {
         return Err(Errno(EINVAL));
     }
-    Ok(socket.options().set_tos(if transport == Transport::Rdma { tos } else { 0 })?)
+    let has_classes = transport(socket).is_none_or(|it| it == Transport::Rdma);
+    Ok(socket.options().set_tos(if has_classes { tos } else { 0 })?)
 }
 
 /// Sets an option of `SOL_SOCKET`.

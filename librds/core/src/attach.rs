@@ -4,7 +4,7 @@ use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rds_proto::client::{Answer, CLIENT_NAME_PREFIX, Role};
+use rds_proto::client::{Answer, CLIENT_NAME_PREFIX, Role, option};
 
 use crate::endpoint::Endpoint;
 use crate::error::Result;
@@ -19,6 +19,7 @@ pub fn attach(path: &Path) -> Result<(OwnedFd, Endpoint)> {
     for room in [&header.send_lock, &header.receive_lock, &header.control_lock] {
         Lock(room).initialise()?;
     }
+    endpoint.set(option::LONG_MESSAGES, true);
     header.signals.attached.store(1, SeqCst);
     take_answer(connection.borrow())?;
     sys::set_nonblocking(connection.borrow(), false)?;
@@ -34,7 +35,8 @@ fn take_answer(fd: BorrowedFd<'_>) -> Result<()> {
 
 /// Gets the mapping of a socket that came through `exec` or from another process.
 pub fn reattach(fd: BorrowedFd<'_>) -> Result<Endpoint> {
-    ask_daemon_of(fd, |path| Endpoint::map(open(path, Role::Reattach, &[], Some(fd))?.1))
+    let body = [option::LONG_MESSAGES as u8];
+    ask_daemon_of(fd, |path| Endpoint::map(open(path, Role::Reattach, &body, Some(fd))?.1))
 }
 
 /// Whether `fd` has the name that [`attach`] gives. It costs one system call and allocates nothing.

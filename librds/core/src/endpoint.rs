@@ -124,6 +124,11 @@ impl Endpoint {
         self.header().tickets.progress(ticket)
     }
 
+    /// The payload bytes of the messages that wait to be read.
+    pub fn unread_bytes(&self) -> u64 {
+        self.header().unread_bytes()
+    }
+
     /// Whether this process has the socket through a fork.
     pub fn is_inherited(&self) -> bool {
         self.generation != sys::fork_generation()
@@ -147,6 +152,11 @@ impl Endpoint {
         if signals.readers.advance_all() {
             sys::wake_all(&signals.readers.word.0);
         }
+    }
+
+    /// Fails unless the daemon has this [`ability`](rds_proto::client::ability).
+    pub(crate) fn require(&self, ability: u32) -> Result<()> {
+        if self.header().identity.has(ability) { Ok(()) } else { Err(error::OLD_DAEMON) }
     }
 
     pub(crate) fn wake_senders(&self) {

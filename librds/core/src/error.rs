@@ -63,6 +63,7 @@ fixed_errors! {
     OUTSIDE_REGION EINVAL "the range is empty, or reaches outside the region",
     OVER_TRANSFER_LIMIT EMSGSIZE "the transfer is longer than 1 MiB, which is RDS's limit; split it",
     FOREIGN_REGION EINVAL "the region belongs to another socket or process; allocate one on this socket",
+    OLD_DAEMON EOPNOTSUPP "rdsd is older than this library, and cannot do this; upgrade it",
     SOCKET_DROPPED EBADF "the region's socket has been dropped",
     CLOSED EBADF "the descriptor was closed during the call",
     HUNG_UP ECONNRESET "rdsd has stopped and this socket is gone with it; start rdsd and open a new socket",

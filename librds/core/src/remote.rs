@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rds_proto::client::{
-    Cookie, Extent, MAX_REGION_BYTES, Progress, Refusal, Request, Terms, Ticket,
+    Cookie, Extent, MAX_REGION_BYTES, Progress, Refusal, Request, Terms, Ticket, ability,
 };
 use rds_proto::{Host, Transport};
 
@@ -14,7 +14,7 @@ use crate::requests::Requester;
 use crate::sys::{self, RegionMemory};
 use crate::wait::{Mode, Waiter};
 
-/// How long the first offer or transfer to a TCP peer waits to learn whether that peer is a kernel.
+/// How long an offer or a transfer waits to learn whether a new peer can take it.
 const REACH_TIMEOUT: Duration = Duration::from_secs(1);
 const NONBLOCKING_REACH_TIMEOUT: Duration = Duration::from_millis(50);
 const REACH_POLL_PERIOD: Duration = Duration::from_millis(1);
@@ -58,6 +58,9 @@ impl<'a> RemoteMemory<'a> {
 
     /// Lets peers reach part of a region.
     pub fn offer(self, terms: Terms) -> Result<OfferId> {
+        if terms.atomics {
+            self.0.endpoint().require(ability::ATOMICS)?;
+        }
         let [cookie, serial] = Requester::new(self.0).ask(Request::Offer(terms))?;
         Ok(OfferId { cookie: Cookie::from_bits(cookie), serial })
     }
@@ -81,17 +84,20 @@ impl<'a> RemoteMemory<'a> {
         Ok(())
     }
 
-    /// Fails if `host` is known to have no remote memory.
-    pub(crate) fn check_reach(self, host: Host, mode: Mode) -> Result<()> {
+    /// Fails if `host` is known to have no remote memory, or none with `atomics` if those are needed.
+    pub(crate) fn check_reach(self, host: Host, atomics: bool, mode: Mode) -> Result<()> {
         let binding = self.0.endpoint().binding().ok_or(error::refused(Refusal::NotBound))?;
-        if binding.transport != Transport::Tcp || host == binding.host {
+        if atomics {
+            self.0.endpoint().require(ability::ATOMICS)?;
+        }
+        if binding.transport != Transport::Tcp && !atomics || host == binding.host {
             return Ok(());
         }
         let mut waiter = Waiter::new(self.0, &self.0.endpoint().header().signals.control, mode);
         let tos = Options::of(self.0.endpoint()).tos();
         let deadline = sys::now()
             + if waiter.may_block()? { REACH_TIMEOUT } else { NONBLOCKING_REACH_TIMEOUT };
-        while Requester::new(self.0).ask(Request::Reach { host, tos })?[0] == 0
+        while Requester::new(self.0).ask(Request::Reach { host, tos, atomics })?[0] == 0
             && sys::now() < deadline
         {
             sys::pause(REACH_POLL_PERIOD);

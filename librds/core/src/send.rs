@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rds_proto::client::{
     self, Cookie, Destination, MAX_TRANSFER_BYTES, Mapping, Notify, Outgoing, Placed, Record,
-    Refusal, Ticket, Transfer, Verdict, port_class,
+    Refusal, Ticket, Transfer, Verdict, ability, port_class,
 };
 use rds_proto::memory::Span;
 use rds_proto::{Host, MAX_MESSAGE_BYTES};
@@ -28,11 +28,11 @@ const SEVERAL_DESTINATIONS: u64 = 0;
 /// send waits for that.
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A transfer to go ahead of a message.
+/// What a message's completion is to be about.
 #[derive(Clone, Copy, Debug)]
 pub struct Submission {
-    /// What is to be moved.
-    pub transfer: Transfer,
+    /// A transfer to go ahead of the message. With none, it is about the message itself.
+    pub transfer: Option<Transfer>,
     /// What its completion carries.
     pub token: u64,
     /// When it has one.
@@ -246,8 +246,8 @@ impl<'a> Sender<'a> {
         Ok(length)
     }
 
-    /// Like [`Sender::send_with`], with an offer, a transfer or both. `fill` is also given the
-    /// transfer's ticket.
+    /// Like [`Sender::send_with`], with an offer, a submission or both. `fill` is also given the
+    /// submission's ticket.
     pub fn send_attached(
         self,
         length: usize,
@@ -256,12 +256,20 @@ impl<'a> Sender<'a> {
         (offer, submission): (Option<Cookie>, Option<Submission>),
         fill: impl FnOnce(Span<'_>, Option<Ticket>),
     ) -> Result<usize> {
-        if submission.is_some_and(|it| it.transfer.part.length as usize > MAX_TRANSFER_BYTES) {
+        let transfer = submission.and_then(|it| it.transfer);
+        if transfer.is_some_and(|it| it.part.length as usize > MAX_TRANSFER_BYTES) {
             return Err(error::OVER_TRANSFER_LIMIT);
         }
-        let attachment_words = Outgoing::words(offer.is_some(), submission.is_some());
+        if submission.is_some() && transfer.is_none() {
+            self.endpoint().require(ability::RECEIPTS)?;
+        }
+        let attachment_words =
+            Outgoing::words(offer.is_some(), submission.is_some(), transfer.as_ref());
         let record = Record { attachment_words, ..self.prepare(length, to, mode)? };
-        RemoteMemory::new(self.notifier).check_reach(record.host, mode)?;
+        if offer.is_some() || transfer.is_some() {
+            let is_atomic = transfer.is_some_and(|it| it.atomic.is_some());
+            RemoteMemory::new(self.notifier).check_reach(record.host, is_atomic, mode)?;
+        }
         let (tickets, mut waiter) = (&self.endpoint().header().tickets, None);
         let (mut writer, placed, ticket) = loop {
             let writer = LockedWriter::new(self.endpoint(), self.lock(&mut waiter)?);
@@ -278,13 +286,12 @@ impl<'a> Sender<'a> {
             self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
         };
         // The ticket is submitted before `fill` sees it, so that it already reads as under way.
-        let transfer =
-            submission.zip(ticket).map(|(Submission { transfer, token, notify }, ticket)| {
-                tickets.submit(ticket, token, notify);
-                (transfer, ticket)
-            });
+        if let Some((Submission { token, notify, .. }, ticket)) = submission.zip(ticket) {
+            tickets.submit(ticket, token, notify);
+        }
         fill(placed.payload, ticket);
-        Outgoing { offer, transfer }.store(placed.attachment);
+        let receipt = ticket.filter(|_| transfer.is_none());
+        Outgoing { offer, transfer: transfer.zip(ticket), receipt }.store(placed.attachment);
         writer.ring.add(&placed);
         writer.ring.commit();
         drop(writer);

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use rds_client::{Endpoint, Handle, OfferId, RegionMemory, RemoteMemory, error, fork_generation};
@@ -175,22 +175,48 @@ impl Region {
         self.memory.copy_out(offset, bytes);
     }
 
+    /// The word at `offset`. Its operations are atomic against those that peers make through
+    /// [`offer_with_atomics`](Self::offer_with_atomics).
+    ///
+    /// # Panics
+    ///
+    /// If `offset` is not a multiple of 8, or the region ends before the word does.
+    pub fn atomic_u64(&self, offset: usize) -> &AtomicU64 {
+        self.memory.word(offset)
+    }
+
     /// Lets peers reach exactly `range` until the offer is revoked or dropped, the socket closes or
     /// the daemon restarts. Send it with [`Socket::send_offer`].
     ///
     /// Whoever has or guesses the cookie can use it, not only the peer that it was sent to.
     pub fn offer(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Offer> {
-        self.make_offer(self.part(range)?, access, false)
+        self.make_offer(self.terms(range, access)?)
     }
 
     /// Like [`offer`](Self::offer), but it also ends with the first message that follows a
     /// transfer.
     pub fn offer_once(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Offer> {
-        self.make_offer(self.part(range)?, access, true)
+        self.make_offer(Terms { once: true, ..self.terms(range, access)? })
     }
 
-    fn make_offer(&self, part: Extent, access: Access, once: bool) -> Result<Offer> {
-        let terms = Terms { region: self.allocation.extent, part, access, once };
+    /// Like [`offer`](Self::offer), but whatever the `access`, peers may also make a
+    /// [`fetch_add`](crate::Transfer::fetch_add) or a
+    /// [`compare_and_swap`](crate::Transfer::compare_and_swap) on any word of the range whose offset
+    /// in the region is a multiple of 8.
+    pub fn offer_with_atomics(
+        &self,
+        range: impl RangeBounds<usize>,
+        access: Access,
+    ) -> Result<Offer> {
+        self.make_offer(Terms { atomics: true, ..self.terms(range, access)? })
+    }
+
+    fn terms(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Terms> {
+        let (region, part) = (self.allocation.extent, self.part(range)?);
+        Ok(Terms { region, part, access, once: false, atomics: false })
+    }
+
+    fn make_offer(&self, terms: Terms) -> Result<Offer> {
         let id = self.allocation.on_socket(|socket| socket.offer(terms))?;
         self.allocation.offers.fetch_add(1, Relaxed);
         Ok(Offer { allocation: Some(Arc::clone(&self.allocation)), id })

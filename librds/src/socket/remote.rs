@@ -1,15 +1,15 @@
-//! Messages that bring an offer or follow a READ or WRITE, and the completions of those.
+//! Messages that bring an offer or follow a READ, a WRITE or an atomic, and the completions of those.
 
 use std::net::ToSocketAddrs;
 use std::ops::RangeBounds;
 
 use rds_client::Submission;
-use rds_proto::client::{self, Completion, Cookie, Direction, Extent, Notify};
+use rds_proto::client::{self, Atomic, Completion, Cookie, Direction, Extent, Notify};
 
 use super::{Offer, Region, Socket};
 use crate::Result;
 
-/// A READ or WRITE of 1 byte to 1 MiB, for [`Socket::send_transfer`].
+/// A READ or WRITE of 1 byte to 1 MiB, or an atomic on one word, for [`Socket::send_transfer`].
 #[derive(Clone, Debug)]
 #[must_use = "nothing is moved until it is sent"]
 pub struct Transfer<'a> {
@@ -21,6 +21,7 @@ pub struct Transfer<'a> {
     token: u64,
     silent: bool,
     offer: Option<Cookie>,
+    atomic: Option<Atomic>,
 }
 
 impl<'a> Transfer<'a> {
@@ -34,6 +35,45 @@ impl<'a> Transfer<'a> {
         Self::new(Direction::Write, region, region.part(range), to)
     }
 
+    /// Adds `addend` to the first word of a peer's offer, wrapping round. What the word was before
+    /// is stored at `offset` of `region`, in this host's byte order.
+    ///
+    /// The offer must be made by [`Region::offer_with_atomics`]. An atomic is never executed twice.
+    /// If its status is [`Dropped`](crate::Status::Dropped) or [`Cancelled`](crate::Status::Cancelled), it
+    /// may have been executed once.
+    ///
+    /// ```no_run
+    /// # let socket = rds::Socket::bind("127.0.0.1:0")?;
+    /// let region = socket.allocate_region(8)?;
+    /// let request = socket.recv_vectored(&mut [])?;
+    /// let counter = request.offer.expect("the peer offers its counter");
+    /// let take_a_number = rds::Transfer::fetch_add(&region, 0, counter, 1).silent();
+    /// socket.send_transfer(b"", take_a_number, request.source)?;
+    /// assert_eq!(socket.recv_completion()?.status, rds::Status::Success);
+    /// println!("ours is {:?}", region.atomic_u64(0));
+    /// # Ok::<(), rds::Error>(())
+    /// ```
+    pub fn fetch_add(region: &'a Region, offset: usize, on: Cookie, addend: u64) -> Self {
+        Self::atomic(region, offset, on, Atomic::FetchAdd(addend))
+    }
+
+    /// Like [`fetch_add`](Self::fetch_add), but sets the word to `new` if it is `expected`. The status
+    /// is a success either way, and the stored value tells which it was.
+    pub fn compare_and_swap(
+        region: &'a Region,
+        offset: usize,
+        on: Cookie,
+        expected: u64,
+        new: u64,
+    ) -> Self {
+        Self::atomic(region, offset, on, Atomic::CompareSwap { expected, new })
+    }
+
+    fn atomic(region: &'a Region, offset: usize, on: Cookie, atomic: Atomic) -> Self {
+        let word = offset..offset.saturating_add(Atomic::WORD_BYTES as usize);
+        Self { atomic: Some(atomic), ..Self::read(region, word, on) }
+    }
+
     fn new(direction: Direction, region: &'a Region, part: Result<Extent>, remote: Cookie) -> Self {
         Self {
             direction,
@@ -44,6 +84,7 @@ impl<'a> Transfer<'a> {
             token: 0,
             silent: false,
             offer: None,
+            atomic: None,
         }
     }
 
@@ -108,7 +149,8 @@ impl Socket {
     ///
     /// Those of [`send_offer`](Self::send_offer). Also `EINVAL` for a range outside the region or
     /// for another socket's region, `EMSGSIZE` above 1 MiB, and `ENOBUFS` while 1,024 transfers
-    /// have completions that are not taken.
+    /// have completions that are not taken. An atomic gives `EOPNOTSUPP` unless the peer is an rdsd that
+    /// has them.
     pub fn send_transfer(
         &self,
         message: &[u8],
@@ -116,16 +158,16 @@ impl Socket {
         address: impl ToSocketAddrs,
     ) -> Result<usize> {
         let (to, mode) = (Some(self.destination(address)?), self.mode());
-        let Transfer { direction, region, part, remote, remote_offset, token, silent, offer } =
-            transfer;
-        let transfer = client::Transfer {
-            direction,
+        let Transfer { region, part, remote, remote_offset, token, offer, .. } = transfer;
+        let transfer = Some(client::Transfer {
+            direction: transfer.direction,
             region: region.extent_for(self)?,
             part: part?,
             key: remote.key(),
             address: remote_offset.saturating_add(remote.address().into()),
-            silent,
-        };
+            silent: transfer.silent,
+            atomic: transfer.atomic,
+        });
         let attached = (offer, Some(Submission { transfer, token, notify: Notify::Always }));
         self.handle().sender().send_attached(
             message.len(),

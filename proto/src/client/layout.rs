@@ -46,6 +46,10 @@ pub mod option {
     pub const TIMESTAMPS: u32 = 1 << 0;
     /// The descriptor is in an edge-triggered epoll set: send a token for each batch.
     pub const EDGE_TRIGGERED: u32 = 1 << 1;
+    /// Every library that has the socket can read a message of up to
+    /// [`MAX_RECEIVED_BYTES`](crate::MAX_RECEIVED_BYTES). The daemon clears this if one reattaches
+    /// that does not say so.
+    pub const LONG_MESSAGES: u32 = 1 << 2;
     /// Somebody may poll the descriptor, so the client must keep its readiness true.
     pub const WATCHED: u32 = 1 << 16;
     /// The application wants a notice when a port that refused a send is relieved.
@@ -58,6 +62,10 @@ pub mod ability {
     pub const WATCHES_SEND_LOCK: u32 = 1 << 0;
     /// It wakes the members of [`Signals::readers`](super::Signals::readers).
     pub const WAKES_ONE_READER: u32 = 1 << 1;
+    /// It takes atomics, and offers that allow them.
+    pub const ATOMICS: u32 = 1 << 2;
+    /// It takes a message with a ticket and no transfer.
+    pub const RECEIPTS: u32 = 1 << 3;
 }
 
 /// Written by the daemon, seldom.
@@ -82,7 +90,8 @@ impl Identity {
 
     /// Daemon: claims every [`ability`].
     pub fn state_abilities(&self) {
-        self.abilities.store(ability::WATCHES_SEND_LOCK | ability::WAKES_ONE_READER, Relaxed);
+        use ability::*;
+        self.abilities.store(WATCHES_SEND_LOCK | WAKES_ONE_READER | ATOMICS | RECEIPTS, Relaxed);
     }
 
     /// The socket's address, once it has one. It never changes after that.
@@ -228,6 +237,9 @@ pub struct Delivered {
     pub tail: ReceiveTail,
     /// When the reader must wake the daemon.
     pub watermarks: Watermarks,
+    /// Payload bytes ever delivered, with those that wait outside the ring. The first release leaves
+    /// it 0.
+    pub bytes: AtomicU64,
 }
 
 /// How far the reader may get before it must ring the doorbell. `u64::MAX` means no limit.
@@ -355,6 +367,12 @@ impl Header {
     pub fn unacknowledged_bytes(&self) -> u64 {
         let credited_bytes = self.drained.credited_bytes.load(Acquire);
         self.sending.sent_bytes.at(self.sending.tail.load().position).saturating_sub(credited_bytes)
+    }
+
+    /// Client: the payload bytes that are delivered and not yet read.
+    pub fn unread_bytes(&self) -> u64 {
+        let read_bytes = self.receiving.read_bytes.at(self.receiving.read.load(Acquire));
+        self.delivered.bytes.load(Relaxed).saturating_sub(read_bytes)
     }
 
     /// Client: sets [`option::WATCHED`], so that later calls keep the descriptor's readiness true.

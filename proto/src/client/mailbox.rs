@@ -31,8 +31,9 @@ pub enum Request {
     Offer(Terms),
     /// Ends the offer with this serial number, unless it has ended.
     Revoke { serial: u64 },
-    /// Checks that `host` takes offers and transfers. The reply is 0 while that is not yet known.
-    Reach { host: Host, tos: u8 },
+    /// Checks that `host` takes offers and transfers, and perhaps `atomics` too. The reply is 0 while
+    /// that is not yet known.
+    Reach { host: Host, tos: u8, atomics: bool },
 }
 
 /// The values that a reply carries.
@@ -49,11 +50,11 @@ impl Request {
             Self::Sync => (4, [0; 3], 0, 0),
             Self::Allocate { region } => (5, [region.to_word(), 0, 0], 0, 0),
             Self::Release { region } => (6, [region.to_word(), 0, 0], 0, 0),
-            Self::Offer(Terms { region, part, access, once }) => {
-                (7, [region.to_word(), part.to_word(), once.into()], 0, access as u8)
+            Self::Offer(Terms { region, part, access, once, atomics }) => {
+                (7, [region.to_word(), part.to_word(), once.into()], atomics.into(), access as u8)
             }
             Self::Revoke { serial } => (8, [serial, 0, 0], 0, 0),
-            Self::Reach { host, tos } => (9, host.to_words(), 0, tos),
+            Self::Reach { host, tos, atomics } => (9, host.to_words(), atomics.into(), tos),
         };
         let mut words = [0; REQUEST_WORDS];
         words[0] = code | u64::from(port) << 16 | u64::from(extra) << 32;
@@ -77,10 +78,10 @@ impl Request {
                 let (region, part) = (region?, Extent::from_word(words[2]));
                 let access = Access::from_code(extra).filter(|_| part.fits(region.length as usize));
                 let access = access.ok_or(Refusal::Malformed)?;
-                Self::Offer(Terms { region, part, access, once: words[3] != 0 })
+                Self::Offer(Terms { region, part, access, once: words[3] != 0, atomics: port != 0 })
             }
             8 => Self::Revoke { serial: words[1] },
-            9 => Self::Reach { host, tos: extra },
+            9 => Self::Reach { host, tos: extra, atomics: port != 0 },
             _ => return Err(Refusal::Version),
         })
     }

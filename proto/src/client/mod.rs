@@ -41,7 +41,7 @@ pub use signal::{
     Doorbell, Interest, ReaderLine, Readiness, ReceiveTail, SendTail, Settled, Sleeper, Tally,
     Token, TrimGate, WakeWord,
 };
-pub use tickets::{Completion, Notify, Progress, Status, TICKETS, Ticket, Tickets};
+pub use tickets::{Completion, Notify, Progress, Receipt, Status, TICKETS, Ticket, Tickets};
 pub use writer::{Obstacle, Writer};
 
 /// Where clients look for the daemon unless `RDSD_SOCKET` names another path.

@@ -53,6 +53,7 @@ refusals! {
     29 NoDevice ENODEV "the HCA of the socket's address is away; try again once `rdsctl status` lists the address",
     30 RegionBusy EBUSY "the region is still offered, or a transfer is using it",
     31 NoRemoteMemory EOPNOTSUPP "the peer is a kernel on TCP, which has no remote memory",
+    32 NoAtomics EOPNOTSUPP "the peer is a kernel or an older rdsd, which does no atomics for rdsd",
 }
 
 impl Refusal {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Relaxed, SeqCst};
 
 use super::{MAPPING_BYTES, RingError, Ticket};
 
@@ -137,6 +137,52 @@ pub struct Terms {
     pub access: Access,
     /// Whether the message that follows a transfer ends the offer.
     pub once: bool,
+    /// Whether peers may make an [`Atomic`] on its aligned words.
+    pub atomics: bool,
+}
+
+/// A change to one word of an offer. The daemon that has the offer makes every one with its CPU,
+/// since an HCA's atomics are not atomic against those.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Atomic {
+    /// Adds this, wrapping round.
+    FetchAdd(u64),
+    /// Stores `new` if the word is `expected`.
+    CompareSwap { expected: u64, new: u64 },
+}
+
+impl Atomic {
+    /// The size of the word.
+    pub const WORD_BYTES: u32 = 8;
+
+    /// Makes the change, and returns what the word was before.
+    pub fn apply(self, word: &AtomicU64) -> u64 {
+        match self {
+            Self::FetchAdd(addend) => word.fetch_add(addend, SeqCst),
+            Self::CompareSwap { expected, new } => {
+                word.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|found| found)
+            }
+        }
+    }
+
+    /// Its one or two operands.
+    pub fn operands(self) -> impl Iterator<Item = u64> {
+        let (first, second) = match self {
+            Self::FetchAdd(addend) => (addend, None),
+            Self::CompareSwap { expected, new } => (expected, Some(new)),
+        };
+        std::iter::once(first).chain(second)
+    }
+
+    /// The inverse of [`Atomic::operands`].
+    pub fn from_operands(mut operands: impl Iterator<Item = u64>) -> Option<Self> {
+        match [operands.next(), operands.next(), operands.next()] {
+            [Some(addend), None, _] => Some(Self::FetchAdd(addend)),
+            [Some(expected), Some(new), None] => Some(Self::CompareSwap { expected, new }),
+            _ => None,
+        }
+    }
 }
 
 /// A READ or WRITE that goes ahead of a message.
@@ -154,18 +200,29 @@ pub struct Transfer {
     pub address: u64,
     /// Whether the message is left out if it has no payload and no offer.
     pub silent: bool,
+    /// If set, it is a READ of one word that also changes the word.
+    pub atomic: Option<Atomic>,
+}
+
+impl Transfer {
+    fn operands(&self) -> impl Iterator<Item = u64> {
+        self.atomic.into_iter().flat_map(Atomic::operands)
+    }
 }
 
 /// What travels with a message in the send ring. It takes no word if it is empty, one word for an
-/// offer alone, and six words if there is a transfer.
+/// offer alone, two with a ticket, six with a transfer, and one more for each operand of an atomic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Outgoing {
     /// An offer for the receiver.
     pub offer: Option<Cookie>,
     /// A transfer, and where its end is to be reported.
     pub transfer: Option<(Transfer, Ticket)>,
+    /// Without a transfer: where the message's own fate is to be reported.
+    pub receipt: Option<Ticket>,
 }
 
+const TRANSFER_WORDS: usize = 6;
 const WRITES: u64 = 1 << 32;
 const SILENT: u64 = 1 << 33;
 
@@ -175,20 +232,27 @@ fn cookie_in(word: u64) -> Option<Cookie> {
 
 impl Outgoing {
     /// The length of an attachment that has these.
-    pub fn words(has_offer: bool, has_transfer: bool) -> u8 {
-        if has_transfer { 6 } else { has_offer.into() }
+    pub fn words(has_offer: bool, has_ticket: bool, transfer: Option<&Transfer>) -> u8 {
+        match transfer {
+            Some(transfer) => (TRANSFER_WORDS + transfer.operands().count()) as u8,
+            None if has_ticket => 2,
+            None => has_offer.into(),
+        }
     }
 
     /// Fills an attachment of [`Outgoing::words`].
     pub fn store(&self, attachment: &[AtomicU64]) {
-        let mut words = [self.offer.map_or(0, Cookie::to_bits), 0, 0, 0, 0, 0];
+        let mut words = [0; TRANSFER_WORDS + 2];
+        words[0] = self.offer.map_or(0, Cookie::to_bits);
+        words[1] = self.receipt.map_or(0, Ticket::to_word);
         if let Some((transfer, ticket)) = self.transfer {
-            let Transfer { direction, region, part, key, address, silent } = transfer;
+            let Transfer { direction, region, part, key, address, silent, .. } = transfer;
             let fields = u64::from(key)
                 | if direction == Direction::Write { WRITES } else { 0 }
                 | if silent { SILENT } else { 0 };
             let rest = [ticket.to_word(), region.to_word(), part.to_word(), fields, address];
-            words[1..].copy_from_slice(&rest);
+            let values = rest.into_iter().chain(transfer.operands());
+            words[1..].iter_mut().zip(values).for_each(|(word, value)| *word = value);
         }
         attachment.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
     }
@@ -198,20 +262,30 @@ impl Outgoing {
         let unsound = RingError::Attachment(attachment.len() as u8);
         let word = |index: usize| attachment.get(index).map_or(0, |word| word.load(Relaxed));
         let [offer, ticket, region, part, fields, address] = std::array::from_fn(word);
-        match attachment.len() {
-            0 | 1 => return Ok(Self { offer: cookie_in(offer), transfer: None }),
-            6 => {}
-            _ => return Err(unsound),
-        }
+        let plain = Self { offer: cookie_in(offer), ..Self::default() };
+        let atomic = match attachment.len() {
+            0 | 1 => return Ok(plain),
+            2 => {
+                return Ok(Self {
+                    receipt: Some(Ticket::from_word(ticket).ok_or(unsound)?),
+                    ..plain
+                });
+            }
+            TRANSFER_WORDS => None,
+            length => {
+                Some(Atomic::from_operands((TRANSFER_WORDS..length).map(word)).ok_or(unsound)?)
+            }
+        };
         let (region, part) = (Extent::from_word(region), Extent::from_word(part));
         let is_sound = region.is_region()
             && part.fits(region.length as usize)
-            && part.length as usize <= MAX_TRANSFER_BYTES;
+            && part.length as usize <= MAX_TRANSFER_BYTES
+            && (atomic.is_none() || part.length == Atomic::WORD_BYTES && fields & WRITES == 0);
         let ticket = Ticket::from_word(ticket).filter(|_| is_sound).ok_or(unsound)?;
         let direction = if fields & WRITES == 0 { Direction::Read } else { Direction::Write };
         let (key, silent) = (fields as u32, fields & SILENT != 0);
-        let transfer = Transfer { direction, region, part, key, address, silent };
-        Ok(Self { offer: cookie_in(offer), transfer: Some((transfer, ticket)) })
+        let transfer = Transfer { direction, region, part, key, address, silent, atomic };
+        Ok(Self { transfer: Some((transfer, ticket)), ..plain })
     }
 }
 

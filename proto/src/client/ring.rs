@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::memory::Span;
-use crate::{Host, MAX_MESSAGE_BYTES};
+use crate::{Host, MAX_RECEIVED_BYTES};
 
 /// The size of each ring. Its pages exist only once touched.
 pub const RING_BYTES: usize = 4 << 20;
@@ -142,7 +142,7 @@ impl Record {
             other => return Err(RingError::Kind(other)),
         };
         let record = Self::from_fields(kind, words);
-        if record.length as usize > MAX_MESSAGE_BYTES {
+        if record.length as usize > MAX_RECEIVED_BYTES {
             return Err(RingError::Length(record.length));
         }
         if usize::from(record.attachment_words) > MAX_ATTACHMENT_WORDS {

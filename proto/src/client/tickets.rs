@@ -86,6 +86,11 @@ impl Ticket {
         Some(Self(word)).filter(|ticket| ticket.slot() < TICKETS)
     }
 
+    /// Its short name.
+    pub fn receipt(self) -> Receipt {
+        Receipt(*self.0.to_le_bytes().first_chunk().expect("a word is longer"))
+    }
+
     fn slot(self) -> usize {
         self.0 as u16 as usize
     }
@@ -94,6 +99,11 @@ impl Ticket {
         state >> SERIAL_SHIFT == self.0 >> SERIAL_SHIFT
     }
 }
+
+/// Names the ticket of a message that has no transfer, and ends when the message is acknowledged. It
+/// is the ticket's low bytes, so that it fits beside an offer in the message's extensions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receipt(pub [u8; 6]);
 
 /// How far a transfer is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -242,6 +252,14 @@ impl Tickets {
     pub fn mark_taken(&self, ticket: Ticket) {
         let state = &self.slots[ticket.slot()].state;
         state.store(state.load(Relaxed) & !PHASE | TAKEN, SeqCst);
+    }
+
+    /// Daemon: the ticket with this receipt, if it is taken and has not ended.
+    pub fn find_taken(&self, receipt @ Receipt([low, high, ..]): Receipt) -> Option<Ticket> {
+        let slot = u16::from_le_bytes([low, high]);
+        let state = self.slots.get(usize::from(slot))?.state.load(Acquire);
+        let ticket = Ticket(state >> SERIAL_SHIFT << SERIAL_SHIFT | u64::from(slot));
+        (state & PHASE == TAKEN && ticket.receipt() == receipt).then_some(ticket)
     }
 
     /// Daemon: ends a transfer, and says whether that gives a completion.

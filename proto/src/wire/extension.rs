@@ -1,5 +1,7 @@
 //! The 16 extension bytes of a header: a type byte, then a body whose size the type implies.
 
+use crate::client::Receipt;
+
 /// Types from 16 up end a kernel's parsing, so rdsd's own are invisible to it.
 const HELLO: u8 = 0xd5;
 const FLOOR: u8 = 0xd6;
@@ -13,6 +15,8 @@ const HOLD: u8 = 0xdd;
 const REWOUND: u8 = 0xde;
 const RELEASE: u8 = 0xdf;
 const TRAIN: u8 = 0xe0;
+const ATOMIC_REQUEST: u8 = 0xe1;
+const RECEIPT: u8 = 0xe2;
 const HELLO_MAGIC: [u8; 3] = *b"rds";
 const HELLO_VERSION: u8 = 1;
 
@@ -28,6 +32,8 @@ pub const FEATURE_HANDSHAKE: u32 = 1 << 3;
 pub const FEATURE_HOLDS: u32 = 1 << 4;
 /// On TCP, the peer reads a [`Train`](super::Train).
 pub const FEATURE_TRAINS: u32 = 1 << 5;
+/// The peer answers an [`Extension::AtomicRequest`].
+pub const FEATURE_ATOMICS: u32 = 1 << 6;
 
 /// A receiver's promise that some of its receives on this link are wide.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -80,6 +86,10 @@ pub enum Extension {
     Paths(u16),
     /// The TCP probe's generation number.
     Generation(u32),
+    /// Oracle's kernel: what it can do. One that is sent this expects heartbeats, so rdsd sends none.
+    Capabilities(u32),
+    /// Oracle's kernel: a checksum of the payload, which is ignored.
+    PayloadChecksum(u32),
     /// Newer kernels: the TCP source port tells the path.
     SourcePortIndex,
     /// See [`Hello`].
@@ -106,6 +116,11 @@ pub enum Extension {
     Release { port: u16 },
     /// The payload is a [`Train`](super::Train) of so many messages.
     Train { count: u16 },
+    /// Between rdsd ends: the payload is an [`Atomic`](crate::client::Atomic) for the word at this
+    /// address of the offer with this key.
+    AtomicRequest { key: u32, address: u32 },
+    /// Only in a send log, and never sent: the message's sender is to hear how it fares.
+    Receipt(Receipt),
 }
 
 /// A header's extension area.
@@ -137,6 +152,8 @@ impl Extensions {
                 }
                 Extension::Paths(count) => put(5, &[&count.to_be_bytes()]),
                 Extension::Generation(number) => put(6, &[&number.to_be_bytes()]),
+                Extension::Capabilities(bits) => put(7, &[&bits.to_be_bytes()]),
+                Extension::PayloadChecksum(sum) => put(9, &[&sum.to_be_bytes(), &[1, 0, 0, 0]]),
                 Extension::SourcePortIndex => put(8, &[&[0]]),
                 Extension::Hello(Hello { features, incarnation }) => {
                     let features = &features.to_be_bytes()[1..];
@@ -159,6 +176,10 @@ impl Extensions {
                 Extension::Rewound => put(REWOUND, &[]),
                 Extension::Release { port } => put(RELEASE, &[&port.to_be_bytes()]),
                 Extension::Train { count } => put(TRAIN, &[&count.to_be_bytes()]),
+                Extension::AtomicRequest { key, address } => {
+                    put(ATOMIC_REQUEST, &[&key.to_be_bytes(), &address.to_be_bytes()]);
+                }
+                Extension::Receipt(Receipt(bytes)) => put(RECEIPT, &[&bytes]),
             }
         }
         Self(area)
@@ -203,7 +224,9 @@ fn decode(rest: &mut &[u8]) -> Option<Extension> {
         },
         5 => Extension::Paths(u16::from_be_bytes(take(rest)?)),
         6 => Extension::Generation(u32::from_be_bytes(take(rest)?)),
+        7 => Extension::Capabilities(u32::from_be_bytes(take(rest)?)),
         8 => take::<1>(rest).map(|_| Extension::SourcePortIndex)?,
+        9 => Extension::PayloadChecksum((u64::from_be_bytes(take(rest)?) >> 32) as u32),
         HELLO if take(rest)? == HELLO_MAGIC => {
             // Later versions keep this layout and add feature bits, so any version is read.
             let features = u32::from_be_bytes(take(rest)?) & 0x00ff_ffff;
@@ -229,6 +252,11 @@ fn decode(rest: &mut &[u8]) -> Option<Extension> {
         REWOUND => Extension::Rewound,
         RELEASE => Extension::Release { port: u16::from_be_bytes(take(rest)?) },
         TRAIN => Extension::Train { count: u16::from_be_bytes(take(rest)?) },
+        ATOMIC_REQUEST => Extension::AtomicRequest {
+            key: u32::from_be_bytes(take(rest)?),
+            address: u32::from_be_bytes(take(rest)?),
+        },
+        RECEIPT => Extension::Receipt(Receipt(take(rest)?)),
         _ => return None,
     })
 }

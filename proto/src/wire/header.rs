@@ -4,7 +4,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Extensions, Violation};
-use crate::MAX_MESSAGE_BYTES;
+use crate::MAX_RECEIVED_BYTES;
 
 /// The length of a header.
 pub const HEADER_BYTES: usize = 48;
@@ -18,6 +18,10 @@ pub mod flag {
     pub const ACK_REQUIRED: u8 = 0x02;
     /// The message may have been sent before.
     pub const RETRANSMITTED: u8 = 0x04;
+    /// Oracle's kernel: a heartbeat, which is numbered like a message but has no ports.
+    pub const HEARTBEAT_PING: u8 = 0x08;
+    /// The answer to that, in the same form.
+    pub const HEARTBEAT_PONG: u8 = 0x10;
     /// Between rdsd ends only: the payload holds several messages.
     pub const PACKED: u8 = 0x80;
 }
@@ -65,7 +69,7 @@ impl Header {
         if raw.checksum.get() != 0 && checksum(bytes) != 0 {
             return Err(Violation::Checksum(raw.checksum.get()));
         }
-        if raw.length.get() as usize > MAX_MESSAGE_BYTES {
+        if raw.length.get() as usize > MAX_RECEIVED_BYTES {
             return Err(Violation::Length(raw.length.get()));
         }
         Ok(Self {

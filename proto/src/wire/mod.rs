@@ -12,8 +12,8 @@ mod train;
 mod widening;
 
 pub use extension::{
-    Extension, Extensions, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING, FEATURE_TRAINS,
-    FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Hello, TransferRequest, WideGrant,
+    Extension, Extensions, FEATURE_ATOMICS, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING,
+    FEATURE_TRAINS, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Hello, TransferRequest, WideGrant,
 };
 pub use fragment::{FRAGMENT_BYTES, FRAME_BYTES, Reassembler};
 pub use handshake::{Introduction, Welcome};
@@ -65,7 +65,9 @@ pub enum Violation {
     Train,
     #[error("the stream gave less than it held, as it does around urgent data")]
     UrgentData,
-    #[error("a request to read or write, or its answer, is out of turn or has the wrong length")]
+    #[error(
+        "a request for a transfer or an atomic, or its answer, is out of turn or has the wrong length"
+    )]
     Transfer,
     #[error("the hello's incarnation is a reserved value")]
     Incarnation,

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use super::{HEADER_BYTES, Header, MAX_TRAIN_MESSAGES, TRAIN_PREFIX_BYTES, Train, Violation, flag};
-use crate::MAX_MESSAGE_BYTES;
+use crate::MAX_RECEIVED_BYTES;
 
 const SMALLEST_BUFFER_BYTES: usize = 4 << 10;
 /// The buffer grows to this while reads fill it, and further only for a frame that is longer.
@@ -48,7 +48,7 @@ impl StreamBuffer {
             (self.start, self.end) = (0, held);
         }
         if self.end == size || self.last_read_filled && size < BUSY_BUFFER_BYTES {
-            let longest_frame = HEADER_BYTES + MAX_MESSAGE_BYTES;
+            let longest_frame = HEADER_BYTES + MAX_RECEIVED_BYTES;
             self.buffer.resize((2 * size).clamp(SMALLEST_BUFFER_BYTES, longest_frame), 0);
             self.last_read_filled = false;
         }
@@ -183,7 +183,7 @@ mod tests {
     #[test]
     fn frames_survive_reads_of_any_size_and_shrinking() {
         let mut random = fastrand::Rng::with_seed(1);
-        let lengths = [0, 1, 4048, MAX_MESSAGE_BYTES, 100, MAX_MESSAGE_BYTES, 70_000, 0];
+        let lengths = [0, 1, 4048, MAX_RECEIVED_BYTES, 100, MAX_RECEIVED_BYTES, 70_000, 0];
         let sent = lengths.map(|length| (0..length).map(|_| random.u8(..)).collect::<Vec<_>>());
         let stream: Vec<u8> = sent.iter().flat_map(|payload| frame(1, payload)).collect();
         for most_bytes in [47, 5000, usize::MAX] {
@@ -220,7 +220,7 @@ mod tests {
             let took_any = buffer.deliver(|_, _| panic!("a frame was delivered"));
             took_any.map(|_| buffer.spare(true).len())
         };
-        let limit = MAX_MESSAGE_BYTES as u32;
+        let limit = MAX_RECEIVED_BYTES as u32;
         assert_eq!(claiming(limit), Ok(SMALLEST_BUFFER_BYTES));
         assert_eq!(claiming(limit + 1), Err(Violation::Length(limit + 1)));
     }

@@ -109,7 +109,7 @@ pub fn receive(daemon: &Daemon, flags: &ReceiveFlags) -> Result<()> {
     let socket = daemon.bind(&flags.at.candidates()[..])?;
     socket.set_read_timeout(flags.timeout)?;
     let to_terminal = io::stdout().is_terminal();
-    let mut buffer = vec![0; MAX_MESSAGE_BYTES + 1];
+    let mut buffer = vec![0; rds::MAX_RECEIVED_BYTES + 1];
     for _ in 0..flags.count.unwrap_or(u64::MAX) {
         let mut length = retry_interrupted(|| socket.recv(&mut buffer))?;
         if flags.lines {

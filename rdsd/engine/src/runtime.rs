@@ -1,8 +1,9 @@
 //! What the engine asks of whoever runs it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use rdsd_base::{EventLog, Link, LinkError, LinkId, Peer, Registrar, Scheduler};
+use rdsd_base::{Errand, EventLog, Link, LinkError, LinkId, Peer, Registrar, Scheduler};
 use rdsd_remote::Regions;
 use rdsd_session::Session;
 use rdsd_socket::Socket;
@@ -18,6 +19,10 @@ pub trait Runtime: EventLog + Scheduler {
 
     /// Has `report` given to [`Conductor::handle`](crate::Conductor::handle).
     fn report(&self, report: Report);
+
+    /// Has an errand that registers or deregisters memory run after `delay`. One thread runs them all,
+    /// in the order in which they are due.
+    fn defer(&self, delay: Duration, errand: Errand);
 
     /// The time of day, for the timestamps of messages and for a new session's sequence numbers.
     fn unix_micros(&self) -> u64;
@@ -52,6 +57,6 @@ pub(crate) enum ReportKind {
     ReroutingDue,
     /// A socket sends many large messages through this HCA.
     RingBusy { socket: SocketId, registrar: Arc<dyn Registrar> },
-    /// A socket is closed and drained. Its regions come too, since deregistering them may be slow.
+    /// A socket is closed and drained. Its regions come too, since unmapping them may be slow.
     SocketFinished { socket: Arc<Socket>, regions: Regions },
 }

@@ -4,11 +4,11 @@ use std::fmt::Display;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use mio::{Poll, Registry};
 use rds_proto::counters::Counters;
-use rdsd_base::{EventLog, Scheduler, Severity, Task, Topic};
+use rdsd_base::{Errand, EventLog, Scheduler, Severity, Task, Topic};
 use rdsd_engine::{Command, Report, Runtime};
 use rdsd_store::WorkerId;
 use rdsd_transport::{Errands, Notifier, NotifierId};
@@ -106,6 +106,10 @@ impl Runtime for Post {
 
     fn report(&self, report: Report) {
         self.conductor.post(report);
+    }
+
+    fn defer(&self, delay: Duration, errand: Errand) {
+        self.registrations.add(delay, errand);
     }
 
     fn unix_micros(&self) -> u64 {

@@ -82,7 +82,7 @@ keys! {
     "rdma.enabled" Restart settings.rdma.enabled: Boolean,
         "Whether to use HCAs at all.";
     "rdma.send_queue_depth" Restart settings.rdma.send_queue_depth: DEPTH,
-        "Work requests in each link's send queue. Lowered to what the HCA allows.";
+        "Work requests in each link's send queue. Doubled on an HCA that is faster than 100 Gb/s, and lowered to what the HCA allows.";
     "rdma.receive_queue_depth" Restart settings.rdma.receive_queue_depth: DEPTH,
         "The most receives that one busy link has posted. Lowered to what the HCA allows.";
     "rdma.send_pool" Restart settings.rdma.send_pool_bytes: POOL,

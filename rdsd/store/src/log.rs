@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::memory::{Span, View};
+use rds_proto::{MAX_MESSAGE_BYTES, MAX_RECEIVED_BYTES};
 
 use crate::layout::{
     Account, BLOCK_BYTES, BlockLink, Encoding, Field, LogRoot, MAX_METADATA_WORDS, Metadata,
@@ -18,7 +18,7 @@ use crate::{
     Allowance, Block, BlockIndex, Damage, Exhausted, FormerPeers, Journal, Pool, State, crash,
 };
 
-/// The most that one record adds to what a log is charged.
+/// The most that a message of a client adds to what a log is charged.
 pub const MAX_RECORD_BYTES: u64 = MAX_MESSAGE_BYTES as u64 + 2 * BLOCK;
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
@@ -133,7 +133,7 @@ impl<M: Metadata> Log<M> {
     fn is_sound(&self) -> bool {
         let next_after = |position| {
             let prefix = RecordPrefix::may_start_at(position).then(|| self.prefix_at(position))?;
-            let is_possible = prefix.payload_bytes <= MAX_MESSAGE_BYTES
+            let is_possible = prefix.payload_bytes <= MAX_RECEIVED_BYTES
                 && prefix.metadata_words <= MAX_METADATA_WORDS;
             let record = is_possible.then(|| Record::new(position, prefix))?;
             M::from_words(self.metadata_words(&record), record.length).map(|_| record.next)

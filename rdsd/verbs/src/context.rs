@@ -87,6 +87,21 @@ pub struct Port {
     pub link_layer: LinkLayer,
     /// The active MTU.
     pub mtu_bytes: u32,
+    /// The active rate, roughly.
+    pub gigabits_per_second: u32,
+}
+
+/// The rate that a port's codes for its width and its speed stand for.
+fn gigabits_per_second(width: u8, speed: u8) -> u32 {
+    let lanes = match width {
+        2 => 4,
+        4 => 8,
+        8 => 12,
+        16 => 2,
+        _ => 1,
+    };
+    // One bit for each generation, from SDR to NDR.
+    lanes * [2, 5, 10, 10, 14, 25, 50, 100][speed.max(1).ilog2() as usize]
 }
 
 struct List(NonNull<*mut ibv_context>);
@@ -213,6 +228,7 @@ impl Context {
                 _ => LinkLayer::InfiniBand,
             },
             mtu_bytes: 128 << attr.active_mtu.min(16),
+            gigabits_per_second: gigabits_per_second(attr.active_width, attr.active_speed),
         })
     }
 

@@ -26,13 +26,13 @@ fn value(input: &mut Unstructured<'_>) -> Result<u64> {
 /// Does something that the library might.
 fn behave(rig: &mut Rig, input: &mut Unstructured<'_>) -> Result<()> {
     let (header, host) = (rig.socket.mapping().header, host(*input.choose(&[LOCAL, PEER])?));
-    let (access, once) = (Access::ReadWrite, input.arbitrary()?);
+    let (access, (once, atomics)) = (Access::ReadWrite, input.arbitrary()?);
     let requests = [
-        Request::Offer(Terms { region: REGION, part: REGION, access, once }),
+        Request::Offer(Terms { region: REGION, part: REGION, access, once, atomics }),
         Request::Revoke { serial: input.int_in_range(0..=7)? },
         Request::Release { region: REGION },
         Request::Cancel { host, port: PORT },
-        Request::Reach { host, tos: input.arbitrary()? },
+        Request::Reach { host, tos: input.arbitrary()?, atomics },
     ];
     match input.int_in_range(0..=3)? {
         0 if header.mailbox.is_idle() => rig.socket.post(*input.choose(&requests)?),
@@ -41,17 +41,28 @@ fn behave(rig: &mut Rig, input: &mut Unstructured<'_>) -> Result<()> {
             let payload = vec![0; input.arbitrary::<u16>()?.into()];
             let key = Cookie::from_bits(header.mailbox.reply().unwrap_or_default()[0]).key();
             let (direction, silent) = (*input.choose(&[Direction::Read, Direction::Write])?, once);
-            let transfer =
-                Transfer { direction, region: REGION, part: REGION, key, address: 0, silent };
-            let wants_transfer: bool = input.arbitrary()?;
-            let ticket = header.tickets.vacancy().filter(|_| wants_transfer);
+            let plain = Transfer {
+                direction,
+                region: REGION,
+                part: REGION,
+                key,
+                address: 0,
+                silent,
+                atomic: None,
+            };
+            let (part, atomic) = (Extent { start: 0, length: 8 }, Some(Atomic::FetchAdd(1)));
+            let atomic = Transfer { direction: Direction::Read, part, atomic, ..plain };
+            let wants_ticket: bool = input.arbitrary()?;
+            let ticket = header.tickets.vacancy().filter(|_| wants_ticket);
+            let transfer = ticket.and(*input.choose(&[None, Some(plain), Some(atomic)])?);
             let record = Record {
-                attachment_words: Outgoing::words(false, ticket.is_some()),
+                attachment_words: Outgoing::words(false, ticket.is_some(), transfer.as_ref()),
                 ..Record::message(host, *input.choose(&[0, PORT, PORT + 1])?, payload.len() as u32)
             };
             let _ = rig.socket.send(rig.board(), &record, &payload, || {
                 ticket.into_iter().for_each(|it| header.tickets.submit(it, 0, Notify::Always));
-                Outgoing { offer: None, transfer: ticket.map(|ticket| (transfer, ticket)) }
+                let receipt = ticket.filter(|_| transfer.is_none());
+                Outgoing { offer: None, transfer: transfer.zip(ticket), receipt }
             });
         }
     }

@@ -36,7 +36,10 @@ impl Peer {
     fn send(&mut self, bytes: Vec<u8>, wide: bool) {
         let (reassembler, widening) = &mut self.reassembly;
         let unpacked = reassembler.unpack(&bytes, wide, widening, |header, payload| {
-            assert!(payload.len() == header.length as usize && payload.len() <= MAX_MESSAGE_BYTES);
+            assert!(
+                payload.len() == header.length as usize
+                    && payload.len() <= rds_proto::MAX_RECEIVED_BYTES
+            );
             assert_eq!(Header::decode(&header.encode_with_checksum()), Ok(*header));
             let extensions = Extensions::of(header.extensions.iter());
             assert!(extensions.iter().eq(header.extensions.iter()));
@@ -55,7 +58,7 @@ impl Peer {
     /// The pieces of a frame whose header is well formed but otherwise arbitrary.
     fn frame(&self, rig: &Rig, input: &mut Unstructured<'_>) -> Result<Vec<Vec<u8>>> {
         let mut payload: Vec<u8> = input.arbitrary()?;
-        let lengths = [payload.len(), FRAGMENT_BYTES + payload.len(), MAP_BYTES, 0];
+        let lengths = [payload.len(), FRAGMENT_BYTES + payload.len(), MAP_BYTES, 0, 8, 16];
         payload.resize(*input.choose(&lengths)?, 0);
         let next = rig.node.status().sessions.first().map_or(0, |session| session.next_sequence);
         let acks = [0, next.wrapping_sub(number(input)?)];
@@ -81,7 +84,7 @@ impl Peer {
 
     fn extensions(&self, input: &mut Unstructured<'_>) -> Result<Extensions> {
         let key = self.key;
-        let extension = match input.int_in_range(0..=5)? {
+        let extension = match input.int_in_range(0..=6)? {
             0 => return Ok(Extensions::default()),
             1 => return input.arbitrary().map(Extensions),
             2 => Extension::Hello(Hello {
@@ -100,6 +103,7 @@ impl Peer {
                     Extension::Release { port },
                 ])?
             }
+            5 => Extension::AtomicRequest { key, address: number(input)? as u32 },
             _ => {
                 let (address, length) = (number(input)? as _, number(input)? as u32);
                 let writes = input.arbitrary()?;
@@ -156,8 +160,14 @@ fn number(input: &mut Unstructured<'_>) -> Result<u64> {
 }
 
 fn play(rig: &mut Rig, transport: Transport, input: &mut Unstructured<'_>) -> Result<()> {
-    let (access, once) = (Access::ReadWrite, input.arbitrary()?);
-    rig.socket.post(Request::Offer(Terms { region: OFFERED, part: OFFERED, access, once }));
+    let (access, (once, atomics)) = (Access::ReadWrite, input.arbitrary()?);
+    rig.socket.post(Request::Offer(Terms {
+        region: OFFERED,
+        part: OFFERED,
+        access,
+        once,
+        atomics,
+    }));
     rig.settle();
     let [cookie, _] = rig.socket.mapping().header.mailbox.reply().expect("the offer is made");
     let (end, key) = (dial(rig, transport), Cookie::from_bits(cookie).key());

@@ -110,7 +110,9 @@ impl Fault {
             }
             (Self::Reset, _) if node.is_running() => {
                 let instant = world.clock.instant();
-                node.call(|daemon, _| daemon.engine.peers.reset(peer.ip(), instant));
+                node.call(|daemon, _| {
+                    daemon.engine.peers.reset(|key| key.remote.ip() == peer.ip(), instant)
+                });
             }
             (Self::LowerLimits, _) if node.is_running() => {
                 let mut bytes = || pick(rng, &[64 << 10, 256 << 10, 2 << 20]);

@@ -1,4 +1,4 @@
-//! A model of Linux's RDS as a peer, with one socket. `docs/protocols.md` describes its habits.
+//! A model of Linux's RDS as a peer, upstream's or Oracle's, with one socket. `docs/protocols.md` describes its habits.
 //!
 //! It shares no logic with rdsd's sessions, so that the two cannot agree on a mistake.
 
@@ -69,6 +69,8 @@ pub struct Kernel {
     pub address: Address,
     /// How many messages it is still to send.
     pub quota: u64,
+    pub is_oracles: bool,
+    pub answered_heartbeats: u64,
     transport: Transport,
     connections: BTreeMap<Path, Connection>,
     /// The last map of each peer. It outlasts links.
@@ -83,7 +85,19 @@ impl Kernel {
     pub fn new(host: Host, transport: Transport, quota: u64, clock: &Clock) -> Self {
         let (connections, maps, congested_until, has_work) = Default::default();
         let (address, clock) = ((host, PORT), clock.clone());
-        Self { address, quota, transport, connections, maps, congested_until, has_work, clock }
+        let (is_oracles, answered_heartbeats) = Default::default();
+        Self {
+            address,
+            quota,
+            is_oracles,
+            answered_heartbeats,
+            transport,
+            connections,
+            maps,
+            congested_until,
+            has_work,
+            clock,
+        }
     }
 
     pub fn has_link(&self, path: Path) -> bool {
@@ -120,6 +134,11 @@ impl Kernel {
         {
             connection.queue((PROBE_PORT, PING_PORT), 0, None).extensions =
                 Extensions::of([Extension::Paths(8)]);
+        }
+        if self.transport == Transport::Rdma && self.is_oracles {
+            let heartbeat = connection.queue((0, 0), 0, None);
+            heartbeat.flags = flag::HEARTBEAT_PING | flag::ACK_REQUIRED;
+            heartbeat.extensions = Extensions::of([Extension::Capabilities(1)]);
         }
         self.has_work = true;
     }
@@ -169,6 +188,12 @@ impl Kernel {
         (self.quota, self.has_work) = (self.quota - 1, true);
     }
 
+    /// Marks its last message to `peer` as one that follows a transfer with this `key`.
+    pub fn name_key(&mut self, peer: Host, key: u32) {
+        let last = self.connections.get_mut(&(peer, 0)).and_then(|it| it.unacknowledged.back_mut());
+        last.expect("it has sent").header.extensions = Extensions::of([Extension::Rdma { key }]);
+    }
+
     /// How much it has yet to hand to its links.
     pub fn unsent_bytes(&self) -> usize {
         let queued = self
@@ -216,6 +241,7 @@ impl Kernel {
                 .iter()
                 .for_each(|(header, _)| trace_frame(&link.end, self.address.0, peer, header));
             for (header, payload) in frames.0 {
+                self.answered_heartbeats += u64::from(header.has(flag::HEARTBEAT_PONG));
                 if header.flags == flag::CONGESTION_MAP {
                     self.maps.insert(peer, CongestionMap(payload.try_into().expect("a whole map")));
                     connection.take_ack(header.ack);
@@ -277,7 +303,9 @@ impl Connection {
         let is_stream = self.is_stream();
         let link = self.link.as_mut().expect("a frame came on it");
         // On a stream it does not know ack frames, and takes one for message number 0.
-        if header.is_ack_only() && !is_stream {
+        // Oracle's does the same on RDMA if the frame has any flag.
+        if header.is_ack_only() && !is_stream && !header.has(flag::HEARTBEAT_PONG) {
+            assert_eq!(header.flags, 0, "Oracle's kernel would take this for a message");
             return false;
         }
         link.received = header.sequence;

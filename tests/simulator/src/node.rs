@@ -73,6 +73,13 @@ pub(crate) struct Daemon {
     stopping: Option<Stopping>,
 }
 
+impl Daemon {
+    /// When the device will have answered the first errand.
+    fn errand_ends_at(&self) -> Option<Micros> {
+        self.post.errands.lock().front().map(|(due, _)| due + self.pace.registration)
+    }
+}
+
 /// A host with one daemon, which is started again whenever it ends.
 pub struct Node {
     /// The address that it starts with, and keeps.
@@ -238,7 +245,12 @@ impl Node {
         let (workers, now) = (pace.workers, self.clock.instant());
         let post = Arc::new(Post::new(self.host, workers, self.clock.clone(), self.rng.fork()));
         let registered_log_bytes = pace.rdma.registered_log_bytes as usize;
-        let options = Options { workers, registered_log_bytes, policy: self.policy.clone() };
+        let options = Options {
+            workers,
+            registered_log_bytes,
+            page_bytes: 4096,
+            policy: self.policy.clone(),
+        };
         let engine = if std::mem::take(&mut self.is_new) {
             let Stored { state, board, .. } = &self.stored;
             Some(Conductor::create(post.clone(), options, state.clone(), board.clone()))
@@ -365,7 +377,7 @@ impl Node {
         }
     }
 
-    /// How many threads the daemon has. The conductor's is number 0.
+    /// How many threads the daemon has. Number 0 is the conductor, and also runs the errands.
     pub fn threads(&self) -> usize {
         1 + self.daemon.as_ref().map_or(0, |daemon| daemon.workers.len())
     }
@@ -387,6 +399,11 @@ impl Node {
     fn step_conductor(&mut self, dials: &mut Vec<Dial>) -> bool {
         let (now, instant) = (self.clock.now(), self.clock.instant());
         let daemon = self.daemon.as_mut().expect("it is running");
+        if daemon.errand_ends_at().is_some_and(|at| at <= now) {
+            let (_, errand) = daemon.post.errands.lock().pop_front().expect("one is due");
+            self.call(|_, _| errand());
+            return true;
+        }
         match daemon.stopping {
             Some(Stopping::Flushing { until }) if now >= until || daemon.engine.is_flushed() => {
                 daemon.post.mail.iter().for_each(|mail| mail.lock().push(Mail::Stop));
@@ -474,7 +491,8 @@ impl Node {
             events = all;
         }
         let parts = if pace.splits_rounds { self.rng.usize(1..=3) } else { 3 };
-        self.call(|Daemon { workers, post, pace, .. }, _| {
+        self.call(|Daemon { workers, post, pace, hca, .. }, _| {
+            let _run = hca.run_worker();
             let WorkerThread { engine: worker, phase, .. } = &mut workers[index];
             for event in events {
                 match event {
@@ -534,7 +552,8 @@ impl Node {
                 }),
             ],
         };
-        workers.chain(changes).chain(daemon.refill_at).chain(conductor.into_iter().flatten()).min()
+        let others = conductor.into_iter().chain([daemon.refill_at, daemon.errand_ends_at()]);
+        workers.chain(changes).chain(others.flatten()).min()
     }
 
     /// The memory of the frames that its links hold.
@@ -545,7 +564,7 @@ impl Node {
     }
 
     /// How many regions are registered with its HCA.
-    pub(crate) fn registrations(&self) -> usize {
+    pub fn registrations(&self) -> usize {
         self.daemon.as_ref().map_or(0, |daemon| daemon.hca.registrations())
     }
 

@@ -125,6 +125,7 @@ pub struct Oracle {
     latest: BTreeMap<(Flow, Party), MessageId>,
     pub arrivals: u64,
     pub failed_flushes: u64,
+    pub receipts: u64,
 }
 
 /// The bytes of a message, or of the memory that a transfer moves.
@@ -195,6 +196,18 @@ impl Oracle {
         assert_eq!(message.transfer, Some(None), "a second completion for {message:?}");
         message.transfer = Some(Some(status));
         message.check_against_transfer();
+    }
+
+    /// A program has been told how a message has fared. `Dropped` leaves that open.
+    pub fn receipt_came(&mut self, id: MessageId, status: Status) {
+        let message = &self.messages[id as usize];
+        let is_true = match status {
+            Status::Success => message.arrived || message.may_be_settled,
+            Status::Dropped => true,
+            _ => message.excuses != Excuses::NONE,
+        };
+        assert!(is_true, "{message:?} has had a receipt that says {status:?}");
+        self.receipts += u64::from(status == Status::Success);
     }
 
     /// A flush has finished. Its socket has sent nothing since it began.

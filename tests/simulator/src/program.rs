@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 use rds_proto::client::{
-    Cookie, Direction, Notify, Record, Refusal, Reply, Request, Status, Transfer, Verdict, option,
+    Completion, Cookie, Direction, Notify, Record, Refusal, Reply, Request, Status, Transfer,
+    Verdict, option,
 };
 use rds_proto::wire::PING_PORT;
 use rdsd_store::Uid;
@@ -53,6 +54,8 @@ pub enum Cue {
     LookUp(Address),
     /// Offer its region.
     Offer,
+    /// The same, for one use.
+    OfferOnce,
     /// Wait for the acks of all that it has sent.
     Flush,
 }
@@ -134,9 +137,10 @@ impl Program {
         let (header, quota) = (socket.header(), self.quota);
         let unacknowledged = header.unacknowledged_bytes();
         let is_idle = socket.wait.is_none() && self.cancels.is_empty() && self.script.is_empty();
-        let is_done = quota == 0 && unacknowledged == 0 && is_idle;
+        let receipts = socket.awaited_receipts;
+        let is_done = quota == 0 && unacknowledged == 0 && receipts == 0 && is_idle;
         (!is_done).then(|| {
-            format!("{:?}, with {quota} to send and {unacknowledged} bytes out", socket.wait)
+            format!("{:?}, with {quota} to send, {unacknowledged} bytes out and {receipts} receipts due", socket.wait)
         })
     }
 
@@ -198,8 +202,9 @@ impl Program {
         for buffer in [&header.options.send_buffer_bytes, &header.options.receive_buffer_bytes] {
             buffer.store(self.buffer_bytes.unwrap_or_else(|| scenario.buffer_bytes(rng)), Relaxed);
         }
+        header.options.flags.store(option::LONG_MESSAGES, Relaxed);
         if polls {
-            header.options.flags.store(pick(rng, &[0, option::EDGE_TRIGGERED]), Relaxed);
+            header.options.flags.fetch_or(pick(rng, &[0, option::EDGE_TRIGGERED]), Relaxed);
             let _ = header.watch();
         }
         let socket = self.socket.insert(Socket {
@@ -214,6 +219,8 @@ impl Program {
             wait: None,
             false_alarms: 0,
             used_cells: 0,
+            used_offered_cells: Default::default(),
+            awaited_receipts: 0,
         });
         let (host, port) = (node.nat.inward(self.address.0), self.address.1);
         socket.ask(Request::Bind { host, port, transport: None });
@@ -233,10 +240,7 @@ impl Program {
             (Request::Route { .. }, reply) => self.take_route(reply, commons.clock),
             (Request::Offer(_), Ok([cookie, _])) => {
                 let arena = socket.connection.arena().clone();
-                let earlier = commons.offers.get(&self.address);
-                let is_same =
-                    |it: &&Advertised| it.arena.bytes().as_ptr() == arena.bytes().as_ptr();
-                let used_cells = earlier.filter(is_same).map_or(0, |it| it.used_cells);
+                let used_cells = socket.used_offered_cells.clone();
                 let cookie = Cookie::from_bits(cookie);
                 commons.offers.insert(self.address, Advertised { cookie, arena, used_cells });
             }
@@ -293,16 +297,16 @@ impl Program {
                     self.send(commons.destination(to), length, None, commons)
                 }
                 Some(&Cue::SendAfterTransfer(to)) => {
-                    let transfer = Some((commons.offers[&to].peek(), Notify::Never));
+                    let transfer = Some((Some(commons.offers[&to].peek()), Notify::Never));
                     self.send(commons.destination(to), MIN_PAYLOAD_BYTES, transfer, commons)
                 }
                 Some(&Cue::LookUp((host, _))) => {
                     socket.ask(Request::Route { host: socket.nat.inward(host), tos: socket.tos });
                     false
                 }
-                Some(Cue::Offer) => {
-                    self.script.pop_front();
-                    return socket.ask(Request::Offer(transfers::terms(false)));
+                Some(Cue::Offer | Cue::OfferOnce) => {
+                    let once = matches!(self.script.pop_front(), Some(Cue::OfferOnce));
+                    return socket.ask(Request::Offer(transfers::terms(once)));
                 }
                 Some(Cue::Flush) => {
                     self.script.pop_front();
@@ -323,12 +327,15 @@ impl Program {
         for _ in 0..self.quota.min(1 + any_magnitude(commons.rng, 16)) {
             let (id, length) = (commons.oracle.next_id(), commons.scenario.length(commons.rng));
             let planned = self.plan_transfer(to.address, id, commons);
-            let transfer = planned.as_ref().map(|(transfer, _)| (*transfer, Notify::Always));
-            if !self.send(to, length, transfer, commons) {
+            let transfer = planned.as_ref().map(|(transfer, _)| *transfer);
+            let wants_receipt = commons.scenario.has_receipts && once_in(commons.rng, 4);
+            let submission =
+                (transfer.is_some() || wants_receipt).then_some((transfer, Notify::Always));
+            if !self.send(to, length, submission, commons) {
                 return;
             }
             if let Some((_, moved)) = planned {
-                commons.offers.get_mut(&to.address).expect("it was planned").used_cells += 1;
+                commons.offers[&to.address].used_cells.update(|cells| cells + 1);
                 self.socket.as_mut().expect("it is open").used_cells += 1;
                 commons.transfers.insert(id, moved);
             }
@@ -344,10 +351,14 @@ impl Program {
         commons: &mut Commons<'_>,
     ) -> Option<(Transfer, Moved)> {
         let socket = self.socket.as_ref().filter(|it| it.used_cells < CELLS)?;
-        let offer = commons.offers.get(&to).filter(|it| it.used_cells < CELLS)?;
-        let direction = pick(commons.rng, &[Direction::Read, Direction::Write]);
-        once_in(commons.rng, 5)
-            .then(|| offer.plan((socket.connection.arena(), socket.used_cells), direction, id))
+        let offer = commons.offers.get(&to).filter(|it| it.used_cells.get() < CELLS)?;
+        let local = (socket.connection.arena(), socket.used_cells);
+        match commons.rng.u8(..15) {
+            0 => Some(offer.plan(local, Direction::Read, id)),
+            1 => Some(offer.plan(local, Direction::Write, id)),
+            2 => Some(offer.plan_atomic(local, commons.rng.bool(), id)),
+            _ => None,
+        }
     }
 
     /// Says whether the message was accepted. If not, the thread waits.
@@ -355,21 +366,21 @@ impl Program {
         &mut self,
         to: Destination,
         length: usize,
-        transfer: Option<(Transfer, Notify)>,
+        submission: Option<(Option<Transfer>, Notify)>,
         commons: &mut Commons<'_>,
     ) -> bool {
         let socket = self.socket.as_mut().expect("it is open");
         let buffer_bytes = socket.header().options.send_buffer_bytes.load(Relaxed) as usize;
         let (id, length) = (commons.oracle.next_id(), length.min(buffer_bytes));
-        let submitted = transfer.map(|(transfer, notify)| (transfer, id, notify));
+        let submitted = submission.map(|(transfer, notify)| (transfer, id, notify));
         let outcome = socket.send(to.address, &payload(id, length), submitted);
         commons.clock.trace(format_args!(
-            "{:?} sends {id} to {:?}: {length} bytes, {transfer:?}: {outcome:?}",
+            "{:?} sends {id} to {:?}: {length} bytes, {submission:?}: {outcome:?}",
             self.address, to.address
         ));
         match outcome {
             Ok(()) => {
-                let is_reported = matches!(transfer, Some((_, Notify::Always)));
+                let is_reported = matches!(submission, Some((Some(_), Notify::Always)));
                 commons.oracle.sent(self.flow(to.address), length, to, is_reported);
             }
             // A blocking call fails too, and is promised no wake-up.
@@ -393,14 +404,21 @@ impl Program {
             socket.wait = Some(Wait::Nudged(to));
         }
         let reader = Reader { party: Party::Node(self.node), address: self.address, is_owner };
-        let (connection, header) = (&*socket.connection, socket.header());
+        let connection = &*socket.connection;
+        let header = connection.mapping().header;
         for _ in 0..=any_magnitude(commons.rng, 32) {
             let received = connection.receive();
             while let Some(completion) = header.tickets.take_completion() {
                 commons.clock.trace(format_args!("{:?} hears of {completion:?}", self.address));
-                commons.oracle.transfer_ended(completion.token, completion.status);
-                if completion.status == Status::Success {
-                    commons.transfers[&completion.token].check(completion.token);
+                let Completion { token: id, status, .. } = completion;
+                let Some(moved) = commons.transfers.get(&id) else {
+                    socket.awaited_receipts -= 1;
+                    commons.oracle.receipt_came(id, status);
+                    continue;
+                };
+                commons.oracle.transfer_ended(id, status);
+                if status == Status::Success {
+                    moved.check(id);
                 }
             }
             match received {

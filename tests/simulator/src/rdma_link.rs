@@ -31,7 +31,8 @@ impl RdmaLink {
         let end = &observer.end;
         end.own().hca = Some(hca.clone());
         end.own().rnr_timer_nanos = settings.rnr_timer.as_nanos() as u64;
-        let sends = Sends::new(end.clone(), settings.send_queue_depth as usize, log);
+        let depth = settings.send_depth_at((end.quality().bytes_per_micro * 8 / 1000) as u32);
+        let sends = Sends::new(end.clone(), depth as usize, log);
         let mut receives = Receives::new(end.clone(), settings.receive_queue_depth as usize);
         let path = DataPath::new(first, &mut receives);
         receives.post().expect("posting never fails here");

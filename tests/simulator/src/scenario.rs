@@ -48,12 +48,15 @@ pub struct Scenario {
     pub types_of_service: &'static [u8],
     /// The last byte of the kernel's address, if there is one. On TCP it matters which end is lower.
     pub kernel: Option<u8>,
+    /// Whether that kernel is Oracle's.
+    pub is_oracles_kernel: bool,
     pub quality: Quality,
     /// Whether messages and buffers are large enough to fill a receive ring.
     pub is_bulk: bool,
     /// Whether most of that goes to the first program, which has little room and is slow to read.
     pub is_incast: bool,
     pub has_transfers: bool,
+    pub has_receipts: bool,
     /// Whether programs also send to a host that never answers.
     pub has_absent_host: bool,
     /// How many messages are sent while faults go on.
@@ -95,6 +98,7 @@ impl Scenario {
             second_address_detour: once_in(rng, 5).then(|| any_magnitude(rng, 50 * MILLISECOND)),
             types_of_service: if switches { &[0, 5, 5, 9] } else { &[0, 0, 0, 5] },
             kernel,
+            is_oracles_kernel: rng.bool(),
             quality: Quality {
                 round_trip: 2 + any_magnitude(rng, 4000),
                 bytes_per_micro: pick(
@@ -110,6 +114,7 @@ impl Scenario {
             is_bulk,
             is_incast: is_bulk && rng.bool(),
             has_transfers: once_in(rng, 3),
+            has_receipts: once_in(rng, 3),
             has_absent_host: once_in(rng, 6),
             messages: if is_bulk { 100 } else { pick(rng, &[40, 150, 400]) },
             faults,

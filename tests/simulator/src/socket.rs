@@ -1,5 +1,7 @@
 //! A socket's calls, and how its sending thread waits after each refusal, as with librds.
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -53,6 +55,9 @@ pub struct Socket {
     pub wait: Option<Wait>,
     pub false_alarms: u32,
     pub used_cells: u32,
+    pub used_offered_cells: Rc<Cell<u32>>,
+    /// How many of its messages have asked for a receipt and have had none.
+    pub awaited_receipts: u32,
 }
 
 impl Socket {
@@ -114,25 +119,29 @@ impl Socket {
         &mut self,
         (host, port): Address,
         bytes: &[u8],
-        transfer: Option<(Transfer, MessageId, Notify)>,
+        submission: Option<(Option<Transfer>, MessageId, Notify)>,
     ) -> Result<(), Refused> {
         if self.is_throttled() {
             return Err(Refused::Throttled);
         }
         let tickets = &self.header().tickets;
-        let ticket = transfer.map(|_| tickets.vacancy().ok_or(Refused::NoTicket)).transpose()?;
+        let ticket = submission.map(|_| tickets.vacancy().ok_or(Refused::NoTicket)).transpose()?;
+        let transfer = submission.and_then(|(transfer, ..)| transfer);
         let record = Record {
             tos: self.tos,
-            attachment_words: Outgoing::words(false, transfer.is_some()),
+            attachment_words: Outgoing::words(false, ticket.is_some(), transfer.as_ref()),
             ..Record::message(self.nat.inward(host), port, bytes.len() as u32)
         };
-        let submit = |((transfer, token, notify), ticket)| {
-            tickets.submit(ticket, token, notify);
-            (transfer, ticket)
+        let receipt = ticket.filter(|_| transfer.is_none());
+        let attach = || {
+            if let Some(((_, token, notify), ticket)) = submission.zip(ticket) {
+                tickets.submit(ticket, token, notify);
+            }
+            Outgoing { offer: None, transfer: transfer.zip(ticket), receipt }
         };
-        let attach = || Outgoing { offer: None, transfer: transfer.zip(ticket).map(submit) };
         self.connection.send(self.board(), &record, bytes, attach).map_err(Refused::Ring)?;
         self.false_alarms = 0;
+        self.awaited_receipts += u32::from(receipt.is_some());
         Ok(())
     }
 

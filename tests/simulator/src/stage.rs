@@ -27,6 +27,8 @@ pub struct Setting {
     pub has_second_daemon: bool,
     /// If set, each host also has the next address, the way to which takes this much longer.
     pub second_address_detour: Option<Micros>,
+    /// The last byte of a kernel's address, if there is to be one.
+    pub kernel: Option<u8>,
     /// The transport, if the seed is not to choose it.
     pub transport: Option<Transport>,
     /// The cables, if the seed is not to choose them.
@@ -62,6 +64,8 @@ impl Stage {
             Scenario {
                 nodes: setting.nodes,
                 has_nat: setting.has_nat,
+                kernel: setting.kernel,
+                messages: 0,
                 has_second_daemon: setting.has_second_daemon,
                 second_address_detour: setting.second_address_detour,
                 transport: setting.transport.unwrap_or(chosen.transport),
@@ -124,6 +128,20 @@ impl Stage {
         while !self.0.programs[actor.0].script.is_empty() {
             assert!(self.0.step_program(actor.0, true), "{actor:?} has no room to send");
         }
+    }
+
+    /// Has the kernel say that it has used a program's offer, and waits until the program has read that.
+    pub fn use_offer_from_kernel(&mut self, actor: Actor) {
+        let (to, world) = (self.0.programs[actor.0].address, &mut self.0);
+        let from = world.kernel.as_ref().expect("there is a kernel").address;
+        let destination = world.destination(Party::Kernel, from.0, to);
+        let kernel = world.kernel.as_mut().expect("there is a kernel");
+        kernel.quota += 1;
+        kernel.send(destination, 8, &mut world.oracle);
+        kernel.name_key(to.0, world.offers[&to].cookie.key());
+        self.run_until("it is lost", 10 * SECOND, |it| {
+            it.0.programs[actor.0].reads_from.contains_key(&from)
+        });
     }
 
     /// Stops a program's reader, or lets it go on.

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
-use rds_proto::Host;
 use rds_proto::client::Board;
+use rds_proto::{Host, MAX_RECEIVED_BYTES};
 use rdsd_base::{Limits, Policy};
 use rdsd_fakes::host;
 use rdsd_store::SessionKey;
@@ -45,6 +45,10 @@ pub struct Outcome {
     pub crashes: u64,
     /// How many flushes have reported a loss.
     pub failed_flushes: u64,
+    /// How many receipts have reported a success.
+    pub receipts: u64,
+    /// How many heartbeats of Oracle's kernel have been answered.
+    pub heartbeats: u64,
     /// How often each fault was inflicted.
     pub faults: BTreeMap<Fault, u64>,
     /// The sums of the daemons' counters.
@@ -73,7 +77,7 @@ pub(crate) struct World {
     /// Every address that is sent to.
     pub addresses: Vec<Address>,
     auditors: Vec<Auditor>,
-    offers: BTreeMap<Address, Advertised>,
+    pub offers: BTreeMap<Address, Advertised>,
     transfers: BTreeMap<MessageId, Moved>,
     /// The sockets that were closed, and when their messages stop being promised.
     lingering: Vec<(u64, Micros)>,
@@ -100,8 +104,9 @@ impl World {
             nodes[0].reload(Policy { limits, ..scenario.policy() });
             programs[0].reader_resumes_at = rng.u64(..10 * SECOND);
         }
-        let kernel =
+        let mut kernel =
             scenario.kernel.map(|number| Kernel::new(host(number), transport, quota, &clock));
+        kernel.iter_mut().for_each(|kernel| kernel.is_oracles = scenario.is_oracles_kernel);
         let absent = scenario.has_absent_host.then_some((host(ABSENT_HOST), 4000));
         let addresses =
             programs.iter().map(|it| it.address).chain(kernel.as_ref().map(|it| it.address));
@@ -184,6 +189,7 @@ impl World {
                 .or_else(|| kernel.map(|_| "the kernel cannot send".to_owned()))
                 .or_else(|| world.oracle.first_missing())
         });
+        self.transfers.iter().for_each(|(&id, moved)| moved.check_not_repeated(id));
     }
 
     pub fn clean_up(&mut self) {
@@ -234,8 +240,16 @@ impl World {
                 *self.outcome.counters.entry(name.clone()).or_default() += count;
             }
         }
-        let Oracle { arrivals, failed_flushes, .. } = self.oracle;
-        Outcome { micros: self.clock.now(), arrivals, failed_flushes, ..self.outcome }
+        let Oracle { arrivals, failed_flushes, receipts, .. } = self.oracle;
+        let heartbeats = self.kernel.map_or(0, |kernel| kernel.answered_heartbeats);
+        Outcome {
+            micros: self.clock.now(),
+            arrivals,
+            failed_flushes,
+            receipts,
+            heartbeats,
+            ..self.outcome
+        }
     }
 
     /// The node that a connection to `host` reaches.
@@ -410,7 +424,11 @@ impl World {
         let kernel = self.kernel.as_mut().expect("it is awake");
         let is_refused = kernel.is_congested(to.address);
         if !is_refused {
-            kernel.send(to, self.scenario.length(&mut self.rng), &mut self.oracle);
+            let is_longest =
+                kernel.is_oracles && self.scenario.is_bulk && once_in(&mut self.rng, 4);
+            let length =
+                if is_longest { MAX_RECEIVED_BYTES } else { self.scenario.length(&mut self.rng) };
+            kernel.send(to, length, &mut self.oracle);
         }
         if is_refused || once_in(&mut self.rng, 4) {
             self.kernel_resumes_at = now + any_magnitude(&mut self.rng, SECOND);

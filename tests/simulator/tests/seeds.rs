@@ -82,6 +82,8 @@ fn the_promises_hold_on_every_seed() {
             total.arrivals += outcome.arrivals;
             total.crashes += outcome.crashes;
             total.failed_flushes += outcome.failed_flushes;
+            total.receipts += outcome.receipts;
+            total.heartbeats += outcome.heartbeats;
             add(&mut total.faults, outcome.faults);
             add(&mut total.counters, outcome.counters);
         }
@@ -97,8 +99,17 @@ fn the_promises_hold_on_every_seed() {
         );
     }
 
-    let Outcome { steps, micros, arrivals, crashes, failed_flushes, faults, counters } =
-        total.into_inner().unwrap();
+    let Outcome {
+        steps,
+        micros,
+        arrivals,
+        crashes,
+        failed_flushes,
+        receipts,
+        heartbeats,
+        faults,
+        counters,
+    } = total.into_inner().unwrap();
     println!(
         "seeds {first} to {} in {:.0?}: {} faults, {crashes} crashes between two stores, {arrivals} \
          messages checked, {steps} steps, {} virtual hours\n{faults:?}\n{counters:?}",
@@ -109,6 +120,7 @@ fn the_promises_hold_on_every_seed() {
     );
     assert!(crashes > 0, "no daemon crashed: are the crash points compiled in?");
     assert!(failed_flushes > 0, "no flush reported a loss");
+    assert!(receipts > 0 && heartbeats > 0, "{receipts} receipts, {heartbeats} heartbeats");
     assert_eq!(Vec::from_iter(faults.into_keys()), Fault::ALL, "a kind of fault never happened");
     EXPECTED_COUNTERS.iter().for_each(|&name| assert!(counters[name] > 0, "{name} never happened"));
     assert_eq!(counters["client_faults"], 0);

@@ -3,6 +3,7 @@
 mod conformance;
 mod flush;
 mod library;
+mod oracle;
 mod preload;
 mod remote;
 

@@ -31,7 +31,9 @@ fn calls_work_on_ordinary_memory_and_on_regions() {
             run(preloaded(&daemon, program.path()).arg(scenario));
         }
     }
-    run(preloaded(&daemon, on_regions.path()).arg("regions_are_not_copied"));
+    for scenario in ["regions_are_not_copied", "atomics"] {
+        run(preloaded(&daemon, on_regions.path()).arg(scenario));
+    }
 }
 
 #[test]

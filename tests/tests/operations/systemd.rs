@@ -173,6 +173,12 @@ fn check_membership(system: &System) {
     doctor::expect(doctor("--clear-groups"), "FAIL permissions", "this session began before");
     let text = run(&mut doctor("--init-groups")());
     assert_row(&text, "ok ports rxe0 port 1 is active");
+    assert_row(
+        &text,
+        "ok mtu rxe0 port 1 has MTU 1024, so a 4 KiB message takes 5 packets; an MTU of 4200 on eth0",
+    );
+    assert_row(&text, "ok numa rxe0 belongs to no NUMA node");
+    assert_row(&text, "has had no RNR pauses, RNR refusals, retransmissions, sequence errors");
     assert_row(&text, "ok memlock unlimited");
     assert_row(&text, "0 faults, 0 warnings.");
 }

@@ -13,7 +13,7 @@ use crate::support::{
 
 #[test]
 fn every_byte_arrives() {
-    Lab::guests(2).nics(2).run(|node| {
+    Lab::guests(2).providers(&["mlx5", "mana"]).nics(2).run(|node| {
         let unused = resources();
         for workers in [1, 3] {
             let mut daemon = Daemon::builder().workers(workers).config(PATIENT).start();
@@ -22,6 +22,8 @@ fn every_byte_arrives() {
             two_hcas_together(node, &daemon);
             assert_eq!(daemon.counter("link_errors"), 0, "{}", daemon.log());
             assert_eq!(daemon.status().problems, [""; 0]);
+            let depth = if node.number() == 1 { 127 } else { 63 };
+            assert_eq!(daemon.status().devices[0].send_queue_depth, depth, "only mlx5 is fast");
             node.barrier("stopping");
             assert!(daemon.terminate().success());
             wait_until("every verbs object to be freed", || resources() == unused);

@@ -17,7 +17,7 @@ const FLOATING: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 100));
 
 #[test]
 fn the_promises_hold_among_three_hosts() {
-    Lab::guests(3).run(|node| {
+    Lab::guests(3).providers(&["erdma", "qedr", "bnxt_re"]).run(|node| {
         let limit = "limits.overflow_bytes_per_user = '2M'";
         let daemon = Daemon::builder().config(&format!("{limit}\n{PATIENT}")).start();
         node.barrier("started");

@@ -23,14 +23,15 @@ const ADD_FIRST_HCA: &str = "rdma link add rxe0 type rxe netdev cable";
 
 #[test]
 fn faults_lose_nothing() {
-    Lab::guests(2).nics(2).hcas(0).run(|node| {
+    Lab::guests(2).providers(&["bnxt_re", "irdma"]).nics(2).hcas(0).run(|node| {
         let (local, remote) = (node.ipv4(node.number()), node.ipv4(other(node)));
         let faulty = node.number() == 1;
         if faulty {
             sh(BRIDGE);
         }
         // So that only the faults end links, however slow the guests are.
-        let daemon = Daemon::builder().workers(2).config("timeouts.peer = \"60s\"").start();
+        let config = "timeouts.peer = '60s'\nrdma.traffic_class = 104";
+        let daemon = Daemon::builder().workers(2).config(config).start();
         the_first_hca_appears(&daemon, local, faulty);
 
         let plan = Plan::endless(2, Sizes::UpTo(48 << 10)).paced(Duration::from_millis(5));
@@ -42,6 +43,7 @@ fn faults_lose_nothing() {
             let victim = Victim { daemon: &daemon, end: &end, pinger: &pinger, remote };
             victim.resumes_on("rxe0");
             victim.the_port_goes_down();
+            crate::injections::suffer(&victim);
             victim.the_hca_is_replaced();
             // Those of the last status request stay open until the daemon next runs.
             let count = |_| {
@@ -61,6 +63,7 @@ fn faults_lose_nothing() {
         node.barrier("checked");
         drop((end, pinger));
         too_little_memlock(node, daemon, local, remote);
+        crate::injections::an_hca_has_no_guid(node);
         an_hca_cannot_be_opened_at_first(node, local, remote);
     });
 }
@@ -75,23 +78,23 @@ fn the_first_hca_appears(daemon: &Daemon, local: IpAddr, on_bridge: bool) {
     assert_eq!(daemon.log().matches("no HCA").count(), 1, "{}", daemon.log());
 }
 
-struct Victim<'a> {
-    daemon: &'a Daemon,
-    end: &'a End,
-    pinger: &'a Endpoint,
-    remote: IpAddr,
+pub struct Victim<'a> {
+    pub daemon: &'a Daemon,
+    pub end: &'a End,
+    pub pinger: &'a Endpoint,
+    pub remote: IpAddr,
 }
 
 impl Victim<'_> {
     #[track_caller]
-    fn resumes_on(&self, device: &str) {
+    pub fn resumes_on(&self, device: &str) {
         wait_until_up(self.daemon, self.remote, device, "rdsd");
         checks::ping_from(self.pinger, self.remote);
         self.end.wait_for_progress();
     }
 
     #[track_caller]
-    fn stops(&self) {
+    pub fn stops(&self) {
         wait_until("the link to end", || {
             self.daemon.session(self.remote).expect("the session stays").state != SessionState::Up
         });

@@ -22,7 +22,7 @@ const CASES: [(&str, &str, First); 6] = [
 
 #[test]
 fn interoperates() {
-    Lab::guests(2).run(|node| {
+    Lab::guests(2).providers(&["irdma"]).run(|node| {
         let cases = CASES.map(|(daemon, kernel, first)| match node.number() {
             DAEMON => (ip(daemon), ip(kernel), first),
             _ => (ip(kernel), ip(daemon), first),

@@ -1,9 +1,13 @@
-//! The RDMA transport, in guests on Soft-RoCE. A boot is costly, so each test has many scenarios.
+//! The RDMA transport, in guests on Soft-RoCE under the strict device. A boot is costly, so
+//! each test has many scenarios.
 
+mod atomics;
 mod between_daemons;
 mod cluster;
 mod devices;
+mod injections;
 mod kernel;
+mod oracle;
 mod peer;
 mod reloads;
 mod remote_memory;

@@ -159,12 +159,17 @@ impl Connection {
     pub fn post(&mut self, work: Work, fence: bool) {
         let flags = SendFlags { signalled: true, solicited: true, fence };
         assert!(self.pair.send.push(work, &[], flags, 0).is_ok());
-        self.pair.send.post(drop).unwrap();
+        self.pair.send.post(|buffer| self.spare.push(buffer)).unwrap();
     }
 
     /// Waits until all that was posted has completed, or something has failed.
     pub fn settle(&mut self) -> Result<(), CompletionError> {
-        wait_for("completions", || match self.pair.send.poll(|_, _| ()) {
+        let mut reclaim = |work, _| {
+            if let Some(Work::Send { buffer, .. }) = work {
+                self.spare.push(buffer);
+            }
+        };
+        wait_for("completions", || match self.pair.send.poll(&mut reclaim) {
             Ok(_) => (self.pair.send.held() == 0).then_some(Ok(())),
             Err(error) => Some(Err(error)),
         })

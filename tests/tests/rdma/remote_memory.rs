@@ -22,9 +22,9 @@ fn between_daemons_and_with_the_kernel() {
         let source = repository().join("tests/programs/remote.c");
         run(Command::new("cc").args(["-O2", "-o"]).arg(&program).arg(source));
     }
-    Lab::guests(2).run(|node| {
+    Lab::guests(2).providers(&["mlx4", "mlx5"]).nics(2).hcas(1).run(|node| {
         let unused = resources();
-        let mut daemon = Daemon::builder().supervised().config(PATIENT).start();
+        let mut daemon = Daemon::builder().supervised().tcp("eth1").config(PATIENT).start();
         let (local, remote) = (node.ipv4(node.number()), node.ipv4(other(node)));
         let plan =
             Plan::endless(1, Sizes::UpTo(8 << 10)).paced(std::time::Duration::from_millis(50));
@@ -32,6 +32,7 @@ fn between_daemons_and_with_the_kernel() {
         node.barrier("bound for datagrams");
         datagrams.start();
         cycles_and_refusals(node, &daemon);
+        crate::atomics::on_every_transport_at_once(node, &daemon);
         cut_short(node, &daemon);
         println!("datagrams beside them: {}", datagrams.finish());
         an_hca_is_let_go_of_with_offers_standing(node, &daemon);

@@ -21,7 +21,7 @@ const PEER: &str = "198.18.0.50";
 
 #[test]
 fn handshakes_and_bad_input() {
-    Lab::guests(2).run(|node| {
+    Lab::guests(2).providers(&["qedr"]).run(|node| {
         match node.number() {
             1 => daemon_side(node),
             _ => peer_side(node),
@@ -63,6 +63,7 @@ fn daemon_side(node: &Node) {
     assert_eq!(daemon.counter("peer_violations"), violations, "{}", daemon.log());
     node.barrier("bad input checked");
     node.barrier("an oversized frame ended its link");
+    crate::oracle::daemon_side(node, &daemon);
 }
 
 fn peer_side(node: &Node) {
@@ -127,13 +128,14 @@ fn peer_side(node: &Node) {
     dial.confirm().send(&[&[1; FRAME_BYTES + 1]], false);
     dial.wait_for_the_end();
     node.barrier("an oversized frame ended its link");
+    crate::oracle::kernel_side(node);
 }
 
 fn greeting(daemon: IpAddr) -> PrivateData {
     PrivateData::request(ip(PEER), daemon, 0)
 }
 
-fn send_map(link: &mut Connection) {
+pub fn send_map(link: &mut Connection) {
     let map = Header { length: MAP_BYTES as u32, flags: flag::CONGESTION_MAP, ..Header::default() };
     (0..2).for_each(|_| link.send(&[&map.encode_with_checksum(), &[0; FRAGMENT_BYTES]], false));
 }

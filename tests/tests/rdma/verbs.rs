@@ -18,7 +18,7 @@ fn pattern(index: usize) -> u8 {
     (index % 251) as u8
 }
 
-fn region(peer: &Peer, remote: RemoteAccess) -> (Arc<MemoryRegion>, Arc<Vec<AtomicU8>>) {
+pub fn region(peer: &Peer, remote: RemoteAccess) -> (Arc<MemoryRegion>, Arc<Vec<AtomicU8>>) {
     let memory = Arc::new((0..SKEW + BYTES).map(|_| AtomicU8::new(0)).collect::<Vec<_>>());
     let bytes = NonNull::slice_from_raw_parts(NonNull::from(&memory[SKEW..]).cast(), BYTES);
     // SAFETY: the vector is its owner, and holds only atomics.
@@ -46,7 +46,7 @@ fn offer(node: &Node, peer: &Peer) {
     let (target, written) = region(peer, RemoteAccess { read: false, write: true });
     filled[SKEW..].iter().enumerate().for_each(|(index, byte)| byte.store(pattern(index), Relaxed));
     for (name, region) in [("source", &source), ("target", &target)] {
-        assert!(region.remote_address() < 1 << 16, "addresses count from the first page");
+        assert!(region.remote_address() < 1 << 31, "a cookie has 32 bits for an address");
         node.publish(name, &format!("{} {}", region.remote_address(), region.remote_key()));
     }
     let listener = peer.listen();

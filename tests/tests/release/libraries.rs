@@ -1,10 +1,15 @@
 //! Programs that were built for the release, and each version's libraries on the other's daemon.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use rds_tests::{Daemon, DaemonBuilder, Host, built, released, repository, run};
+use rds_tests::scripted_peer::{ScriptedPeer, frame, message};
+use rds_tests::{
+    Daemon, DaemonBuilder, Host, Member, Network, Process, built, released, repository, run,
+    wait_until,
+};
 
 /// The scenarios of the release's C programs that depend on the daemon or on the ABI. The others
 /// are about forks, signals and descriptor tables, and take long.
@@ -29,9 +34,14 @@ fn run_c_programs(find: fn(&str) -> PathBuf, daemon: DaemonBuilder) {
     let (daemon, directory) = (daemon.on(&Host::isolated()).start(), tempfile::tempdir().unwrap());
     let program = directory.path().join("program");
     let compile = |source: &str, flags: &[&str]| {
+        // The release refused all atomics, and one case expects that. The masked ones still are.
+        let (source, copy) = (released::path("source").join(source), program.with_extension("c"));
+        let text = fs::read_to_string(&source).unwrap();
+        fs::write(&copy, text.replace("RDS_CMSG_ATOMIC_FADD", "RDS_CMSG_MASKED_ATOMIC_FADD"))
+            .unwrap();
         let mut cc = Command::new("cc");
-        cc.args(["-O1", "-D_FORTIFY_SOURCE=2", "-pthread", "-o"]).arg(&program);
-        cc.arg(released::path("source").join(source));
+        cc.args(["-O1", "-D_FORTIFY_SOURCE=2", "-pthread", "-o"]).arg(&program).arg(copy);
+        cc.arg("-I").arg(source.parent().unwrap());
         cc.arg("-I").arg(released::path("source/librds/include"));
         run(cc.arg("-L").arg(released::path("")).args(flags));
     };
@@ -145,4 +155,32 @@ fn programs_with_the_releases_crate_work_on_this_daemon() {
 #[test]
 fn programs_with_this_crate_work_on_the_releases_daemon() {
     run_rust_programs(built, released::daemon());
+}
+
+/// Only Oracle's kernel sends one. The release's library would take it for damage to its ring.
+#[test]
+fn a_message_over_1_mib_is_dropped_for_a_socket_that_the_releases_library_has_made_or_inherited() {
+    let (_network, [far, near]) = Network::with_hosts();
+    let member = Member::start(near, Daemon::builder());
+    let (daemon, ip) = (&member.daemon, member.ip());
+    let mut maker = limited(daemon, &released::path("rdsctl"));
+    maker.args(["recv", "--lines", "--count", "1", &format!("{ip}:6000")]);
+    let mut heir = limited(daemon, "/usr/bin/python3".as_ref());
+    let script = "import socket; s = socket.socket(fileno=0); print(s.getsockname()[1], flush=True)\n\
+                  print(s.recv(1 << 21).decode())";
+    heir.args(["-c", script]).env("LD_PRELOAD", released::path("librds_preload.so"));
+    let inherited = member.bind(6001);
+    heir.stdin(std::os::fd::AsFd::as_fd(inherited.rds()).try_clone_to_owned().unwrap());
+    let mut readers = [maker, heir].map(|mut it| Process::spawn(it.stdout(Stdio::piped())));
+    assert_eq!(readers[1].read_line(), "6001");
+    wait_until("the other to bind", || daemon.status().sockets.iter().any(|it| it.port == 6000));
+
+    let mut peer = ScriptedPeer::dial(&far, far.ipv4(), ip).greet(None);
+    for (port, reader) in (6000..).zip(&mut readers) {
+        let sequence = 2 * u64::from(port);
+        peer.write(&frame(message(sequence, port), &vec![1; (1 << 20) + 4096]));
+        peer.write(&frame(message(sequence + 1, port), b"the next"));
+        assert_eq!(reader.read_line(), "the next");
+    }
+    assert_eq!((daemon.counter("oversize_dropped"), daemon.counter("link_errors")), (2, 0));
 }

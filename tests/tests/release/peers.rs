@@ -1,12 +1,16 @@
 //! The release's daemon at the other end of a link.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use rds::{Access, Cookie, Transfer};
 use rds_proto::Transport;
 use rds_tests::released::{self, Clients, Counterpart};
 use rds_tests::traffic::{self, End, Exchange, Plan, Sizes};
-use rds_tests::{Daemon, Lab, Load, Member, Network, Node, checks, remote, run, wait_until};
+use rds_tests::{
+    Daemon, Endpoint, Lab, Load, Member, Network, Node, checks, remote, run, wait_until,
+};
 
 use crate::json;
 use crate::layout_1::on_rdma;
@@ -18,6 +22,16 @@ fn assert_took_the_peer_for_an_rdsd(daemon: &Daemon, transport: Transport) {
     let mut linked = sessions.iter().filter(|session| session.transport == transport).peekable();
     assert!(linked.peek().is_some() && linked.all(|it| it.peer.as_deref() == Some("rdsd")));
     assert_eq!(daemon.counter("peer_violations"), 0, "{}", daemon.log());
+}
+
+#[track_caller]
+fn assert_has_no_atomics(socket: &Endpoint, peer: IpAddr) {
+    let region = socket.rds().allocate_region(8).unwrap();
+    let atomic = Transfer::fetch_add(&region, 0, Cookie::new(1, 0), 1);
+    assert_eq!(
+        socket.rds().send_transfer(&[], atomic, (peer, 9)).unwrap_err().errno(),
+        libc::EOPNOTSUPP
+    );
 }
 
 /// The lower address dials, so each daemon gets each role.
@@ -41,6 +55,12 @@ fn on_tcp(release_is_lower: bool) {
         });
         assert_took_the_peer_for_an_rdsd(&one.daemon, Transport::Tcp);
     }
+
+    assert_has_no_atomics(&new.bind(0), old.ip());
+    let socket = old.bind(0);
+    assert_has_no_atomics(&socket, old.ip());
+    let offer = socket.rds().allocate_region(8).unwrap().offer_with_atomics(.., Access::Read);
+    assert_eq!(offer.unwrap_err().errno(), libc::EOPNOTSUPP);
 
     let load = Load::start(&old, &new, Duration::ZERO);
     for (one, other) in [(&old, &new), (&new, &old)] {
@@ -75,6 +95,7 @@ const NEW: u8 = 1;
 #[test]
 fn on_rdma() {
     Lab::guests(2).run(|node| {
+        the_strict_device_finds_the_releases_faults(node);
         let installation = (node.number() != NEW).then(Installation::of_the_release);
         let (daemon, _clients) = match &installation {
             Some(installation) => (installation.supervised_daemon(), Vec::new()),
@@ -86,6 +107,8 @@ fn on_rdma() {
 
         datagrams(node, &daemon);
         remote_memory(node, &daemon);
+        let [local, remote] = [node.number(), 3 - node.number()].map(|number| node.ipv4(number));
+        assert_has_no_atomics(&daemon.stack().bind((local, 0).into()), remote);
         assert_took_the_peer_for_an_rdsd(&daemon, Transport::Rdma);
         node.publish("status", &json::status(&daemon).to_string());
         if node.number() == NEW {
@@ -94,6 +117,28 @@ fn on_rdma() {
         }
         upgrade(node, &daemon, installation);
     });
+}
+
+/// This shows that its checks can fail.
+fn the_strict_device_finds_the_releases_faults(node: &Node) {
+    let mut daemon = released::daemon().strict("mana").start();
+    let [local, remote] = [node.number(), 3 - node.number()].map(|number| node.ipv4(number));
+    let socket = daemon.stack().bind((local, 0).into());
+    let _region = socket.rds().allocate_region(1).unwrap();
+    node.barrier("the release runs on the strict device");
+    let mut missing = vec!["worker-registers", "ack-timeout", "iova", "source-changed"];
+    wait_until("each rule to be broken", || {
+        (0..20).for_each(|byte| _ = socket.send_to(&[byte], (remote, 9).into()).unwrap());
+        let broken = daemon.device().take_broken_rules();
+        missing.retain(|rule| !broken.iter().any(|line| line.starts_with(rule)));
+        missing.is_empty()
+    });
+    node.barrier("its rules are broken");
+    let _injection = daemon.device().inject("emfile");
+    wait_until("the HCA to be given up", || daemon.log().contains("rxe0: removed"));
+    daemon.process.kill();
+    daemon.device().take_broken_rules();
+    node.barrier("its faults are found");
 }
 
 fn datagrams(node: &Node, daemon: &Daemon) {

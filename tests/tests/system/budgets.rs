@@ -393,14 +393,15 @@ fn a_socket_out_of_tickets_is_not_writable_until_one_is_free() {
     socket.notifier().watch_edges();
     let readiness = Readiness::of(&descriptor);
     let region = socket.remote_memory().allocate(8).unwrap();
-    let transfer = Transfer {
+    let transfer = Some(Transfer {
         direction: Direction::Write,
         region: region.extent(),
         part: Extent { start: 0, length: 8 },
         key: offer.cookie().key(),
         address: offer.cookie().address().into(),
         silent: false,
-    };
+        atomic: None,
+    });
     let send = |mode| {
         let attached = (None, Some(Submission { transfer, token: 0, notify: Notify::Never }));
         let to = Some((target.into(), target.port()));

@@ -111,8 +111,11 @@ fn a_corrupt_send_ring_costs_the_socket() {
 fn impossible_transfers_cost_the_socket() {
     let scene = Scene::with(Daemon::builder().config("[timeouts]\nconnect = \"1h\""));
     let (ticket, page) = (1 << 16, 4096 << 32);
-    let cases: [(&str, &[u64]); 6] = [
-        ("a short attachment", &[0, ticket]),
+    let cases: [(&str, &[u64]); 9] = [
+        ("a short attachment", &[0, ticket, page]),
+        ("a receipt outside the table", &[0, ticket | 1024]),
+        ("an atomic on more than a word", &[0, ticket, page, page, 1, 0, 1]),
+        ("an atomic that is a WRITE", &[0, ticket, page, 8 << 32, 1 << 32 | 1, 0, 1]),
         ("a ticket outside the table", &[0, ticket | 1024, page, page, 1, 0]),
         ("a region outside the arena", &[0, ticket, page | 1 << 30, page, 1, 0]),
         ("a part outside the region", &[0, ticket, page, page | 1, 1, 0]),

@@ -74,7 +74,9 @@ fn a_violation_drops_the_link_and_is_counted() {
     let with_length = |length| Header { length, ..message(2, PORT) }.encode().to_vec();
     let cases = [
         ("checksum", bad_checksum()),
-        ("limit", with_length((1 << 20) + 1)),
+        // Only a kernel may send a little more.
+        ("limit", frame(message(2, PORT), &vec![0; (1 << 20) + 1])),
+        ("limit", with_length(rds::MAX_RECEIVED_BYTES as u32 + 1)),
         ("limit", with_length(u32::MAX)),
         ("beyond", frame(Header { ack: 1 << 40, ..Header::default() }, &[])),
         (

@@ -14,6 +14,7 @@ mod kernel_tcp;
 mod limits;
 mod link_faults;
 mod neighbours;
+mod oracle;
 mod recovery;
 mod remote_memory;
 mod startup;

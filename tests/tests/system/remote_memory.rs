@@ -1,4 +1,4 @@
-//! Offers, READs and WRITEs on TCP and within one host, and the ways in which they fail.
+//! Offers, READs, WRITEs and atomics on TCP and within one host, and the ways in which they fail.
 
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::AsFd;
@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use rds::{Access, Cookie, Event, Region, Socket, Status, Transfer};
 use rds_proto::wire::{Extension, Extensions, Header, TCP_PORT, TransferRequest};
 use rds_tests::scripted_peer::{ScriptedPeer, frame};
-use rds_tests::{Cluster, Daemon, Host, Member, Network, remote, run, scale, wait_until};
+use rds_tests::{Cluster, Daemon, Host, Member, Network, atomics, remote, run, scale, wait_until};
 
 use crate::support::{ABSENT, MIB, bystander, random, random_pause};
 
@@ -84,6 +84,39 @@ fn resets_and_crashes_end_transfers_and_spare_datagrams() {
         "{succeeded} transfers succeeded and {failed} failed; beside them {}",
         traffic.finish()
     );
+}
+
+#[test]
+fn atomics_count_once_through_resets_and_crashes() {
+    let Cluster { members: [owner, near, far], network: _network } =
+        Cluster::start(Daemon::builder().supervised().workers(2));
+    let owning = owner.bind(4200);
+    let region = owning.rds().allocate_region(8).unwrap();
+    let offer = region.offer_with_atomics(.., Access::Read).unwrap();
+    let (target, losses) = (((owner.ip(), 4200).into(), offer.cookie()), scale(5, 200));
+    let tallies = std::thread::scope(|scope| {
+        let remote = [&near, &far, &far].map(|member| {
+            let socket = member.bind(0);
+            let is_enough = move |it: &atomics::Tally| it.unknown >= losses && it.found.len() > 100;
+            scope.spawn(move || atomics::add(socket.rds(), target, is_enough))
+        });
+        let (mut random, socket, mut tallies) = (random(), owner.bind(0), Vec::new());
+        while !remote.iter().all(|thread| thread.is_finished()) {
+            let count = random.usize(1..500);
+            tallies.push(atomics::add(socket.rds(), target, |it| it.found.len() >= count));
+            let member = [&near, &far][random.usize(..2)];
+            if random.u8(..4) == 0 {
+                _ = member.daemon.crash()
+            } else {
+                owner.daemon.reset(member.ip())
+            }
+            member.ping(&owner);
+        }
+        tallies.extend(remote.map(|thread| thread.join().unwrap()));
+        tallies
+    });
+    atomics::check(&tallies, region.atomic_u64(0).load(std::sync::atomic::Ordering::SeqCst));
+    owning.assert_empty();
 }
 
 /// A daemon, and a peer at a higher address that does only what the test says.
@@ -203,7 +236,9 @@ fn a_kernel_on_tcp_has_no_remote_memory() {
     let offer = region.offer(.., Access::Read).unwrap();
     assert_eq!(socket.send_offer(&[], &offer, to).unwrap_err().errno(), libc::EOPNOTSUPP);
     let transfer = Transfer::write(&region, .., offer.cookie());
-    assert_eq!(socket.send_transfer(&[], transfer, to).unwrap_err().errno(), libc::EOPNOTSUPP);
+    for transfer in [transfer, Transfer::fetch_add(&region, 0, offer.cookie(), 1)] {
+        assert_eq!(socket.send_transfer(&[], transfer, to).unwrap_err().errno(), libc::EOPNOTSUPP);
+    }
 }
 
 #[test]

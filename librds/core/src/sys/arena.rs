@@ -85,6 +85,13 @@ impl RegionMemory {
         atomic_bytes::load(self.words(), offset, bytes);
     }
 
+    /// The word at `offset`. Panics unless that is aligned and lies within the region.
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        self.assert_contains(offset, size_of::<AtomicU64>());
+        assert!(offset.is_multiple_of(size_of::<AtomicU64>()), "the offset is not a multiple of 8");
+        &self.words()[offset / size_of::<AtomicU64>()]
+    }
+
     fn assert_contains(&self, offset: usize, length: usize) {
         assert!(offset <= self.length() && length <= self.length() - offset, "outside the region");
     }

@@ -120,7 +120,7 @@ fn check_ports(status: &Status, findings: &mut Findings) {
             let text = format!("{} port {} is {}", device.name, port.number, port.state);
             let fix = match port.state.as_str() {
                 "active" => {
-                    findings.ok("ports", format!("{text}, MTU {}", port.mtu_bytes));
+                    findings.ok("ports", text);
                     continue;
                 }
                 "init" | "armed" => "start a subnet manager, such as opensm, on the fabric",

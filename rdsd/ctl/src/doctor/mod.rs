@@ -1,6 +1,7 @@
 //! `rdsctl doctor`: each check gives findings, and each fault comes with its fix.
 
 mod access;
+mod fabric;
 mod host;
 mod traffic;
 
@@ -72,6 +73,7 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<ExitCode> {
     host::check_kernel_modules(status.as_ref(), &mut findings);
     if let Some(status) = &status {
         host::check(status, &mut findings);
+        fabric::check(status, &mut findings);
         traffic::check(status, &mut findings);
         if let Some(peer) = &flags.peer {
             findings.show()?;

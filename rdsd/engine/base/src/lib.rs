@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod connection;
+mod errand;
 mod events;
 mod link;
 mod link_error;
@@ -20,6 +21,7 @@ mod stream;
 mod waker;
 
 pub use connection::{Client, Connection, Sleepers};
+pub use errand::{Awaited, Errand};
 pub use events::{EventLog, Severity, Topic};
 pub use link::{Admission, Capabilities, FrameSink, Frames, Link, LinkId, Peer};
 pub use link_error::{Decision, Fault, FaultKind, LinkError, Silence};
@@ -28,12 +30,12 @@ pub use loan::{Lender, Loan};
 pub use outbox::{Outbox, Part};
 pub use policy::{Limits, MAX_BUDGET_BYTES, Policy, Timeouts};
 pub use remote::{
-    LocalKey, OfferId, Operation, RegionMemory, Registrar, Registration, RegistrationError,
-    WorkRequest,
+    LocalKey, OfferId, Operation, Pinning, RegionMemory, Registrar, Registration,
+    RegistrationError, WorkRequest,
 };
 pub use slots::Slots;
 pub use stream::{ByteStream, StreamReader};
-pub use waker::{Errand, Scheduler, Task, Waker};
+pub use waker::{Scheduler, Task, Waker};
 
 /// Orders the times that local ports became congested, so that it can be told whether a congestion
 /// map that was sent included a given one.

@@ -18,7 +18,7 @@ pub struct OfferId {
     pub serial: u64,
 }
 
-/// Makes clients' memory known to one HCA.
+/// Makes clients' memory known to one HCA. Registering is a trip to the device, so no worker does it.
 pub trait Registrar: Send + Sync {
     /// Registers exactly `range` of `memory`, and gives peers the `remote` access to it, if any.
     fn register(
@@ -35,6 +35,9 @@ pub trait Registrar: Send + Sync {
 }
 
 /// Memory that an HCA may reach, until this is dropped or the HCA is closed.
+///
+/// If peers have access, dropping it waits for the device, so no worker may do that. Any other is
+/// deregistered a moment later.
 pub trait Registration: Send + Sync {
     /// How a peer names its first byte.
     fn cookie(&self) -> Cookie;
@@ -77,9 +80,12 @@ pub trait RegionMemory: Send + Sync {
     /// The bytes of a part. Panics unless that lies within the region.
     fn bytes(&self, part: Extent) -> Span<'_>;
 
-    /// The whole region as the HCA of `registrar` knows it. It is registered if it was not yet.
-    fn local_key(&self, registrar: &Arc<dyn Registrar>) -> Result<LocalKey, RegistrationError>;
+    /// The whole region as the HCA of `registrar` knows it, or else what registers it there.
+    fn local_key(&self, registrar: &Arc<dyn Registrar>) -> Result<LocalKey, Pinning>;
 }
+
+/// A slow call that registers a region for its own transfers. It does not count as a use of it.
+pub type Pinning = Box<dyn FnOnce() -> Result<LocalKey, RegistrationError> + Send>;
 
 /// A transfer that the daemon has taken from a socket. Whoever holds it must see to it that the
 /// socket hears how it ended.
@@ -98,5 +104,10 @@ impl Operation {
     /// The local bytes.
     pub fn bytes(&self) -> Span<'_> {
         self.region.bytes(self.transfer.part)
+    }
+
+    /// Gives the client the value that its atomic found.
+    pub fn store_found(&self, found: u64) {
+        self.bytes().copy_from(found.to_ne_bytes().as_slice());
     }
 }

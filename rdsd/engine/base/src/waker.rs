@@ -15,9 +15,6 @@ pub enum Task {
     Link(SessionSlot),
 }
 
-/// Work that may take long, for a thread that has no other.
-pub type Errand = Box<dyn FnOnce() + Send>;
-
 /// Passes tasks to workers.
 pub trait Scheduler: Send + Sync {
     /// Has `worker` serve `task` soon. It may be called under any lock.

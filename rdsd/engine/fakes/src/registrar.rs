@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rds_proto::client::{Access, Cookie, Direction};
@@ -21,6 +22,16 @@ pub struct FakeHca {
     /// The next key, and the regions by theirs.
     table: Mutex<(u32, BTreeMap<u32, Arc<Registered>>)>,
     can_spare: bool,
+    is_worker_running: AtomicBool,
+}
+
+/// See [`FakeHca::run_worker`].
+struct WorkerRun<'a>(&'a FakeHca);
+
+impl Drop for WorkerRun<'_> {
+    fn drop(&mut self) {
+        self.0.is_worker_running.store(false, Relaxed);
+    }
 }
 
 struct Handle {
@@ -33,7 +44,20 @@ impl FakeHca {
     /// One with nothing registered, whose keys count up from `first_key`. Unless it
     /// `can_spare` memory, it is asked to register only what cannot be done without.
     pub fn new(first_key: u32, can_spare: bool) -> Arc<Self> {
-        Arc::new(Self { table: Mutex::new((first_key, BTreeMap::new())), can_spare })
+        let table = Mutex::new((first_key, BTreeMap::new()));
+        Arc::new(Self { table, can_spare, is_worker_running: AtomicBool::new(false) })
+    }
+
+    /// Until the result is dropped, any call that would wait for a device is a panic.
+    pub fn run_worker(&self) -> impl Drop {
+        self.is_worker_running.store(true, Relaxed);
+        WorkerRun(self)
+    }
+
+    fn wait_for_device(&self) {
+        // A worker that is killed drops what it holds.
+        let is_allowed = !self.is_worker_running.load(Relaxed) || std::thread::panicking();
+        assert!(is_allowed, "a worker waits for the HCA");
     }
 
     /// How many regions are registered.
@@ -75,6 +99,7 @@ impl Registrar for FakeHca {
         range: Range<usize>,
         remote: Option<Access>,
     ) -> Result<Box<dyn Registration>, RegistrationError> {
+        self.wait_for_device();
         let registered = Arc::new(Registered { memory: memory.clone(), range, remote });
         let mut table = self.table.lock();
         let key = table.0;
@@ -100,6 +125,9 @@ impl Registration for Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
+        if self.registered.remote.is_some() {
+            self.hca.wait_for_device();
+        }
         self.hca.table.lock().1.remove(&self.key);
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 pub struct Rdma {
     /// Whether to use HCAs at all.
     pub enabled: bool,
-    /// Work requests in each send queue.
+    /// Work requests in each send queue, unless the port is fast. See [`Rdma::send_depth_at`].
     pub send_queue_depth: u32,
     /// The most receives that one busy link has posted.
     pub receive_queue_depth: u32,
@@ -29,13 +29,21 @@ pub struct Rdma {
     pub traffic_class: u8,
 }
 
+impl Rdma {
+    /// The depth of a send queue on a port of this rate. At 400 Gb/s, 61 ordinary SENDs fill a round
+    /// trip of 5 µs, and about as many wait for their completions to be seen.
+    pub fn send_depth_at(&self, gigabits_per_second: u32) -> u32 {
+        let factor = if gigabits_per_second > 100 { 2 } else { 1 };
+        (self.send_queue_depth + 1) * factor - 1
+    }
+}
+
 impl Default for Rdma {
     fn default() -> Self {
         Self {
             enabled: true,
-            // At 400 Gb/s, 61 ordinary SENDs fill a round trip of 5 µs. Drivers add one entry and round
-            // up to a power of two.
-            send_queue_depth: 127,
+            // Drivers add one entry and round up to a power of two.
+            send_queue_depth: 63,
             receive_queue_depth: 127,
             send_pool_bytes: 64 << 20,
             receive_pool_bytes: 256 << 20,

@@ -2,13 +2,17 @@
 //!
 //! Where an HCA serves the address, each offer is a registration of its own, so that the HCA
 //! enforces its range and its access. For transfers that are made by copying, [`Offers::open`] does.
+//!
+//! Deregistering is slow. So an offer *ends* at once, as far as copies are concerned, and the HCA lets
+//! go of it at [`Offers::deregister`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 use rds_proto::Host;
-use rds_proto::client::{Cookie, Direction, Extent, Refusal, Terms};
+use rds_proto::client::{Atomic, Cookie, Direction, Extent, Refusal, Terms};
 use rds_proto::memory::Span;
 use rdsd_base::{OfferId, RegionMemory, Registrar, Registration};
 use rdsd_store::SocketId;
@@ -24,28 +28,35 @@ const KEY_ATTEMPTS: usize = 8;
 type Name = (Host, u32);
 
 struct Offer {
-    /// It comes first, so that it is dropped before the region counts as unused.
-    _registration: Option<Box<dyn Registration>>,
+    registration: Option<Box<dyn Registration>>,
     region: Arc<Region>,
     terms: Terms,
     cookie: Cookie,
     id: OfferId,
+    is_networked: bool,
     _charge: Charge,
 }
 
-/// Offers are dropped under the lock of this, so whoever finds one gone knows that the HCA has let
-/// go of it too.
 #[derive(Default)]
 struct Table {
     by_name: BTreeMap<Name, Offer>,
     by_id: BTreeMap<OfferId, Name>,
+    /// The address of each offer that allows atomics, by its key.
+    for_atomics: BTreeMap<u32, Host>,
+    /// The offers that have ended and that the HCA still knows. The registration is gone while it is
+    /// being undone.
+    ended: BTreeMap<OfferId, Option<Box<dyn Registration>>>,
 }
 
 impl Table {
-    fn remove(&mut self, id: OfferId) {
-        if let Some(name) = self.by_id.remove(&id) {
-            self.by_name.remove(&name);
+    fn end(&mut self, id: OfferId) -> bool {
+        if let Some(offer) = self.by_id.remove(&id).and_then(|name| self.by_name.remove(&name)) {
+            if offer.terms.atomics {
+                self.for_atomics.remove(&offer.cookie.key());
+            }
+            self.ended.extend(offer.registration.map(|registration| (id, Some(registration))));
         }
+        self.ended.contains_key(&id)
     }
 }
 
@@ -53,6 +64,8 @@ impl Table {
 pub struct Place<'a> {
     /// The socket's address.
     pub host: Host,
+    /// Whether other hosts can reach that.
+    pub is_networked: bool,
     /// The HCA that serves it, if one does. That chooses the key.
     pub registrar: Option<Arc<dyn Registrar>>,
     /// Otherwise the key comes from here, and must be hard to guess.
@@ -69,10 +82,22 @@ pub struct OfferGuard<'a> {
     part: Extent,
 }
 
-impl OfferGuard<'_> {
+impl<'a> OfferGuard<'a> {
+    fn new(offer: MappedRwLockReadGuard<'a, Offer>, address: u64, length: u32) -> Option<Self> {
+        let offered = offer.terms.part;
+        let start = address.checked_sub(offer.cookie.address().into())?.try_into().ok()?;
+        let fits = Extent { start, length }.fits(offered.length as usize);
+        fits.then(|| Self { offer, part: Extent { start: offered.start + start, length } })
+    }
+
     /// The bytes that were asked for.
     pub fn bytes(&self) -> Span<'_> {
         self.offer.region.bytes(self.part)
+    }
+
+    /// The word of an [`Offers::open_word`].
+    pub fn word(&self) -> &AtomicU64 {
+        self.bytes().overlay(0)
     }
 
     /// The offer.
@@ -87,8 +112,8 @@ impl OfferGuard<'_> {
 }
 
 impl Offers {
-    /// Offers a part of `region`. `is_closed` is asked under the lock, so that no offer can slip in
-    /// after [`Offers::revoke_all`].
+    /// Offers a part of `region`, which is slow if the place has an HCA. `is_closed` is asked under the
+    /// lock, so that no offer can slip in after [`Offers::end_all`].
     pub fn make(
         &self,
         id: OfferId,
@@ -97,11 +122,11 @@ impl Offers {
         payer: Payer<'_>,
         is_closed: impl Fn() -> bool,
     ) -> Result<Cookie, Error> {
-        let _charge = payer.charge(terms.part.length)?;
+        let _charge = payer.charge(terms.part)?;
         // They are held until the end, so that the HCA cannot give out their keys again.
         let mut clashes = Vec::new();
         while clashes.len() < KEY_ATTEMPTS {
-            let register = |hca| region.register(hca, terms.part, Some(terms.access));
+            let register = |hca| region.register(hca, terms.part, terms.access);
             let registration = place.registrar.as_ref().map(register).transpose()?;
             let cookie = match &registration {
                 Some(registration) => registration.cookie(),
@@ -109,16 +134,20 @@ impl Offers {
             };
             let name = (place.host, cookie.key());
             let mut table = self.0.write();
-            if is_closed() {
+            // Only a client that scribbles on its mailbox repeats a serial number.
+            if is_closed() || table.by_id.contains_key(&id) || table.ended.contains_key(&id) {
                 break;
             }
-            if cookie.key() == 0 || table.by_name.contains_key(&name) {
+            if cookie.key() == 0
+                || table.by_name.contains_key(&name)
+                || terms.atomics && table.for_atomics.contains_key(&cookie.key())
+            {
                 clashes.push(registration);
                 continue;
             }
-            // Only a client that scribbles on its mailbox repeats a serial number.
-            table.remove(id);
-            let offer = Offer { _registration: registration, region, terms, cookie, id, _charge };
+            let is_networked = place.is_networked;
+            let offer = Offer { registration, region, terms, cookie, id, is_networked, _charge };
+            table.for_atomics.extend(terms.atomics.then_some((cookie.key(), place.host)));
             table.by_name.insert(name, offer);
             table.by_id.insert(id, name);
             return Ok(cookie);
@@ -126,18 +155,27 @@ impl Offers {
         Err(Refusal::Resources.into())
     }
 
-    /// Ends an offer, unless it has ended already.
-    pub fn revoke(&self, id: OfferId) {
-        self.0.write().remove(id);
+    /// Ends an offer, unless it has ended already, and says whether an HCA still knows it.
+    #[must_use = "it must then be deregistered"]
+    pub fn end(&self, id: OfferId) -> bool {
+        self.0.write().end(id)
     }
 
-    /// Ends every offer of a socket that has closed.
-    pub fn revoke_all(&self, socket: SocketId) {
+    /// Ends every offer of a socket that has closed, and gives those that an HCA still knows.
+    #[must_use = "they must be deregistered"]
+    pub fn end_all(&self, socket: SocketId) -> Vec<OfferId> {
         let all = OfferId { socket, serial: 0 }..=OfferId { socket, serial: u64::MAX };
         let mut table = self.0.write();
-        while let Some((&id, _)) = table.by_id.range(all.clone()).next() {
-            table.remove(id);
-        }
+        let mut ids: Vec<_> = table.by_id.range(all).map(|(&id, _)| id).collect();
+        ids.retain(|&id| table.end(id));
+        ids
+    }
+
+    /// Makes the HCA let go of an offer that has ended, unless it has. Only one thread may call this.
+    pub fn deregister(&self, id: OfferId) {
+        let registration = self.0.write().ended.get_mut(&id).and_then(Option::take);
+        drop(registration);
+        self.0.write().ended.remove(&id);
     }
 
     /// The offer with this key at `host`, if it is for one use.
@@ -153,13 +191,22 @@ impl Offers {
         address: u64,
         length: u32,
     ) -> Option<OfferGuard<'_>> {
-        let offer =
-            RwLockReadGuard::try_map(self.0.read(), |table| table.by_name.get(&name)).ok()?;
-        let Terms { part: offered, access, .. } = offer.terms;
-        let start = address.checked_sub(offer.cookie.address().into())?.try_into().ok()?;
-        let is_allowed =
-            access.allows(direction) && Extent { start, length }.fits(offered.length as usize);
-        is_allowed
-            .then(|| OfferGuard { offer, part: Extent { start: offered.start + start, length } })
+        let offer = RwLockReadGuard::try_map(self.0.read(), |table| {
+            table.by_name.get(&name).filter(|offer| offer.terms.access.allows(direction))
+        });
+        OfferGuard::new(offer.ok()?, address, length)
+    }
+
+    /// The word at `address` of the offer with this key, if that allows atomics.
+    ///
+    /// An address has only one transport. So that peers on all of them can share a word, an offer at
+    /// an address that has one is found through any other address too.
+    pub fn open_word(&self, (host, key): Name, address: u64) -> Option<OfferGuard<'_>> {
+        let offer = RwLockReadGuard::try_map(self.0.read(), |table| {
+            let &home = table.for_atomics.get(&key)?;
+            table.by_name.get(&(home, key)).filter(|offer| home == host || offer.is_networked)
+        });
+        OfferGuard::new(offer.ok()?, address, Atomic::WORD_BYTES)
+            .filter(|guard| guard.part.start.is_multiple_of(Atomic::WORD_BYTES))
     }
 }

@@ -4,11 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rds_proto::client::Refusal;
+use rds_proto::client::{Extent, Refusal};
 use rdsd_base::Limits;
 use rdsd_store::Uid;
-
-const PAGE_BYTES: u64 = 4096;
 
 #[derive(Debug, Default)]
 struct Usage {
@@ -17,13 +15,21 @@ struct Usage {
 }
 
 /// Counts the bytes of regions and offers, for each user and in all.
-#[derive(Debug, Default)]
-pub struct Quota(Mutex<Usage>);
+#[derive(Debug)]
+pub struct Quota {
+    usage: Mutex<Usage>,
+    page_bytes: u64,
+}
 
 impl Quota {
+    /// For a host whose pages have this size.
+    pub fn new(page_bytes: usize) -> Arc<Self> {
+        Arc::new(Self { usage: Mutex::default(), page_bytes: page_bytes as u64 })
+    }
+
     /// What all users have together.
     pub fn used_bytes(&self) -> u64 {
-        self.0.lock().total_bytes
+        self.usage.lock().total_bytes
     }
 }
 
@@ -37,11 +43,12 @@ pub struct Payer<'a> {
 }
 
 impl Payer<'_> {
-    /// Counts the pages that `bytes` take, if the limits admit them.
-    pub(crate) fn charge(self, bytes: u32) -> Result<Charge, Refusal> {
+    /// Counts the pages that an `extent` touches, if the limits admit them.
+    pub(crate) fn charge(self, extent: Extent) -> Result<Charge, Refusal> {
         let Self { quota, user, limits } = self;
-        let bytes = u64::from(bytes).next_multiple_of(PAGE_BYTES);
-        let mut usage = quota.0.lock();
+        let bytes = (u64::from(extent.start) % quota.page_bytes + u64::from(extent.length))
+            .next_multiple_of(quota.page_bytes);
+        let mut usage = quota.usage.lock();
         if usage.bytes_by_user.get(&user).unwrap_or(&0) + bytes > limits.region_bytes_per_user {
             return Err(Refusal::UserRegionBytes);
         }
@@ -64,7 +71,7 @@ pub(crate) struct Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        let mut usage = self.quota.0.lock();
+        let mut usage = self.quota.usage.lock();
         usage.total_bytes -= self.bytes;
         let left_bytes = usage.bytes_by_user.remove(&self.user).unwrap_or(self.bytes) - self.bytes;
         if left_bytes > 0 {

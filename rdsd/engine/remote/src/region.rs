@@ -1,12 +1,15 @@
 //! The regions of one socket's arena.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rds_proto::client::{Access, Extent, GRANULE_BYTES, Refusal};
 use rds_proto::memory::Span;
-use rdsd_base::{Connection, LocalKey, RegionMemory, Registrar, Registration, RegistrationError};
+use rdsd_base::{
+    Connection, LocalKey, Pinning, RegionMemory, Registrar, Registration, RegistrationError,
+};
 use rdsd_store::Memory;
 
 use crate::Error;
@@ -17,7 +20,7 @@ pub struct Region {
     arena: Memory,
     extent: Extent,
     /// For the socket's own READs and WRITEs. It gives peers no access.
-    local: Mutex<Option<LocalRegistration>>,
+    local: Arc<Mutex<Option<LocalRegistration>>>,
     _charge: Charge,
 }
 
@@ -27,15 +30,19 @@ struct LocalRegistration {
 }
 
 impl Region {
-    /// Registers a part, and not a byte more.
+    /// Registers a part for peers, and not a byte more.
     pub(crate) fn register(
         &self,
         registrar: &Arc<dyn Registrar>,
         part: Extent,
-        remote: Option<Access>,
+        access: Access,
     ) -> Result<Box<dyn Registration>, RegistrationError> {
+        Arc::clone(registrar).register(&self.arena, self.in_arena(part), Some(access))
+    }
+
+    fn in_arena(&self, part: Extent) -> Range<usize> {
         let start = self.extent.start as usize + part.start as usize;
-        Arc::clone(registrar).register(&self.arena, start..start + self.bytes(part).len(), remote)
+        start..start + self.bytes(part).len()
     }
 }
 
@@ -46,17 +53,20 @@ impl RegionMemory for Region {
         whole.slice(part.start as usize, part.length as usize)
     }
 
-    fn local_key(&self, registrar: &Arc<dyn Registrar>) -> Result<LocalKey, RegistrationError> {
-        let mut local = self.local.lock();
-        // A registration with another HCA goes first, so that the memory is not pinned twice.
-        local.take_if(|known| !Arc::ptr_eq(&known.registrar, registrar));
-        if let Some(known) = &*local {
-            return known.registration.local_key();
+    fn local_key(&self, registrar: &Arc<dyn Registrar>) -> Result<LocalKey, Pinning> {
+        let local = self.local.lock();
+        let known = local.as_ref().filter(|known| Arc::ptr_eq(&known.registrar, registrar));
+        if let Some(Ok(key)) = known.map(|known| known.registration.local_key()) {
+            return Ok(key);
         }
-        let whole = Extent { start: 0, length: self.extent.length };
-        let registration = self.register(registrar, whole, None)?;
-        let registrar = Arc::clone(registrar);
-        local.insert(LocalRegistration { registrar, registration }).registration.local_key()
+        let (local, arena, registrar) = (self.local.clone(), self.arena.clone(), registrar.clone());
+        let whole = self.in_arena(Extent { start: 0, length: self.extent.length });
+        Err(Box::new(move || {
+            let registration = Arc::clone(&registrar).register(&arena, whole, None)?;
+            let key = registration.local_key();
+            *local.lock() = Some(LocalRegistration { registrar, registration });
+            key
+        }))
     }
 }
 
@@ -81,12 +91,12 @@ impl Regions {
         if let Some(region) = self.known.get(&key) {
             return Ok(Arc::clone(region));
         }
-        let _charge = payer.charge(extent.length)?;
+        let _charge = payer.charge(extent)?;
         let arena = match &self.arena {
             Some(arena) => arena.clone(),
             None => self.arena.insert(connection.map_arena().map_err(Error::Arena)?).clone(),
         };
-        let region = Arc::new(Region { arena, extent, local: Mutex::new(None), _charge });
+        let region = Arc::new(Region { arena, extent, local: Arc::default(), _charge });
         self.known.insert(key, Arc::clone(&region));
         Ok(region)
     }

@@ -15,6 +15,7 @@ const TERMS: Terms = Terms {
     part: Extent { start: 100, length: 200 },
     access: Access::Read,
     once: false,
+    atomics: false,
 };
 
 /// One socket's regions, and all that offers of them need.
@@ -25,6 +26,7 @@ struct Rig {
     quota: Arc<Quota>,
     limits: Limits,
     hca: Option<Arc<FakeHca>>,
+    is_networked: bool,
 }
 
 fn id(socket: usize, serial: u64) -> OfferId {
@@ -33,8 +35,16 @@ fn id(socket: usize, serial: u64) -> OfferId {
 
 impl Rig {
     fn new(hca: Option<Arc<FakeHca>>) -> Self {
-        let (regions, offers, quota, limits) = Default::default();
-        Self { regions, offers, connection: FakeConnection::new(), quota, limits, hca }
+        let ((regions, offers, limits), quota) = (Default::default(), Quota::new(PAGE as usize));
+        Self {
+            regions,
+            offers,
+            connection: FakeConnection::new(),
+            quota,
+            limits,
+            hca,
+            is_networked: true,
+        }
     }
 
     fn region(&mut self, user: u32, extent: Extent) -> Result<Arc<Region>, Refusal> {
@@ -47,6 +57,7 @@ impl Rig {
         let (region, tried) = (self.region(1, terms.region)?, Cell::new(0));
         let place = Place {
             host: host(1),
+            is_networked: self.is_networked,
             registrar: self.hca.clone().map(|hca| hca as Arc<dyn Registrar>),
             random_key: &|| keys[tried.replace(tried.get() + 1) % keys.len()],
         };
@@ -99,12 +110,16 @@ fn revoking_ends_the_registration_and_spares_other_sockets() {
         [Some(id(0, 1)), None, None]
     );
 
-    rig.offers.revoke_all(id(0, 0).socket);
+    assert_eq!(rig.offers.end_all(id(0, 0).socket), [id(0, 1), id(0, 2)]);
+    assert_eq!(hca.registrations(), 3);
+    [id(0, 1), id(0, 2)].into_iter().for_each(|id| rig.offers.deregister(id));
     assert_eq!(
         (keys.map(|key| rig.is_offered(key)), hca.registrations()),
         ([false, false, true], 1)
     );
-    rig.offers.revoke(id(1, 1));
+    assert!(rig.offers.end(id(1, 1)) && rig.offers.end(id(1, 1)), "the HCA still knows it");
+    rig.offers.deregister(id(1, 1));
+    assert!(!rig.offers.end(id(1, 1)));
     assert_eq!((rig.is_offered(keys[2]), hca.registrations()), (false, 0));
 }
 
@@ -114,7 +129,7 @@ fn a_region_is_released_only_when_nothing_uses_it_and_its_quota_comes_back() {
     rig.offer(id(0, 1), TERMS, &[5]).unwrap();
     assert_eq!(rig.quota.used_bytes(), u64::from(REGION.length + PAGE));
     assert_eq!(rig.regions.release(REGION, &*rig.connection), Err(Refusal::RegionBusy));
-    rig.offers.revoke(id(0, 1));
+    assert!(!rig.offers.end(id(0, 1)));
     assert_eq!(rig.regions.release(REGION, &*rig.connection), Ok(()));
     assert_eq!(rig.quota.used_bytes(), 0);
 }
@@ -128,4 +143,35 @@ fn a_refusal_names_the_limit_that_was_reached() {
     let refusals = [1, 1, 1, 2, 2].map(|user| rig.region(user, starts.next().unwrap()).err());
     let (user, daemon) = (Some(Refusal::UserRegionBytes), Some(Refusal::DaemonRegionBytes));
     assert_eq!(refusals, [None, None, user, None, daemon]);
+}
+
+#[test]
+fn a_charge_covers_every_page_that_is_touched_whatever_its_size() {
+    let mut rig = Rig::new(None);
+    rig.offer(id(0, 1), Terms { part: Extent { start: PAGE - 1, length: 2 }, ..TERMS }, &[5])
+        .unwrap();
+    assert_eq!(rig.quota.used_bytes(), u64::from(REGION.length + 2 * PAGE));
+    let mut rig = Rig { quota: Quota::new(64 << 10), ..Rig::new(None) };
+    rig.offer(id(0, 1), TERMS, &[5]).unwrap();
+    assert_eq!(rig.quota.used_bytes(), 128 << 10);
+}
+
+#[test]
+fn an_atomic_needs_an_aligned_word_of_an_offer_that_allows_it() {
+    let (mut rig, atomics) = (Rig::new(None), Terms { atomics: true, ..TERMS });
+    rig.offer(id(0, 1), TERMS, &[5]).unwrap();
+    rig.offer(id(0, 2), atomics, &[6]).unwrap();
+    rig.is_networked = false;
+    rig.offer(id(0, 3), atomics, &[7]).unwrap();
+    let opens = |rig: &Rig, (number, key, address)| {
+        rig.offers.open_word((host(number), key), address).is_some()
+    };
+    // The offers start 100 bytes into their region.
+    for allowed in [(1, 6, 4), (1, 6, 188), (2, 6, 4), (1, 7, 4)] {
+        assert!(opens(&rig, allowed), "{allowed:?}");
+    }
+    for refused in [(1, 5, 4), (1, 6, 0), (1, 6, 196), (2, 7, 4), (1, 8, 4)] {
+        assert!(!opens(&rig, refused), "{refused:?}");
+    }
+    assert!(!rig.offers.end(id(0, 2)) && !opens(&rig, (1, 6, 4)));
 }

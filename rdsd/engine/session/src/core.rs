@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rds_proto::Transport;
+use rds_proto::client::Status;
 use rds_proto::counters::Counter;
 use rds_proto::wire::{Extensions, Welcome};
 use rdsd_base::{Capabilities, EventLog, StallSerial, Timeouts, Topic};
@@ -46,11 +47,8 @@ impl LinkState {
     }
 }
 
-/// The answer to a peer's request for a transfer.
-pub struct Answer {
-    pub allowed: bool,
-    pub read: Vec<u8>,
-}
+/// The answer to a peer's request for a transfer or an atomic: what was read, if it was allowed.
+pub struct Answer(pub Option<Vec<u8>>);
 
 pub struct Core {
     pub machine: Machine,
@@ -278,6 +276,9 @@ impl Core {
         self.report_transfers(sockets);
         let credits = self.log.take_credits().chain(self.parking.log.take_credits());
         credits.for_each(|(socket, outstanding)| sockets.credit(socket, outstanding));
+        let receipts = self.log.take_receipts().chain(self.parking.log.take_receipts());
+        receipts
+            .for_each(|((socket, receipt), status)| sockets.end_receipt(socket, receipt, status));
     }
 
     /// All that must follow when messages were killed by something other than the link.
@@ -311,9 +312,12 @@ impl Core {
     }
 }
 
-/// Makes the flush of a message's socket fail.
+/// Makes the flush of a message's socket fail, and its receipt.
 pub fn note_loss(sockets: &impl Sockets, message: &Message) {
     if let Some(owner) = message.envelope.owner {
         sockets.note_loss(owner);
+    }
+    if let Some((socket, receipt)) = message.receipt() {
+        sockets.end_receipt(socket, receipt, Status::Dropped);
     }
 }

@@ -1,9 +1,9 @@
 //! What a session needs of the rest of its host. Each call is made under the session's lock.
 
-use rds_proto::client::{Incoming, RunWriter, Status};
+use rds_proto::client::{Atomic, Incoming, Receipt, RunWriter, Status};
 use rds_proto::memory::Span;
 use rds_proto::wire::{MAP_BYTES, TransferRequest};
-use rdsd_base::{Load, OfferId, Operation, Outstanding, StallSerial};
+use rdsd_base::{Errand, Load, OfferId, Operation, Outstanding, Peer, StallSerial};
 use rdsd_store::{Exhausted, Journal, SocketId, Uid};
 
 /// The sockets at the session's local address.
@@ -36,6 +36,9 @@ pub trait Sockets {
 
     /// Tells a transfer's socket how it ended. Nothing touches its memory any more.
     fn end_transfer(&self, operation: Operation, status: Status);
+
+    /// Tells a socket how a message that asked for a receipt has fared. Only the first call counts.
+    fn end_receipt(&self, socket: SocketId, receipt: Receipt, status: Status);
 }
 
 /// A run of messages from the peer to one socket. None has arrived until the commit.
@@ -87,16 +90,22 @@ pub trait Maps {
 }
 
 /// The memory that is offered at the session's local address.
-pub trait Offers {
+pub trait Offers: Sockets {
     /// Does by copying what an HCA would do for the peer: stores what is `written`, or returns what
     /// is read. Returns none if no offer allows the request.
     fn serve(&self, request: TransferRequest, written: &[u8]) -> Option<Vec<u8>>;
 
+    /// Changes a word of the offer with this `key`, and returns what it was, if the offer allows that.
+    fn serve_atomic(&self, key: u32, address: u32, atomic: Atomic) -> Option<u64>;
+
     /// The offer with this key, if it is for one use.
     fn find_use_once(&self, key: u32) -> Option<OfferId>;
 
-    /// Ends an offer.
-    fn revoke(&self, offer: OfferId);
+    /// Ends such an offer, for a message from `peer` that may be the last in a `delivery`.
+    fn end_used(&self, offer: OfferId, peer: Peer, delivery: Option<&mut Self::Delivery>);
+
+    /// Has another thread run an errand that registers memory, and then wake the session's link.
+    fn register(&self, errand: Errand);
 }
 
 /// All three together.

@@ -8,12 +8,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use parking_lot::MutexGuard;
-use rds_proto::client::{Cookie, Incoming};
+use rds_proto::client::{Atomic, Cookie, Incoming};
 use rds_proto::counters::Counter;
 use rds_proto::memory::Span;
 use rds_proto::wire::{
-    Extension, Extensions, Header, PING_PORT, PROBE_PORT, Packed, TransferRequest, Unpacker,
-    Violation, flag,
+    Extension, Extensions, Header, PING_PORT, PROBE_PORT, Packed, Unpacker, Violation, flag,
 };
 use rdsd_base::{FrameSink, Load, OfferId, Peer, Topic};
 use rdsd_store::{Journal, SocketId};
@@ -159,7 +158,18 @@ impl<H: LocalHost> Batch<'_, H> {
                     sequence += self.continue_run(sequence, header, &mut rest);
                 }
             }
-            Content::TransferRequest(request) => self.serve_transfer(request, payload)?,
+            Content::TransferRequest(request) => {
+                self.answer(|host| host.serve(request, payload))?
+            }
+            Content::AtomicRequest { key, address } => {
+                let (operands, rest) = payload.as_chunks();
+                let atomic =
+                    Atomic::from_operands(operands.iter().copied().map(u64::from_be_bytes));
+                let atomic = atomic.filter(|_| rest.is_empty()).ok_or(Violation::Transfer)?;
+                self.answer(|host| {
+                    Some(host.serve_atomic(key, address, atomic)?.to_be_bytes().into())
+                })?;
+            }
             Content::TransferAnswer(allowed) => {
                 self.core.transfers.answered(allowed, payload)?;
                 self.report_transfers();
@@ -218,15 +228,10 @@ impl<H: LocalHost> Batch<'_, H> {
         self.core.report_transfers(self.host);
     }
 
-    fn serve_transfer(
-        &mut self,
-        request: TransferRequest,
-        written: &[u8],
-    ) -> Result<(), Violation> {
+    fn answer(&mut self, serve: impl FnOnce(&H) -> Option<Vec<u8>>) -> Result<(), Violation> {
         let link = self.core.link.as_mut().filter(|link| link.answer.is_none());
         let link = link.ok_or(Violation::Transfer)?;
-        let read = self.host.serve(request, written);
-        link.answer = Some(Answer { allowed: read.is_some(), read: read.unwrap_or_default() });
+        link.answer = Some(Answer(serve(self.host)));
         self.outcome.traffic = true;
         Ok(())
     }
@@ -319,7 +324,11 @@ impl<H: LocalHost> Batch<'_, H> {
             self.session.counters.add(Counter::PingsReceived, 1);
             // A congested port gets no pong, as in Linux. Pings take no send buffer, so a pinger
             // that never reads would otherwise fill its host's overflow budget.
-            if source_port != PING_PORT && !self.host.is_remote_congested(source_port) {
+            let is_answered = match source_port {
+                PING_PORT => header.has(flag::HEARTBEAT_PING),
+                _ => !self.host.is_remote_congested(source_port),
+            };
+            if is_answered {
                 self.pong(source_port);
             }
         } else if source_port == PING_PORT && self.is_own_pong(destination_port) {
@@ -337,8 +346,8 @@ impl<H: LocalHost> Batch<'_, H> {
             self.received += Load::of(payload.len());
         }
         // Not before now: a message that found no room comes again, and must still name the offer.
-        if let Some(offer) = used {
-            self.host.revoke(offer);
+        if let Some((offer, peer)) = used.zip(self.core.machine.peer()) {
+            self.host.end_used(offer, peer, self.run.as_mut().and_then(|run| run.1.as_mut()));
         }
         self.core.machine.delivered(sequence);
         ControlFlow::Continue(())

@@ -8,11 +8,12 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
+use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::client::MAX_TRANSFER_BYTES;
 use rds_proto::wire::{
-    Extension, Extensions, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING, FEATURE_TRAINS,
-    FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Header, Hello, MAP_BYTES, PROBE_PORT, TransferRequest,
-    Violation, flag,
+    Extension, Extensions, FEATURE_ATOMICS, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING,
+    FEATURE_TRAINS, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Header, Hello, MAP_BYTES, PROBE_PORT,
+    TransferRequest, Violation, flag,
 };
 use rdsd_base::{Capabilities, Peer, Silence, Timeouts};
 use rdsd_store::layout::{Body, Envelope, Numbering, Origin, Unacknowledged};
@@ -29,7 +30,8 @@ const FEATURES: u32 = FEATURE_PACKING
     | FEATURE_WIDE_SENDS
     | FEATURE_HANDSHAKE
     | FEATURE_HOLDS
-    | FEATURE_TRAINS;
+    | FEATURE_TRAINS
+    | FEATURE_ATOMICS;
 
 /// What [`Numbering::peer_identity`] is before any peer has spoken.
 pub const NO_IDENTITY: u64 = 0;
@@ -52,6 +54,8 @@ pub enum Content {
     Packed,
     /// A read or write of an offer. Answer it with a [`Machine::control_header`].
     TransferRequest(TransferRequest),
+    /// The same for an atomic on the word at this address of the offer with this key.
+    AtomicRequest { key: u32, address: u32 },
     /// Whether the peer allowed our own request.
     TransferAnswer(bool),
     /// This port of the peer is full, and nothing that the header does not acknowledge has arrived.
@@ -119,6 +123,31 @@ impl Link {
 
     fn copies_transfers(&self) -> bool {
         !self.makes_transfers && self.peer.is_some_and(|peer| peer.has(FEATURE_TRANSFERS))
+    }
+
+    fn has_atomics(&self) -> bool {
+        self.peer.is_some_and(|peer| peer.has(FEATURE_ATOMICS))
+    }
+
+    fn transfer_content(&self, header: &Header) -> Result<Option<Content>, Violation> {
+        Ok(match header.extensions.first() {
+            Some(Extension::TransferRequest(request)) if self.copies_transfers() => {
+                let payload_bytes = if request.writes { request.length } else { 0 };
+                if header.length != payload_bytes || request.length as usize > MAX_TRANSFER_BYTES {
+                    return Err(Violation::Transfer);
+                }
+                Some(Content::TransferRequest(request))
+            }
+            Some(Extension::AtomicRequest { key, address }) if self.has_atomics() => {
+                Some(Content::AtomicRequest { key, address })
+            }
+            Some(Extension::TransferAnswer { allowed })
+                if self.copies_transfers() || self.has_atomics() =>
+            {
+                Some(Content::TransferAnswer(allowed))
+            }
+            _ => None,
+        })
     }
 
     fn has_holds(&self) -> bool {
@@ -191,11 +220,13 @@ impl Machine {
         self.link.as_ref().is_some_and(Link::has_holds)
     }
 
-    /// Whether the peer answers a [`TransferRequest`], if that is known. While there is no link, the
-    /// peer is taken to be what it was.
-    pub fn copies_transfers(&self) -> Option<bool> {
+    /// Whether the peer answers requests for `atomics`, or else a [`TransferRequest`], if that is
+    /// known. While there is no link, the peer is taken to be what it was.
+    pub fn answers_requests(&self, atomics: bool) -> Option<bool> {
         match (&self.link, self.numbering.peer_identity) {
-            (Some(link @ Link { peer: Some(_), .. }), _) => Some(link.copies_transfers()),
+            (Some(link @ Link { peer: Some(_), .. }), _) => {
+                Some(if atomics { link.has_atomics() } else { link.copies_transfers() })
+            }
             (_, NO_IDENTITY) => None,
             (_, identity) => Some(identity != KERNEL_IDENTITY),
         }
@@ -329,6 +360,9 @@ impl Machine {
         self.handle_activity(now);
         let mut reaction = Reaction { acknowledged: None, content: Content::Nothing };
         let Some(link) = &mut self.link else { return Ok(reaction) };
+        if header.length as usize > MAX_MESSAGE_BYTES && link.has_heartbeats() {
+            return Err(Violation::Length(header.length));
+        }
         if header.ack != 0 && !link.uses_ack_pings() {
             reaction.acknowledged = Some(header.ack);
         }
@@ -342,12 +376,14 @@ impl Machine {
             link.owe_ack_by(now);
         }
         if !header.extensions.is_empty()
-            && link.copies_transfers()
-            && let Some(content) = transfer_content(header)?
+            && let Some(content) = link.transfer_content(header)?
         {
             return Ok(Reaction { content, ..reaction });
         }
-        if header.is_ack_only() {
+        let is_oracles_heartbeat = header.has(flag::HEARTBEAT_PING | flag::HEARTBEAT_PONG)
+            && header.sequence != 0
+            && !link.has_heartbeats();
+        if header.is_ack_only() && !is_oracles_heartbeat {
             match (header.extensions.first(), link.has_holds()) {
                 (Some(Extension::Floor(floor)), _) => self.peer_floor = floor,
                 (Some(Extension::Hold { port }), true) => reaction.content = Content::Hold(port),
@@ -568,18 +604,4 @@ impl Machine {
         let sends = [heartbeat, link.ack_due, link.ack_ping_due].into_iter().filter(|_| can_send);
         sends.chain([self.give_up_at().map(|(at, _)| at)]).flatten().min()
     }
-}
-
-fn transfer_content(header: &Header) -> Result<Option<Content>, Violation> {
-    Ok(match header.extensions.first() {
-        Some(Extension::TransferRequest(request)) => {
-            let payload_bytes = if request.writes { request.length } else { 0 };
-            if header.length != payload_bytes || request.length as usize > MAX_TRANSFER_BYTES {
-                return Err(Violation::Transfer);
-            }
-            Some(Content::TransferRequest(request))
-        }
-        Some(Extension::TransferAnswer { allowed }) => Some(Content::TransferAnswer(allowed)),
-        _ => None,
-    })
 }

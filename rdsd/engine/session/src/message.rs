@@ -1,10 +1,10 @@
 //! A record of a send log or a parked log.
 
-use rds_proto::client::Cookie;
+use rds_proto::client::{Cookie, Receipt};
 use rds_proto::wire::Extension;
 use rdsd_base::{Load, Outstanding};
-use rdsd_store::Record;
 use rdsd_store::layout::{Body, Envelope, Origin};
+use rdsd_store::{Record, SocketId};
 
 /// A logged message, or a bundle of small ones that share its envelope and its fate.
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +41,14 @@ impl Message {
             Extension::RdmaDestination { key, offset } => Some(Cookie::new(key, offset)),
             _ => None,
         })
+    }
+
+    /// Who is to hear how it fares, if anybody.
+    #[inline]
+    pub fn receipt(&self) -> Option<(SocketId, Receipt)> {
+        let extensions = Some(&self.envelope.extensions).filter(|it| !it.is_empty())?;
+        let Some(Extension::Receipt(receipt)) = extensions.iter().last() else { return None };
+        Some((self.envelope.owner?, receipt))
     }
 
     /// Whether a READ or WRITE goes ahead of it.

@@ -4,6 +4,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
+use rds_proto::client::Atomic;
 use rds_proto::counters::Counter;
 use rds_proto::wire::{
     Extension, Extensions, FEATURE_TRAINS, HEADER_BYTES, Header, LARGE_FRAME_BYTES,
@@ -18,7 +19,7 @@ use crate::core::{Answer, Core, note_loss};
 use crate::message::Message;
 use crate::parking::Parking;
 use crate::send_log::SendLog;
-use crate::transfers::{Method, Turn};
+use crate::transfers::{Methods, Turn};
 use crate::{LocalHost, Session};
 
 /// How much a link is given at a time. Acks and maps overtake all that it has not been given yet.
@@ -195,9 +196,8 @@ impl<H: LocalHost> Batch<'_, H> {
     /// Sends the answer that the peer's request for a transfer is waiting for.
     #[inline]
     fn answer(&mut self) {
-        if let Some(Answer { allowed, read }) =
-            self.core.link.as_mut().and_then(|l| l.answer.take())
-        {
+        if let Some(Answer(read)) = self.core.link.as_mut().and_then(|link| link.answer.take()) {
+            let (allowed, read) = (read.is_some(), read.unwrap_or_default());
             self.transfer_header(Extension::TransferAnswer { allowed }, read.len() as u32);
             self.outbox.stage(|out| out.extend_from_slice(&read));
         }
@@ -348,12 +348,12 @@ impl<H: LocalHost> Batch<'_, H> {
         let Core { link, machine, transfers, parking, .. } = &mut *self.core;
         // A message is parked only once its transfer has succeeded.
         let after_post = if is_diverted(parking, message) { Gate::Closed } else { Gate::Open };
-        let method = match link.as_ref().and_then(|link| link.capabilities.registrar.as_ref()) {
-            Some(registrar) => Method::Posted(registrar),
-            None if machine.copies_transfers() == Some(true) => Method::Requested,
-            None => Method::Unsupported,
+        let methods = Methods {
+            registrar: link.as_ref().and_then(|link| link.capabilities.registrar.as_ref()),
+            asks_for_transfers: machine.answers_requests(false) == Some(true),
+            asks_for_atomics: machine.answers_requests(true) == Some(true),
         };
-        let turn = transfers.start(message, method);
+        let turn = transfers.start(message, methods);
         let is_left_out = transfers.newest().is_some_and(|started| started.transfer.silent)
             && message.record.length == 0
             && message.offer().is_none();
@@ -363,6 +363,10 @@ impl<H: LocalHost> Batch<'_, H> {
         let (gate, is_dropped) = match turn {
             Turn::Send => (Gate::Open, false),
             Turn::Wait => (Gate::Closed, false),
+            Turn::Register(errand) => {
+                self.host.register(errand);
+                (Gate::Closed, false)
+            }
             Turn::Drop => (Gate::LookAgain, true),
             Turn::Post(request) => {
                 self.outbox.push_transfer(request);
@@ -374,6 +378,14 @@ impl<H: LocalHost> Batch<'_, H> {
                 if let Some(write) = self.core.transfers.newest().filter(|_| request.writes) {
                     self.outbox.stage(|out| write.bytes().view().append_to(out));
                 }
+                (Gate::Closed, is_left_out)
+            }
+            Turn::AskForAtomic(request, atomic) => {
+                self.transfer_header(
+                    request,
+                    atomic.operands().count() as u32 * Atomic::WORD_BYTES,
+                );
+                self.outbox.stage(|out| out.extend(atomic.operands().flat_map(u64::to_be_bytes)));
                 (Gate::Closed, is_left_out)
             }
             Turn::Fail(why) => {
@@ -394,6 +406,13 @@ impl<H: LocalHost> Batch<'_, H> {
     fn single(&mut self, message: Message) -> Option<Message> {
         let next = self.tally.advance(&mut self.core.log, &message);
         let mut header = plain_header(&message);
+        if message.receipt().is_some() {
+            let is_sent = |extension: &Extension| !matches!(extension, Extension::Receipt(_));
+            header.extensions = Extensions::of(message.envelope.extensions.iter().filter(is_sent));
+        } else if header.is_ack_only() {
+            // Only the answer to a heartbeat of Oracle's kernel has no ports.
+            header.flags |= flag::HEARTBEAT_PONG | flag::ACK_REQUIRED;
+        }
         if let Some(start) = message.bundle_start() {
             (header.source_port, header.destination_port) = (0, 0);
             (header.length, header.flags) =

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rds_proto::client::RunReader;
+use rds_proto::client::{Receipt, RunReader, Status};
 use rds_proto::memory::View;
 use rds_proto::wire::{PACK_BYTES, Packer, Unpacker};
 use rdsd_base::{Lender, Load, Loan, Outbox, Outstanding};
@@ -34,6 +34,8 @@ pub struct SendLog {
     in_flight: Load,
     /// Messages that have left the log, by socket. They are credited once that is committed.
     credits: Vec<(SocketId, Outstanding)>,
+    /// The same for their receipts.
+    receipts: Vec<((SocketId, Receipt), Status)>,
     /// The payloads of the lent records, by position.
     loans: VecDeque<(u64, Loan)>,
 }
@@ -81,6 +83,12 @@ impl SendLog {
     #[inline]
     pub fn take_credits(&mut self) -> impl Iterator<Item = (SocketId, Outstanding)> {
         self.credits.drain(..)
+    }
+
+    /// Takes the receipts of those messages.
+    #[inline]
+    pub fn take_receipts(&mut self) -> impl Iterator<Item = ((SocketId, Receipt), Status)> {
+        self.receipts.drain(..)
     }
 
     #[inline(always)]
@@ -319,6 +327,15 @@ impl SendLog {
         }
     }
 
+    /// The same for a message that leaves the session.
+    #[inline(always)]
+    fn retire_with(&mut self, message: &Message, status: Status) {
+        self.retire(message, message.outstanding());
+        if let Some(receipt) = message.receipt() {
+            self.receipts.push((receipt, status));
+        }
+    }
+
     /// The same for a message that lives on in another log. It only leaves its send buffer.
     fn retire_moved(&mut self, message: &Message) {
         self.retire(message, Outstanding { messages: 0, ..message.outstanding() });
@@ -346,7 +363,7 @@ impl SendLog {
             return self.shorten_bundle(message, count, Some(journal));
         }
         self.log.kill_with(journal, &message.record);
-        self.retire(message, message.outstanding());
+        self.retire_with(message, Status::Success);
     }
 
     /// Takes some of the first messages out of a bundle: at once, or with the commit of a `journal`.
@@ -378,7 +395,7 @@ impl SendLog {
                     }
                     break;
                 }
-                self.retire(&message, message.outstanding());
+                self.retire_with(&message, Status::Success);
             }
             self.log.advance_head(record.next);
         }
@@ -394,7 +411,7 @@ impl SendLog {
     pub fn kill(&mut self, message: &Message) {
         if self.log.get(message.record.position).is_some_and(|record| !record.dead) {
             self.log.kill(&message.record);
-            self.retire(message, message.outstanding());
+            self.retire_with(message, Status::Cancelled);
         }
     }
 

@@ -359,9 +359,9 @@ impl Session {
         self.core.lock().machine.peer_may_never_resend()
     }
 
-    /// Whether the peer would make transfers for a link that cannot, if that is known.
-    pub fn peer_copies_transfers(&self) -> Option<bool> {
-        self.core.lock().machine.copies_transfers()
+    /// Whether the peer answers requests for `atomics`, or else for transfers, if that is known.
+    pub fn peer_answers_requests(&self, atomics: bool) -> Option<bool> {
+        self.core.lock().machine.answers_requests(atomics)
     }
 
     /// The transport of the latest link, or before any, that of the local address.

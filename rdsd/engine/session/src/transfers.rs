@@ -1,4 +1,4 @@
-//! A session's READs and WRITEs, each of which goes ahead of a logged message.
+//! A session's READs, WRITEs and atomics, each of which goes ahead of a logged message.
 //!
 //! The message is stored, but its transfer is not. One stored number, that of the last message whose
 //! transfer succeeded, makes up for that. A later message that has lost its transfer, to a failure or
@@ -7,15 +7,15 @@
 //!
 //! A link that makes transfers itself keeps a message behind its transfer, so it is given both at
 //! once. On any other link the transfer is a request in a frame, and the message waits for the
-//! peer's answer, with all that is behind it.
+//! peer's answer, with all that is behind it. An atomic is such a request on every link.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rds_proto::client::{Direction, Status, Transfer};
-use rds_proto::wire::{TransferRequest, Violation};
-use rdsd_base::{Operation, Registrar, RegistrationError, WorkRequest};
+use rds_proto::client::{Atomic, Direction, Status, Transfer};
+use rds_proto::wire::{Extension, TransferRequest, Violation};
+use rdsd_base::{Awaited, Errand, LocalKey, Operation, Registrar, RegistrationError, WorkRequest};
 use rdsd_store::layout::{Envelope, Origin};
 
 use crate::message::Message;
@@ -29,17 +29,24 @@ struct Queued {
     sequence: u64,
     envelope: Envelope,
     since: Instant,
+    /// Whether it has been started with a request, whose answer ends it.
+    is_asked: bool,
 }
 
-/// How a link makes transfers.
+/// A registration that is under way.
+struct Pinning {
+    key: Awaited<Result<LocalKey, RegistrationError>>,
+    /// The number of the message that it is for, unless the link that it was for has gone.
+    sequence: Option<u64>,
+}
+
+/// The ways in which a link can make transfers.
 #[derive(Clone, Copy)]
-pub enum Method<'a> {
-    /// It makes them itself, in memory that this registers.
-    Posted(&'a Arc<dyn Registrar>),
-    /// The peer answers requests.
-    Requested,
-    /// It cannot.
-    Unsupported,
+pub struct Methods<'a> {
+    /// If it makes READs and WRITEs itself, what registers their memory.
+    pub registrar: Option<&'a Arc<dyn Registrar>>,
+    pub asks_for_transfers: bool,
+    pub asks_for_atomics: bool,
 }
 
 /// Why a transfer will never be made.
@@ -47,6 +54,8 @@ pub enum Method<'a> {
 pub enum Unstartable {
     #[error("the peer has no remote memory on TCP")]
     Unsupported,
+    #[error("the peer does no atomics")]
+    NoAtomics,
     #[error(transparent)]
     Registration(#[from] RegistrationError),
 }
@@ -59,10 +68,14 @@ pub enum Turn {
     Drop,
     /// It waits for a transfer to end, with all that is behind it.
     Wait,
+    /// The same, until this errand has registered its memory.
+    Register(Errand),
     /// The link is given this, and the message may follow at once.
     Post(WorkRequest),
     /// This request is sent, and the message waits for the answer.
     Ask(TransferRequest),
+    /// The same for an atomic.
+    AskForAtomic(Extension, Atomic),
     /// Its transfer has failed before it began, so it is dropped.
     Fail(Unstartable),
 }
@@ -75,6 +88,7 @@ pub struct Transfers {
     started: VecDeque<Queued>,
     /// Their sockets hear of these after the next commit.
     ended: Vec<(Operation, Status)>,
+    pinning: Option<Pinning>,
 }
 
 impl Transfers {
@@ -90,11 +104,17 @@ impl Transfers {
 
     /// Puts a transfer ahead of the message with number `sequence`, which is the last in the log.
     pub fn queue(&mut self, operation: Operation, sequence: u64, envelope: Envelope, now: Instant) {
-        self.waiting.push_back(Queued { operation, sequence, envelope, since: now });
+        self.waiting.push_back(Queued {
+            operation,
+            sequence,
+            envelope,
+            since: now,
+            is_asked: false,
+        });
     }
 
     /// Starts the transfer that `message` follows, if it can.
-    pub fn start(&mut self, message: &Message, method: Method<'_>) -> Turn {
+    pub fn start(&mut self, message: &Message, methods: Methods<'_>) -> Turn {
         if message.origin != Origin::Sender || message.sequence <= self.succeeded_through {
             return Turn::Send;
         }
@@ -102,24 +122,61 @@ impl Transfers {
         if self.started.back().is_some_and(is_its) {
             return Turn::Wait;
         }
-        if !self.waiting.front().is_some_and(is_its) {
-            return Turn::Drop;
-        }
-        let Some(queued) = self.has_room(method).then(|| self.waiting.pop_front()).flatten() else {
+        let Some(next) = self.waiting.front().filter(|it| is_its(it)) else { return Turn::Drop };
+        let registrar = methods.registrar.filter(|_| next.operation.transfer.atomic.is_none());
+        if !self.has_room(registrar.is_some()) {
             return Turn::Wait;
+        }
+        let turn = match registrar {
+            Some(registrar) => self.post(registrar),
+            None => ask(next.operation.transfer, methods),
         };
-        let turn = begin(&queued.operation, method).unwrap_or_else(Turn::Fail);
-        match turn {
-            Turn::Fail(_) => self.ended.push((queued.operation, Status::OtherError)),
-            _ => self.started.push_back(queued),
+        if !matches!(turn, Turn::Wait | Turn::Register(_)) {
+            let queued = self.waiting.pop_front().expect("it was just seen");
+            match turn {
+                Turn::Fail(_) => self.ended.push((queued.operation, Status::OtherError)),
+                _ => self.started.push_back(Queued { is_asked: registrar.is_none(), ..queued }),
+            }
         }
         turn
     }
 
-    fn has_room(&self, method: Method<'_>) -> bool {
+    /// An answer and a completion may overtake each other, so a request is under way alone.
+    fn has_room(&self, is_posted: bool) -> bool {
         let bytes: usize = self.started.iter().map(|queued| queued.operation.bytes().len()).sum();
-        let most = if matches!(method, Method::Posted(_)) { WINDOW_TRANSFERS } else { 1 };
-        self.started.len() < most && bytes < WINDOW_BYTES
+        self.started.back().is_none_or(|last| is_posted && !last.is_asked)
+            && self.started.len() < WINDOW_TRANSFERS
+            && bytes < WINDOW_BYTES
+    }
+
+    /// The turn of the next transfer, which the link is to make. Its region is registered when it is
+    /// allocated, but not after a restart or on another HCA.
+    fn post(&mut self, registrar: &Arc<dyn Registrar>) -> Turn {
+        let Queued { operation, sequence, .. } = &self.waiting[0];
+        let mut pinned = None;
+        if let Some(pinning) = &self.pinning {
+            let Some(result) = pinning.key.take() else { return Turn::Wait };
+            pinned = Some(result).filter(|_| pinning.sequence == Some(*sequence));
+            self.pinning = None;
+        }
+        let local = match pinned.map_or_else(|| operation.region.local_key(registrar).map(Ok), Ok) {
+            Ok(Ok(key)) => key,
+            Ok(Err(error)) => return Turn::Fail(error.into()),
+            Err(pinning) => {
+                let (key, errand) = Awaited::of(pinning);
+                self.pinning = Some(Pinning { key, sequence: Some(*sequence) });
+                return Turn::Register(errand);
+            }
+        };
+        let Transfer { direction, part, key: remote_key, address: remote_address, .. } =
+            operation.transfer;
+        Turn::Post(WorkRequest {
+            direction,
+            local,
+            range: part.range(),
+            remote_key,
+            remote_address,
+        })
     }
 
     /// Whether any has been started and has not ended.
@@ -148,13 +205,18 @@ impl Transfers {
 
     /// Takes the peer's answer to a request.
     pub fn answered(&mut self, allowed: bool, payload: &[u8]) -> Result<(), Violation> {
-        let operation = &self.started.front().ok_or(Violation::Transfer)?.operation;
+        let operation =
+            &self.started.front().filter(|it| it.is_asked).ok_or(Violation::Transfer)?.operation;
         let reads = allowed && operation.transfer.direction == Direction::Read;
         if payload.len() != if reads { operation.bytes().len() } else { 0 } {
             return Err(Violation::Transfer);
         }
-        if reads {
-            operation.bytes().copy_from(payload);
+        match payload.try_into() {
+            Ok(found) if operation.transfer.atomic.is_some() => {
+                operation.store_found(u64::from_be_bytes(found));
+            }
+            _ if reads => operation.bytes().copy_from(payload),
+            _ => {}
         }
         self.end_oldest(if allowed { Status::Success } else { Status::RemoteError });
         Ok(())
@@ -162,6 +224,7 @@ impl Transfers {
 
     /// Ends those under way, whose link is gone. The peer may have `refused` the oldest.
     pub fn link_down(&mut self, refused: bool) {
+        self.pinning.iter_mut().for_each(|pinning| pinning.sequence = None);
         if refused {
             self.end_oldest(Status::RemoteError);
         }
@@ -200,23 +263,19 @@ impl Transfers {
     }
 }
 
-fn begin(operation: &Operation, method: Method<'_>) -> Result<Turn, Unstartable> {
-    let Transfer { direction, part, key, address, .. } = operation.transfer;
-    match method {
-        Method::Posted(registrar) => Ok(Turn::Post(WorkRequest {
-            direction,
-            local: operation.region.local_key(registrar)?,
-            range: part.range(),
-            remote_key: key,
-            remote_address: address,
-        })),
-        Method::Requested => Ok(Turn::Ask(TransferRequest {
-            writes: direction == Direction::Write,
-            key,
-            // No offer reaches that far, so the peer will refuse it.
-            address: address.try_into().unwrap_or(u32::MAX),
-            length: part.length,
-        })),
-        Method::Unsupported => Err(Unstartable::Unsupported),
+fn ask(transfer: Transfer, methods: Methods<'_>) -> Turn {
+    let Transfer { direction, part, key, address, atomic, .. } = transfer;
+    // No offer reaches that far, so the peer will refuse it.
+    let address = address.try_into().unwrap_or(u32::MAX);
+    match atomic {
+        Some(atomic) if methods.asks_for_atomics => {
+            Turn::AskForAtomic(Extension::AtomicRequest { key, address }, atomic)
+        }
+        Some(_) => Turn::Fail(Unstartable::NoAtomics),
+        None if methods.asks_for_transfers => {
+            let writes = direction == Direction::Write;
+            Turn::Ask(TransferRequest { writes, key, address, length: part.length })
+        }
+        None => Turn::Fail(Unstartable::Unsupported),
     }
 }

@@ -3,12 +3,12 @@
 //! Consecutive messages for one destination form a run, which takes one lock and one commit. A
 //! message with an offer or a transfer is a run by itself.
 
-use rds_proto::Host;
 use rds_proto::client::{
     Binding, Board, Entry, Kind, Outgoing, Record, Refusal, Ring, RingError, RunReader, Status,
     Tail,
 };
 use rds_proto::counters::Counter;
+use rds_proto::{Host, MAX_MESSAGE_BYTES};
 use rdsd_base::{Load, Loan, LocalKey};
 use rdsd_store::Journal;
 use rdsd_store::layout::SendCursor;
@@ -173,6 +173,9 @@ impl<'a> Drain<'a> {
         }
         let entry = self.ring.peek(self.consumer.cursor.read, self.tail)?;
         match entry.map(|entry| entry.record) {
+            Some(Record { length, .. }) if length as usize > MAX_MESSAGE_BYTES => {
+                Err(RingError::Length(length))
+            }
             Some(Record { kind: Kind::Message, .. }) | None => Ok(entry),
             Some(Record { kind, .. }) => Err(RingError::Kind(kind as u8)),
         }
@@ -262,7 +265,7 @@ impl<'a> Drain<'a> {
         }
     }
 
-    /// Drops a message as a run of its own, and ends its transfer with `status` unless that has
+    /// Drops a message as a run of its own, and ends its ticket with `status` unless that has
     /// ended already. Unless it was cancelled, the socket's next flush fails.
     pub fn discard(
         &mut self,
@@ -276,6 +279,9 @@ impl<'a> Drain<'a> {
         }
         if let Some((_, ticket)) = attached.transfer {
             self.transfers.refuse(ticket, status);
+        }
+        if let Some(receipt) = attached.receipt.and_then(|it| self.transfers.take_receipt(it)) {
+            self.transfers.end_receipt(receipt, status);
         }
         self.advance(entry, |_| false);
         self.end_run(journal);

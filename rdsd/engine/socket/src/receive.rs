@@ -1,6 +1,7 @@
 //! The half of a socket that fills the client's receive ring. It keeps what does not fit in an
 //! overflow log, and decides when the port is congested.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
@@ -8,12 +9,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
 use rds_proto::client::{
     Binding, Board, Incoming, Kind, MAX_BUFFER_BYTES, Placed, RECEIVE_RING_OFFSET, RING_BYTES,
-    Record, RunWriter, Verdict, option,
+    Record, RunWriter, Tail, Verdict, option,
 };
 use rds_proto::counters::Counter;
 use rds_proto::memory::{Span, View};
 use rds_proto::wire::MAX_TRAIN_MESSAGES;
-use rds_proto::{Host, admin};
+use rds_proto::{Host, MAX_MESSAGE_BYTES, admin};
 use rdsd_base::{Load, StallSerial};
 use rdsd_store::layout::{Account, LogRoot, Overflowed, ReceiveCursor};
 use rdsd_store::{Allowance, Damage, Exhausted, Journal, Log, MAX_RECORD_BYTES, SocketId, crash};
@@ -56,6 +57,8 @@ struct Queue {
     overflow_ring_bytes: u64,
     /// Since when the port has been congested, if it is.
     stall: Option<StallSerial>,
+    /// For each [`Withheld`], oldest first, the tail beyond which the client may not see.
+    withheld_from: VecDeque<Tail>,
     /// Where the last nudge ends.
     nudged_at: u64,
     /// The tail at the last trim, and whether the ring's pages were given back there.
@@ -84,6 +87,7 @@ impl ReceiveHalf {
             overflow_ring_bytes: sizes.sum(),
             overflow,
             stall: (!closed && endpoint.binding().is_some_and(is_marked)).then(Default::default),
+            withheld_from: VecDeque::new(),
             nudged_at: 0,
             trim_mark: (0, cursor.tail.position == 0),
         };
@@ -178,6 +182,7 @@ impl ReceiveHalf {
     pub(crate) fn republish(&self) {
         let queue = self.queue.lock();
         let (position, header) = (queue.cursor.tail.position, queue.endpoint.header());
+        header.delivered.bytes.store(queue.cursor.delivered_bytes, Relaxed);
         queue.publish_tail();
         // The crash may have fallen between publishing a batch and sending its token.
         if header.options.has(option::EDGE_TRIGGERED) && queue.claimed_read() != position {
@@ -250,6 +255,22 @@ pub struct Delivery {
     delivered: Load,
 }
 
+/// Keeps a client from seeing some messages, and all that follow them. Several must be released in
+/// the order in which they were made.
+#[must_use = "the client sees nothing more until it is released"]
+pub struct Withheld(Arc<Mutex<Queue>>);
+
+impl Withheld {
+    /// Lets the client see them.
+    pub fn release(self) {
+        let mut queue = self.0.lock();
+        let seen = queue.withheld_from.pop_front().expect("each has its entry");
+        if seen.position != queue.visible_tail().position && !queue.flags.closed.load(SeqCst) {
+            queue.publish_tail();
+        }
+    }
+}
+
 #[inline(always)]
 fn attach(placed: &Placed<'_>, incoming: Incoming) {
     let words = placed.attachment.iter().zip(incoming.encode());
@@ -271,6 +292,14 @@ impl Delivery {
         }
     }
 
+    /// Withholds this delivery's messages. They are committed and acknowledged as usual, and a restart
+    /// shows them at once.
+    pub fn withhold(&mut self) -> Withheld {
+        let committed = self.queue.endpoint.stored().receive_cursor.load().tail;
+        self.queue.withheld_from.push_back(committed);
+        Withheld(Arc::clone(ArcMutexGuard::mutex(&self.queue)))
+    }
+
     /// Adds a message from `host` and `port`, unless it needs overflow room that is not there.
     #[inline(always)]
     pub fn push(
@@ -279,6 +308,10 @@ impl Delivery {
         incoming: Incoming,
         payload: View<'_>,
     ) -> Result<(), Exhausted> {
+        if !self.queue.can_read(payload.len()) {
+            self.queue.endpoint.counters.add(Counter::Oversized, 1);
+            return Ok(());
+        }
         let record = Record {
             attachment_words: if incoming == Incoming::default() { 0 } else { 2 },
             arrived_micros: self.arrived_micros,
@@ -333,7 +366,9 @@ impl Delivery {
                 arrived_micros: self.arrived_micros,
                 ..Record::message(host, port, length)
             };
-            let Some(room) = ring.place(tail, queue.read, &record) else { break };
+            let is_readable = queue.can_read(length as usize);
+            let room = is_readable.then(|| ring.place(tail, queue.read, &record)).flatten();
+            let Some(room) = room else { break };
             (*place, tail) = (room.payload, room.tail);
             placed += Load::of(length as usize);
         }
@@ -373,7 +408,8 @@ impl Delivery {
         counters.add(Counter::SocketMessagesReceived, self.delivered.messages);
         counters.add(Counter::SocketBytesReceived, self.delivered.bytes);
         queue.review_congestion(stalls);
-        if has_grown {
+        queue.endpoint.header().delivered.bytes.store(queue.cursor.delivered_bytes, Relaxed);
+        if has_grown && queue.withheld_from.is_empty() {
             queue.publish_tail();
         }
         queue.stall
@@ -389,6 +425,17 @@ impl Queue {
     fn capacity_bytes(&self) -> u64 {
         let asked = self.endpoint.header().options.receive_buffer_bytes.load(Relaxed);
         asked.min(MAX_BUFFER_BYTES).into()
+    }
+
+    /// The first release's library takes a message over 1 MiB for damage to its ring.
+    #[inline(always)]
+    fn can_read(&self, bytes: usize) -> bool {
+        bytes <= MAX_MESSAGE_BYTES || self.endpoint.header().options.has(option::LONG_MESSAGES)
+    }
+
+    #[inline]
+    fn visible_tail(&self) -> Tail {
+        self.withheld_from.front().copied().unwrap_or(self.cursor.tail)
     }
 
     /// How far the client says that it has read. This is unchecked.
@@ -451,7 +498,7 @@ impl Queue {
         header
             .delivered
             .tail
-            .publish(self.cursor.tail, edge_triggered, |it| notifier.send_token(it));
+            .publish(self.visible_tail(), edge_triggered, |it| notifier.send_token(it));
         crash::step();
         notifier.wake_one_reader();
     }

@@ -300,7 +300,8 @@ fn a_port_has_one_socket_and_a_late_unbind_spares_its_successor() {
 fn a_message_with_an_offer_begins_no_run_although_its_header_is_rewritten() {
     let mut rig = Rig::new();
     let record = Record { attachment_words: 1, ..Record::message(host(2), PORT, 8) };
-    let offer = || Outgoing { offer: Some(rds_proto::client::Cookie::new(1, 2)), transfer: None };
+    let offer =
+        || Outgoing { offer: Some(rds_proto::client::Cookie::new(1, 2)), ..Outgoing::default() };
     rig.client.send(rig.board.bytes().overlay(0), &record, &[0; 8], offer).unwrap();
     (0..3).for_each(|_| rig.send(PORT, 8).unwrap());
     let (ring, mut is_run) = (rig.client.mapping().send_ring, None);

@@ -1,10 +1,10 @@
-//! Tells a client how far its READs and WRITEs have got, through their tickets.
+//! Tells a client how far its transfers have got, and the messages that ask for a receipt, through their tickets.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use rds_proto::client::{Status, TICKETS, Ticket, Tickets};
+use rds_proto::client::{Receipt, Status, TICKETS, Ticket, Tickets};
 use rds_proto::counters::Counter;
 use rdsd_store::crash;
 
@@ -46,7 +46,7 @@ impl Transfers {
 
     /// Reports the end of a transfer of `bytes`.
     pub fn end(&self, ticket: Ticket, status: Status, bytes: u32) {
-        let Endpoint { counters, notifier, .. } = &*self.endpoint;
+        let counters = &self.endpoint.counters;
         if status == Status::Success {
             counters.add(Counter::Transfers, 1);
             counters.add(Counter::TransferBytes, bytes.into());
@@ -54,6 +54,27 @@ impl Transfers {
             counters.add(Counter::TransferErrors, 1);
         }
         self.under_way.fetch_sub(1, SeqCst);
+        self.report(ticket, status);
+    }
+
+    /// Takes the ticket of a message that has no transfer, unless a recovery has ended it.
+    pub fn take_receipt(&self, ticket: Ticket) -> Option<Receipt> {
+        self.tickets().is_submitted(ticket).then(|| {
+            self.tickets().mark_taken(ticket);
+            crash::step();
+            ticket.receipt()
+        })
+    }
+
+    /// Reports the fate of that message, unless one has been reported.
+    pub fn end_receipt(&self, receipt: Receipt, status: Status) {
+        if let Some(ticket) = self.tickets().find_taken(receipt) {
+            self.report(ticket, status);
+        }
+    }
+
+    fn report(&self, ticket: Ticket, status: Status) {
+        let notifier = &self.endpoint.notifier;
         crash::step();
         if self.tickets().end(ticket, status) {
             crash::step();

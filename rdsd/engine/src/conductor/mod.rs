@@ -40,6 +40,8 @@ pub struct Options {
     pub workers: usize,
     /// How much of the pool of blocks is set aside for HCAs to register.
     pub registered_log_bytes: usize,
+    /// The size of the host's pages, which are what is pinned.
+    pub page_bytes: usize,
     /// The policy to start with.
     pub policy: Policy,
 }
@@ -104,9 +106,10 @@ impl Conductor {
         state: State,
         congestion: Congestion,
     ) -> Self {
-        let Options { workers, registered_log_bytes, policy } = options;
+        let Options { workers, registered_log_bytes, page_bytes, policy } = options;
         let storage = Storage::new(state, registered_log_bytes);
-        let router = Arc::new(Router::new(runtime.clone(), &storage, congestion, workers));
+        let router =
+            Arc::new(Router::new(runtime.clone(), &storage, congestion, (workers, page_bytes)));
         let Router { sessions, network, backpressure, .. } = &*router;
         let peers = Peers::new(sessions.clone(), network.clone(), backpressure.clone(), runtime);
         let (journal, counters) = (storage.state.conductor_journal(), Counters::default());

@@ -1,7 +1,6 @@
 //! Keeps every session linked: admits peers, redials with growing pauses, and reaps what is idle.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -245,9 +244,8 @@ impl Peers {
         self.entries.get(&key).is_some_and(|entry| !entry.links.is_empty())
     }
 
-    /// Drops and redials every link to `peer`, and returns how many sessions there are with it.
-    pub fn reset(&mut self, peer: IpAddr, now: Instant) -> usize {
-        let is_meant = |key: SessionKey| key.remote.ip() == peer.to_canonical();
+    /// Drops and redials the links of the sessions that are meant, and returns how many those are.
+    pub fn reset(&mut self, is_meant: impl Fn(SessionKey) -> bool + Copy, now: Instant) -> usize {
         self.redial(now, is_meant, |_, _, _| Some(Decision::Reset));
         self.entries.keys().filter(|&&key| is_meant(key)).count()
     }

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use rds_proto::Transport;
 use rds_proto::wire::{Extensions, Violation};
 use rdsd_base::{
-    Admission, Capabilities, Decision, FrameSink, Limits, Link, LinkError, LinkId, Outbox, Peer,
-    Scheduler, Severity, Silence,
+    Admission, Capabilities, Decision, Errand, FrameSink, Limits, Link, LinkError, LinkId, Outbox,
+    Peer, Scheduler, Severity, Silence,
 };
 use rdsd_fakes::{host, start_time, state_memory, zeroed};
 use rdsd_store::layout::Envelope;
@@ -44,6 +44,10 @@ impl Runtime for Mail {
 
     fn report(&self, report: Report) {
         self.reports.lock().push(report);
+    }
+
+    fn defer(&self, _: Duration, errand: Errand) {
+        errand();
     }
 
     fn unix_micros(&self) -> u64 {
@@ -106,7 +110,7 @@ impl Rig {
     fn new(limits: Limits) -> Self {
         let (mail, now) = (Arc::new(Mail::default()), start_time());
         let policy = Policy { limits, ..Policy::default() };
-        let options = Options { workers: 1, registered_log_bytes: 0, policy };
+        let options = Options { page_bytes: 4096, workers: 1, registered_log_bytes: 0, policy };
         let (state, board) =
             (State::create(state_memory(), 2), zeroed(size_of::<rds_proto::client::Board>()));
         let mut conductor = Conductor::create(mail.clone(), options, state, board);

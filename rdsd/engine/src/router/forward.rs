@@ -7,7 +7,7 @@ use std::time::Instant;
 use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::client::{
     Binding, Direction, Entry, Incoming, MAX_BUFFER_BYTES, Outgoing, Record, Refusal, Status,
-    Transfer, Verdict,
+    Ticket, Transfer, Verdict,
 };
 use rds_proto::counters::{Counter, Counters};
 use rds_proto::wire::{Extension, Extensions, PING_PORT};
@@ -58,7 +58,7 @@ impl AckPacer {
 /// Forwards the runs of one socket's send ring.
 pub(super) struct Forwarder<'a> {
     pub router: &'a Router,
-    pub socket: &'a Socket,
+    pub socket: &'a Arc<Socket>,
     pub routes: &'a mut Routes,
     pub regions: &'a mut Regions,
     pub pacer: &'a mut AckPacer,
@@ -108,7 +108,7 @@ impl Forwarder<'_> {
                 logged
             }
             (Ok(Route::Local(pair)), None) => {
-                self.deliver_run((drain, journal), first, incoming, pair)
+                self.deliver_run((drain, journal), first, (incoming, attached.receipt), pair)
             }
             (Ok(Route::Local(pair)), Some(operation)) => {
                 self.copy((drain, journal), first, (incoming, operation), pair)
@@ -151,7 +151,7 @@ impl Forwarder<'_> {
         (attached, mut operation): (&Outgoing, Option<Operation>),
         (session, mut appender): (&Arc<Session>, Appender<'_>),
     ) -> Result<(), Stop> {
-        let Socket { endpoint, send, .. } = self.socket;
+        let Socket { endpoint, send, .. } = &**self.socket;
         let (logged, buffer_bytes) = (send.buffer.logged().buffered, send.buffer.capacity_bytes());
         if logged.real_bytes() > buffer_bytes + LOGGED_SLACK_BYTES {
             return Err(Stop::Full);
@@ -168,7 +168,8 @@ impl Forwarder<'_> {
             (Some(endpoint.id), endpoint.owner.uid, drain.binding().port);
         let (mut next, mut result) = (Some(first), Ok(()));
         while let Some(entry) = next {
-            let wants_ack = self.pacer.asks(entry.payload.len() as u64, buffer_bytes);
+            let wants_ack = self.pacer.asks(entry.payload.len() as u64, buffer_bytes)
+                || attached.receipt.is_some();
             let destination_port = entry.record.port;
             let envelope =
                 Envelope { owner, source_port, destination_port, tos, wants_ack, extensions };
@@ -191,6 +192,7 @@ impl Forwarder<'_> {
                 send.transfers.begin(operation.ticket);
                 appender.attach_transfer(operation, envelope, self.now);
             }
+            attached.receipt.and_then(|ticket| send.transfers.take_receipt(ticket));
             self.pacer.note_logged(entry.payload.len() as u64, wants_ack);
             next = drain.advance(&entry, belongs);
         }
@@ -221,7 +223,7 @@ impl Forwarder<'_> {
         &self,
         (drain, journal): (&mut Drain<'r>, &mut Journal),
         first: Entry<'r>,
-        incoming: Incoming,
+        (incoming, ticket): (Incoming, Option<Ticket>),
         pair: &Counters,
     ) -> Result<(), Stop> {
         let (Record { host, port, .. }, binding) = (first.record, drain.binding());
@@ -247,7 +249,11 @@ impl Forwarder<'_> {
             }
             next = drain.advance(&entry, belongs);
         }
-        self.commit_delivery((drain, journal), delivery, pair, || ());
+        let transfers = &self.socket.send.transfers;
+        let receipt = ticket.filter(|_| result.is_ok()).and_then(|it| transfers.take_receipt(it));
+        let committed =
+            || receipt.into_iter().for_each(|it| transfers.end_receipt(it, Status::Success));
+        self.commit_delivery((drain, journal), delivery, pair, committed);
         result
     }
 
@@ -260,18 +266,22 @@ impl Forwarder<'_> {
         pair: &Counters,
     ) -> Result<(), Stop> {
         let Operation { ticket, transfer, .. } = operation;
-        let Transfer { direction, part, key, address, silent, .. } = transfer;
+        let Transfer { direction, part, key, address, silent, atomic, .. } = transfer;
         let is_left_out = silent && entry.payload.is_empty() && incoming.offer.is_none();
         let binding = drain.binding();
         let mut delivery = self.open_delivery(&entry.record, binding);
         let name = (scoped(entry.record.host, binding), key);
-        let Some(offer) = self.router.open_offer(name, direction, (address, part.length)) else {
+        let offer = match atomic {
+            Some(_) => self.router.open_word(name, address),
+            None => self.router.open_offer(name, direction, (address, part.length)),
+        };
+        let Some(offer) = offer else {
             drop((delivery, operation));
-            let attached = Outgoing { offer: None, transfer: Some((transfer, ticket)) };
+            let attached = Outgoing { transfer: Some((transfer, ticket)), ..Outgoing::default() };
             drain.discard(journal, &entry, &attached, Status::RemoteError);
             return Ok(());
         };
-        let used = (offer.is_for_one_use() && !is_left_out).then(|| offer.id());
+        let used = (offer.is_for_one_use() && !is_left_out && atomic.is_none()).then(|| offer.id());
         if !is_left_out {
             let receiver = delivery.as_ref().map(Delivery::socket);
             let own = used.filter(|offer| Some(offer.socket) == receiver);
@@ -281,12 +291,13 @@ impl Forwarder<'_> {
         }
         let transfers = &self.socket.send.transfers;
         transfers.begin(ticket);
-        match direction {
-            Direction::Read => operation.bytes().copy_from(offer.bytes()),
-            Direction::Write => offer.bytes().copy_from(operation.bytes()),
+        match (atomic, direction) {
+            (Some(atomic), _) => operation.store_found(atomic.apply(offer.word())),
+            (None, Direction::Read) => operation.bytes().copy_from(offer.bytes()),
+            (None, Direction::Write) => offer.bytes().copy_from(operation.bytes()),
         }
         drop((offer, operation));
-        used.into_iter().for_each(|offer| self.router.offers.revoke(offer));
+        used.into_iter().for_each(|offer| self.router.end_used_offer(offer, delivery.as_mut()));
         drain.spend_share(part.length.into());
         drain.advance(&entry, |_| false);
         // The sender hears before the receiver does, or the receiver's reply could come first.
@@ -348,11 +359,13 @@ fn refusal(send_limit: Exhausted) -> Refusal {
     }
 }
 
-/// A transfer's extension goes first, because that is where the session looks for it.
+/// A transfer's extension goes first and a receipt's last, because that is where the session looks
+/// for them. An atomic names no key, so that it ends no offer, as in Linux.
 #[cold]
-fn extensions(Outgoing { offer, transfer }: &Outgoing) -> Extensions {
-    let used = transfer.map(|(transfer, _)| Extension::Rdma { key: transfer.key });
+fn extensions(Outgoing { offer, transfer, receipt }: &Outgoing) -> Extensions {
+    let used = transfer.map(|(it, _)| Extension::Rdma { key: it.atomic.map_or(it.key, |_| 0) });
+    let receipt = receipt.map(|ticket| Extension::Receipt(ticket.receipt()));
     let offered = offer
         .map(|cookie| Extension::RdmaDestination { key: cookie.key(), offset: cookie.address() });
-    Extensions::of(used.into_iter().chain(offered))
+    Extensions::of(used.into_iter().chain(offered).chain(receipt))
 }

@@ -6,6 +6,7 @@
 
 mod forward;
 mod lending;
+mod offers;
 mod regions;
 mod requests;
 mod resident;
@@ -17,9 +18,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rds_proto::Host;
-use rds_proto::client::Direction;
 use rdsd_congestion::Congestion;
-use rdsd_remote::{OfferGuard, Offers, Quota};
+use rdsd_remote::{Offers, Quota};
 use rdsd_socket::{Delivery, Socket, SocketTable};
 use rdsd_store::{Journal, Storage};
 pub(crate) use resident::{Resident, Visit};
@@ -45,7 +45,7 @@ pub(crate) struct Router {
     pub intake_closed: AtomicBool,
     /// Set while the conductor has messages to reroute, and wants to hear when they might go on.
     pub awaits_rerouting: AtomicBool,
-    offers: Offers,
+    offers: Arc<Offers>,
 }
 
 impl Router {
@@ -53,7 +53,7 @@ impl Router {
         runtime: Arc<dyn Runtime>,
         storage: &Storage,
         congestion: Congestion,
-        workers: usize,
+        (workers, page_bytes): (usize, usize),
     ) -> Self {
         let (sockets, network) = (Arc::<SocketTable>::default(), Arc::<Network>::default());
         let sessions =
@@ -70,10 +70,10 @@ impl Router {
             network,
             runtime,
             local_pairs: LocalPairs::default(),
-            quota: Arc::default(),
+            quota: Quota::new(page_bytes),
             intake_closed: AtomicBool::new(false),
             awaits_rerouting: AtomicBool::new(false),
-            offers: Offers::default(),
+            offers: Arc::default(),
         }
     }
 
@@ -100,25 +100,11 @@ impl Router {
         self.sockets.bound_to(host, port)?.receive.open_delivery(|| self.runtime.unix_micros())
     }
 
-    /// Checks a transfer that is to be made by copying.
-    fn open_offer(
-        &self,
-        (host, key): (Host, u32),
-        direction: Direction,
-        (address, length): (u64, u32),
-    ) -> Option<OfferGuard<'_>> {
-        // An offer ends the moment that `close` returns, before any worker has seen the hang-up.
-        let is_open = |offer: &OfferGuard<'_>| {
-            self.sockets.get(offer.id().socket).is_some_and(|socket| !socket.has_hung_up())
-        };
-        self.offers.open((host, key), direction, address, length).filter(is_open)
-    }
-
     /// Frees a socket's port, ends its offers and drops what its client has not read. What it has
     /// sent is still drained, by its worker. Any thread may call this, and again.
     pub fn close(&self, socket: &Socket, journal: &mut Journal) {
         socket.receive.close(&*self.backpressure, journal);
-        self.offers.revoke_all(socket.id());
+        self.end_offers_of(socket.id());
         self.sockets.unbind(socket);
         if socket.endpoint.binding().is_some_and(|binding| !self.sockets.has_host(binding.host)) {
             // If the address has no transport, only its sockets made it local.

@@ -1,19 +1,34 @@
 //! A socket's regions and offers, with the limits and the HCA that apply to them.
+//!
+//! A request that needs a trip to the HCA becomes an errand. It stays in the mailbox meanwhile, while
+//! the worker goes on with everything else.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use rds_proto::client::{Binding, Cookie, Extent, Refusal, Terms};
+use rds_proto::Transport;
+use rds_proto::client::{Binding, Extent, Refusal, Reply, Request, Terms};
 use rds_proto::counters::Counter;
-use rdsd_base::{OfferId, RegionMemory};
+use rdsd_base::{Awaited, OfferId, RegionMemory};
 use rdsd_remote::{Error, Payer, Place, Region, Regions};
 use rdsd_socket::Socket;
 
 use super::Router;
 
+/// No reply means that the request must be tried again at the next visit.
+pub(super) type Outcome = Result<Option<Reply>, Refusal>;
+
+/// The request whose errand is under way. A socket has at most one.
+pub(super) struct SlowRequest {
+    number: u64,
+    request: Request,
+    result: Awaited<Result<Reply, Error>>,
+}
+
 /// The remote memory of one socket.
 pub(super) struct SocketRegions<'a> {
     pub router: &'a Router,
-    pub socket: &'a Socket,
+    pub socket: &'a Arc<Socket>,
     pub regions: &'a mut Regions,
 }
 
@@ -27,42 +42,104 @@ impl SocketRegions<'_> {
         opened.map_err(|error| self.refuse("region", error))
     }
 
-    /// Makes a region, and registers it for the socket's own transfers.
-    pub fn allocate(&mut self, binding: Binding, extent: Extent) -> Result<(), Refusal> {
-        let region = self.open(extent)?;
-        // If its HCA is away, the region is registered for its first transfer instead.
-        if let Ok(Some(registrar)) = self.router.network.registrar_of(binding)
-            && let Err(error) = region.local_key(&registrar)
-        {
-            drop(region);
-            let refusal = self.refuse("region", error.into());
-            return self.release(extent).and(Err(refusal));
+    /// Carries out a request about remote memory, or starts its errand in `slow`.
+    pub fn carry_out(
+        &mut self,
+        request: Request,
+        number: u64,
+        slow: &mut Option<SlowRequest>,
+    ) -> Outcome {
+        if let Some(started) = slow {
+            let Some(result) = started.result.take() else { return Ok(None) };
+            let (is_this, outcome) =
+                (started.number == number, self.conclude(started.request, result));
+            *slow = None;
+            // Only a client that scribbles on its mailbox has asked for something else by now.
+            if is_this {
+                return outcome;
+            }
         }
-        Ok(())
+        let Self { router, socket, .. } = *self;
+        let binding = socket.endpoint.binding().ok_or(Refusal::NotBound);
+        let id = |serial| OfferId { socket: socket.id(), serial };
+        let (result, errand) = match request {
+            Request::Allocate { region } => {
+                // If its HCA is away, the region is registered for its first transfer instead.
+                let (registrar, region) =
+                    (router.network.registrar_of(binding?), self.open(region)?);
+                let Ok(Some(Err(pin))) = registrar.map(|it| it.map(|it| region.local_key(&it)))
+                else {
+                    return Ok(Some(Reply::default()));
+                };
+                Awaited::of(|| pin().map(|_| Reply::default()).map_err(Error::from))
+            }
+            // The request's number is the offer's serial number, so no restart can repeat one.
+            Request::Offer(terms) => match self.plan_offer(id(number), binding?, terms)? {
+                (make, true) => Awaited::of(make),
+                (make, false) => return self.conclude(request, make()),
+            },
+            Request::Revoke { serial } if router.offers.end(id(serial)) => {
+                let (offers, offer) = (Arc::clone(&router.offers), id(serial));
+                Awaited::of(move || {
+                    offers.deregister(offer);
+                    Ok(Reply::default())
+                })
+            }
+            Request::Revoke { .. } => return Ok(Some(Reply::default())),
+            Request::Release { region } => {
+                return self.release(region).map(|()| Some(Reply::default()));
+            }
+            _ => return Err(Refusal::Version),
+        };
+        *slow = Some(SlowRequest { number, request, result });
+        let endpoint = Arc::clone(&socket.endpoint);
+        let errand = move || {
+            errand();
+            endpoint.notifier.wake_worker();
+        };
+        router.runtime.defer(Duration::ZERO, Box::new(errand));
+        Ok(None)
     }
 
-    pub fn release(&mut self, extent: Extent) -> Result<(), Refusal> {
-        self.regions.release(extent, self.socket.endpoint.notifier.connection())
-    }
-
-    pub fn offer(
+    /// What makes an offer, and whether that is slow.
+    fn plan_offer(
         &mut self,
         id: OfferId,
         binding: Binding,
         terms: Terms,
-    ) -> Result<Cookie, Refusal> {
-        let Self { router, socket, .. } = *self;
-        let random_key = &|| router.runtime.random() as u32;
-        let registrar = router.network.registrar_of(binding)?;
-        let place = Place { host: binding.host, registrar, random_key };
-        let (region, policy) = (self.open(terms.region)?, router.network.policy());
-        let payer =
-            Payer { quota: &router.quota, user: socket.endpoint.owner.uid, limits: &policy.limits };
-        let is_closed = || socket.receive.is_closed();
-        let made = router.offers.make(id, (region, terms), place, payer, is_closed);
-        let cookie = made.map_err(|error| self.refuse("offer", error))?;
-        socket.endpoint.counters.add(Counter::Offers, 1);
-        Ok(cookie)
+    ) -> Result<(impl FnOnce() -> Result<Reply, Error> + Send + use<>, bool), Refusal> {
+        let Router { network, runtime, offers, quota, .. } = self.router;
+        let (registrar, region) = (network.registrar_of(binding)?, self.open(terms.region)?);
+        let (runtime, offers, quota) = (runtime.clone(), offers.clone(), quota.clone());
+        let (socket, policy, is_slow) =
+            (self.socket.clone(), network.policy(), registrar.is_some());
+        let is_networked = network.transport_of(binding) != Transport::Local;
+        let make = move || {
+            let random_key = &|| runtime.random() as u32;
+            let place = Place { host: binding.host, is_networked, registrar, random_key };
+            let payer =
+                Payer { quota: &quota, user: socket.endpoint.owner.uid, limits: &policy.limits };
+            let cookie =
+                offers.make(id, (region, terms), place, payer, || socket.receive.is_closed())?;
+            socket.endpoint.counters.add(Counter::Offers, 1);
+            Ok([cookie.to_bits(), id.serial])
+        };
+        Ok((make, is_slow))
+    }
+
+    fn conclude(&mut self, request: Request, result: Result<Reply, Error>) -> Outcome {
+        match (request, result) {
+            (_, Ok(reply)) => Ok(Some(reply)),
+            (Request::Allocate { region }, Err(error)) => {
+                let refusal = self.refuse("region", error);
+                self.release(region).and(Err(refusal))
+            }
+            (_, Err(error)) => Err(self.refuse("offer", error)),
+        }
+    }
+
+    fn release(&mut self, extent: Extent) -> Result<(), Refusal> {
+        self.regions.release(extent, self.socket.endpoint.notifier.connection())
     }
 
     /// Tells the operator whatever the refusal that the client gets does not say.

@@ -9,12 +9,11 @@ use rds_proto::client::{Binding, Refusal, Reply, Request};
 use rds_proto::counters::Counter;
 use rds_proto::wire::PROBE_PORT;
 use rds_proto::{Host, Transport};
-use rdsd_base::OfferId;
 use rdsd_remote::Regions;
 use rdsd_socket::Socket;
 use rdsd_store::Journal;
 
-use super::regions::SocketRegions;
+use super::regions::{Outcome, SlowRequest, SocketRegions};
 use super::routes::{Route, Routes};
 use super::{Router, SessionHost};
 
@@ -24,16 +23,14 @@ pub(super) struct Requests<'a> {
     pub socket: &'a Arc<Socket>,
     pub routes: &'a mut Routes,
     pub regions: &'a mut Regions,
+    pub slow_request: &'a mut Option<SlowRequest>,
     pub journal: &'a mut Journal,
 }
 
 impl Requests<'_> {
-    /// Gives no reply if the request must be tried again at the next visit.
-    pub fn carry_out(&mut self, request: Request, number: u64) -> Result<Option<Reply>, Refusal> {
+    pub fn carry_out(&mut self, request: Request, number: u64) -> Outcome {
         let Self { router, socket, .. } = *self;
         let binding = socket.endpoint.binding().ok_or(Refusal::NotBound);
-        let mut regions = SocketRegions { router, socket, regions: self.regions };
-        let offer = |serial| OfferId { socket: socket.id(), serial };
         match request {
             Request::Bind { host, port, transport } => {
                 self.bind((host, port), transport, number)?;
@@ -47,20 +44,13 @@ impl Requests<'_> {
             Request::Route { host, tos } => _ = self.route(binding?, host, tos)?,
             Request::Cancel { host, port } => binding.and_then(|_| self.cancel(host, port))?,
             Request::Sync => {}
-            Request::Allocate { region } => regions.allocate(binding?, region)?,
-            Request::Release { region } => regions.release(region)?,
-            // The request's number is the offer's serial number, so no restart can repeat one.
-            Request::Offer(terms) => {
-                return Ok(Some([
-                    regions.offer(offer(number), binding?, terms)?.to_bits(),
-                    number,
-                ]));
+            Request::Reach { host, tos, atomics } => {
+                return reach(self.route(binding?, host, tos)?, atomics).map(Some);
             }
-            Request::Revoke { serial } => router.offers.revoke(offer(serial)),
-            Request::Reach { host, tos } => {
-                return reach(self.route(binding?, host, tos)?).map(Some);
+            _ => {
+                let mut regions = SocketRegions { router, socket, regions: self.regions };
+                return regions.carry_out(request, number, self.slow_request);
             }
-            _ => return Err(Refusal::Version),
         }
         Ok(Some(Reply::default()))
     }
@@ -115,15 +105,17 @@ impl Requests<'_> {
     }
 }
 
-/// The reply that says whether a route takes offers and transfers. It is 0 while that is not known.
-fn reach(route: Route) -> Result<Reply, Refusal> {
+/// The reply that says whether a route takes offers and transfers, or `atomics`. It is 0 while that
+/// is not known.
+fn reach(route: Route, atomics: bool) -> Result<Reply, Refusal> {
     let takes_transfers = match route {
-        Route::Remote(session) if session.transport() == Transport::Tcp => {
-            session.peer_copies_transfers()
+        Route::Remote(session) if atomics || session.transport() == Transport::Tcp => {
+            session.peer_answers_requests(atomics)
         }
         _ => Some(true),
     };
     match takes_transfers {
+        Some(false) if atomics => Err(Refusal::NoAtomics),
         Some(false) => Err(Refusal::NoRemoteMemory),
         known => Ok([known.is_some().into(), 0]),
     }

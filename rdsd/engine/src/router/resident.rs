@@ -11,6 +11,7 @@ use rdsd_store::Journal;
 
 use super::forward::{AckPacer, Forwarder};
 use super::lending::Lending;
+use super::regions::SlowRequest;
 use super::requests::Requests;
 use super::routes::Routes;
 use super::{Router, SessionHost};
@@ -28,6 +29,7 @@ pub(crate) enum Visit {
 pub(crate) struct Resident {
     pub socket: Arc<Socket>,
     pub regions: Regions,
+    slow_request: Option<SlowRequest>,
     routes: Routes,
     pacer: AckPacer,
     lending: Lending,
@@ -42,7 +44,16 @@ impl Resident {
     pub fn new(router: &Router, socket: Arc<Socket>, sessions: &[Arc<Session>]) -> Self {
         let (mut routes, regions, pacer, lending): (Routes, _, _, _) = Default::default();
         sessions.iter().for_each(|session| routes.remember(router, session.key));
-        Self { socket, routes, regions, pacer, lending, line: None, linger_until: None }
+        Self {
+            socket,
+            routes,
+            regions,
+            pacer,
+            lending,
+            slow_request: None,
+            line: None,
+            linger_until: None,
+        }
     }
 
     /// Does a bounded share of whatever the socket needs.
@@ -53,17 +64,19 @@ impl Resident {
         }
         // The mailbox is looked at first, so that the drain includes every send before the request.
         let request = self.socket.pending_request();
-        let Drained { activity, ended_throttle, .. } =
-            self.drain(router, journal, now, request.is_some());
-        let Self { socket, routes, regions, .. } = self;
+        let is_new = request.is_some() && self.slow_request.is_none();
+        let Drained { activity, ended_throttle, .. } = self.drain(router, journal, now, is_new);
+        let Self { socket, routes, regions, slow_request, .. } = self;
         let backpressure = &*router.backpressure;
-        let mut busy = request.is_some();
-        if socket.receive.awaits_reader() || request.is_some() {
+        let mut busy = false;
+        if socket.receive.awaits_reader() || is_new {
             busy |= socket.receive.serve_reader(backpressure, journal);
         }
         if let Some(number) = request {
-            let mut requests = Requests { router, socket, routes, regions, journal };
+            let mut requests = Requests { router, socket, routes, regions, slow_request, journal };
             socket.answer(number, |request| requests.carry_out(request, number));
+            // An errand wakes the worker when it is done.
+            busy |= is_new || slow_request.is_none();
         }
         let subscribe = |classes| backpressure.congestion.await_relief(socket.id().slot(), classes);
         let mut nudge = || socket.receive.nudge(backpressure, journal);

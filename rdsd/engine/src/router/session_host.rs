@@ -1,12 +1,15 @@
 //! The way of incoming messages: what a session finds at its local address.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use rds_proto::Host;
-use rds_proto::client::{Direction, Incoming, RunWriter, Status, Verdict};
+use rds_proto::client::{Atomic, Direction, Incoming, Receipt, RunWriter, Status, Verdict};
 use rds_proto::memory::Span;
 use rds_proto::wire::{MAP_BYTES, TransferRequest};
-use rdsd_base::{Load, OfferId, Operation, Outstanding, StallSerial};
+use rdsd_base::{Errand, Load, OfferId, Operation, Outstanding, Peer, StallSerial, Task};
 use rdsd_session::{Maps, Offers, Session, Sockets};
-use rdsd_store::{Exhausted, Journal, SessionKey, SessionSlot, SocketId, Uid};
+use rdsd_store::{Exhausted, Journal, SessionKey, SessionSlot, SocketId, Uid, WorkerId};
 
 use super::Router;
 use crate::backpressure::Backpressure;
@@ -16,12 +19,13 @@ pub(crate) struct SessionHost<'a> {
     router: &'a Router,
     key: SessionKey,
     slot: SessionSlot,
+    worker: WorkerId,
 }
 
 impl<'a> SessionHost<'a> {
     #[inline]
     pub fn new(router: &'a Router, session: &Session) -> Self {
-        Self { router, key: session.key, slot: session.slot }
+        Self { router, key: session.key, slot: session.slot, worker: session.waker.worker() }
     }
 
     /// What the session finds at its remote address, once that has moved to this host.
@@ -119,6 +123,12 @@ impl<'a> Sockets for SessionHost<'a> {
             socket.send.transfers.end(ticket, status, transfer.part.length);
         }
     }
+
+    fn end_receipt(&self, socket: SocketId, receipt: Receipt, status: Status) {
+        if let Some(socket) = self.router.sockets.get(socket) {
+            socket.send.transfers.end_receipt(receipt, status);
+        }
+    }
 }
 
 impl Maps for SessionHost<'_> {
@@ -158,11 +168,29 @@ impl Offers for SessionHost<'_> {
         Some(read)
     }
 
+    fn serve_atomic(&self, key: u32, address: u32, atomic: Atomic) -> Option<u64> {
+        Some(atomic.apply(self.router.open_word((self.key.local, key), address.into())?.word()))
+    }
+
     fn find_use_once(&self, key: u32) -> Option<OfferId> {
         self.router.offers.find_use_once(self.key.local, key)
     }
 
-    fn revoke(&self, offer: OfferId) {
-        self.router.offers.revoke(offer);
+    fn end_used(&self, offer: OfferId, peer: Peer, delivery: Option<&mut Self::Delivery>) {
+        match peer {
+            Peer::Kernel => self.router.end_offer_used_by_kernel(offer),
+            Peer::Rdsd { .. } => {
+                self.router.end_used_offer(offer, delivery.map(|it| &mut it.delivery))
+            }
+        }
+    }
+
+    fn register(&self, errand: Errand) {
+        let (runtime, worker, slot) = (Arc::clone(&self.router.runtime), self.worker, self.slot);
+        let errand = move || {
+            errand();
+            runtime.schedule(worker, Task::Link(slot));
+        };
+        self.router.runtime.defer(Duration::ZERO, Box::new(errand));
     }
 }

@@ -5,9 +5,10 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use rds_proto::client::Refusal;
+use rds_proto::client::{Mapping, Refusal, option};
 use rdsd_engine::Conductor;
 use rdsd_store::layout::Owner;
 use rdsd_store::{SocketSlot, Uid, crash};
@@ -100,15 +101,25 @@ impl Clients {
             .1
     }
 
-    /// Gives the caller the mapping of the socket whose descriptor it has shown.
+    /// Gives the caller the mapping of the socket whose descriptor it has shown. The first release's
+    /// library sends no `body`.
     pub fn reattach(
         &self,
         caller: &Caller,
-        Identity { inode, cookie }: Identity,
+        (Identity { inode, cookie }, body): (Identity, &[u8]),
         engine: &Conductor,
     ) -> Result<(), Refusal> {
         let known = engine.find_socket(inode, cookie).and_then(|slot| self.connections.get(&slot));
-        self.send_files(caller.connection.as_fd(), known.ok_or(Refusal::UnknownSocket)?);
+        let known = known.ok_or(Refusal::UnknownSocket)?;
+        if body.first().is_none_or(|&flags| u32::from(flags) & option::LONG_MESSAGES == 0) {
+            let mapping = known.client().mapping;
+            Mapping::new(mapping.bytes())
+                .header
+                .options
+                .flags
+                .fetch_and(!option::LONG_MESSAGES, SeqCst);
+        }
+        self.send_files(caller.connection.as_fd(), known);
         Ok(())
     }
 

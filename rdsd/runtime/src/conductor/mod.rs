@@ -11,6 +11,7 @@ mod reply;
 mod shown;
 
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -28,7 +29,7 @@ use rds_proto::admin::{Request, STATUS_FORMAT, Status};
 use rds_proto::client::{Opening, Refusal, Role};
 use rdsd_engine::{ACK_DELAY, Conductor, Options};
 use rdsd_store::layout::{BLOCKS_OFFSET, STATE_BYTES};
-use rdsd_store::{Uid, WorkerId};
+use rdsd_store::{SessionKey, Uid, WorkerId};
 
 use self::answers::Answers;
 use self::clients::{Clients, short_of_resources};
@@ -130,6 +131,7 @@ impl Daemon {
         let options = Options {
             workers: settings.workers.count,
             registered_log_bytes: settings.rdma.registered_log_bytes as usize,
+            page_bytes: rustix::param::page_size(),
             policy: settings.policy(),
         };
         let Started { mut engine, state, board, connections, recovered } =
@@ -295,7 +297,7 @@ impl Daemon {
             }
             Role::Reattach => {
                 let shown = shown::identify(caller, &self.closer)?;
-                self.clients.reattach(caller, shown, &self.engine)?;
+                self.clients.reattach(caller, (shown, body), &self.engine)?;
                 self.answers.add_final(caller.user, connection, None, self.poll.registry());
             }
             Role::Admin => {
@@ -317,16 +319,29 @@ impl Daemon {
             }
             Request::Messages { queue } => serde_json::to_vec(&self.engine.messages(queue)),
             Request::Events { after } => serde_json::to_vec(&self.post.events.after(after)),
-            Request::Reset { peer } if is_privileged => {
-                serde_json::to_vec(&self.engine.peers.reset(peer, Instant::now()))
+            Request::Reset { .. } | Request::ResetFrom { .. } if !is_privileged => {
+                return Err(Refusal::Permission);
             }
-            Request::Reset { .. } => return Err(Refusal::Permission),
+            Request::Reset { peer } => self.reset(|key| key.remote.ip() == peer.to_canonical()),
+            Request::ResetFrom { local, peer } => self.reset(|key| {
+                let is_peer = |(peer, tos): (IpAddr, u8)| {
+                    (peer.to_canonical(), tos) == (key.remote.ip(), key.tos)
+                };
+                key.local.ip() == local.to_canonical() && peer.is_none_or(is_peer)
+            }),
             _ => return Err(Refusal::Version),
         };
         let made = reply.map_err(io::Error::from).and_then(|json| Reply::new(&json));
         let (reply, file) = made.map_err(|error| short_of_resources(&self.post, error))?;
         answer(caller.connection.as_fd(), Ok(&[file.as_fd()]));
         Ok(reply)
+    }
+
+    fn reset(
+        &mut self,
+        is_meant: impl Fn(SessionKey) -> bool + Copy,
+    ) -> serde_json::Result<Vec<u8>> {
+        serde_json::to_vec(&self.engine.peers.reset(is_meant, Instant::now()))
     }
 
     fn status(&self) -> Status {

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use rds_proto::admin;
 use rds_verbs::{
-    CmId, CompletionChannel, Context as DeviceContext, DeviceLimits, MemoryRegion, Pages,
+    CmId, CompletionChannel, Context as DeviceContext, DeviceLimits, MemoryRegion, Pages, Port,
     ProtectionDomain, QueuePair, QueuePairConfig, ReadDepths,
 };
 use rdsd_base::{LinkId, Topic};
 use rdsd_queues::{
-    DataPath, FirstFrames, IDLE_RECEIVES, INLINE_BYTES, MIN_CHUNK_BYTES, PoolError, Pools,
+    DataPath, FirstFrames, IDLE_RECEIVES, INLINE_BYTES, MIN_CHUNK_BYTES, PoolError, Pools, Rdma,
     SEND_SEGMENTS,
 };
 use rdsd_store::WorkerId;
@@ -55,8 +55,8 @@ pub struct Hca {
     pub registrar: Arc<HcaRegistrar>,
     domain: Arc<ProtectionDomain>,
     limits: DeviceLimits,
-    send_depth: u32,
-    receive_depth: u32,
+    /// With depths that the device allows.
+    settings: Rdma,
     /// It is found out for the first link.
     inline_bytes: Option<u32>,
     pools: Pools<Chunks>,
@@ -97,8 +97,14 @@ impl Hca {
         Ok(Self {
             name: name.into(),
             registrar: HcaRegistrar::new(&domain, &context.registrations),
-            send_depth: clamp("rdma.send_queue_depth", settings.send_queue_depth),
-            receive_depth: clamp("rdma.receive_queue_depth", settings.receive_queue_depth),
+            settings: Rdma {
+                send_queue_depth: clamp("rdma.send_queue_depth", settings.send_queue_depth),
+                receive_queue_depth: clamp(
+                    "rdma.receive_queue_depth",
+                    settings.receive_queue_depth,
+                ),
+                ..settings.clone()
+            },
             inline_bytes: None,
             pools: Pools::new(settings, source, &context.wake),
             domain,
@@ -176,6 +182,18 @@ impl Hca {
         self.domain.context()
     }
 
+    fn ports(&self) -> impl Iterator<Item = Port> {
+        (1..=self.limits.ports).filter_map(|number| self.verbs().port(number).ok())
+    }
+
+    /// That of a new link. A port has its rate only once it is up.
+    fn send_depth(&self) -> u32 {
+        let rate = self.ports().map(|port| port.gigabits_per_second).max().unwrap_or(0);
+        self.settings
+            .send_depth_at(rate)
+            .min(self.limits.work_requests.min(self.limits.completions))
+    }
+
     /// How many READs its queue pairs can have under way.
     pub fn read_depths(&self) -> ReadDepths {
         let DeviceLimits { responder_resources, initiator_depth, .. } = self.limits;
@@ -224,7 +242,7 @@ impl Hca {
         let probe = || rds_verbs::inline_limit(&self.domain, channel, send_segments, INLINE_BYTES);
         let inline_bytes = self.inline_bytes.map_or_else(probe, Ok)?;
         self.inline_bytes = Some(inline_bytes);
-        let (send_depth, receive_depth) = (self.send_depth, self.receive_depth);
+        let (send_depth, receive_depth) = (self.send_depth(), self.settings.receive_queue_depth);
         let config =
             QueuePairConfig { token: id.0, send_depth, receive_depth, send_segments, inline_bytes };
         QueuePair::new(&self.domain, channel, cm, config)
@@ -267,8 +285,7 @@ impl Hca {
 
     /// Adds the device, its pools and its problems.
     pub fn report(&self, links: usize, status: &mut admin::Status) {
-        let ports = (1..=self.limits.ports).filter_map(|number| self.verbs().port(number).ok());
-        let ports = ports.map(|port| admin::Port {
+        let ports = self.ports().map(|port| admin::Port {
             number: port.number,
             state: port.state.name().into(),
             link_layer: port.link_layer.name().into(),
@@ -282,8 +299,8 @@ impl Hca {
         status.devices.push(admin::Device {
             name: name.to_string(),
             ports: ports.collect(),
-            send_queue_depth: self.send_depth,
-            receive_queue_depth: self.receive_depth,
+            send_queue_depth: self.send_depth(),
+            receive_queue_depth: self.settings.receive_queue_depth,
             registered_bytes: log_bytes + pool_bytes + self.registrar.registered_bytes(),
             links,
         });

@@ -12,6 +12,10 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use crate::Settings;
 
 const BACKLOG: i32 = 1024;
+/// A kernel that has last talked to another kernel at our address chooses the path of a connection by
+/// its source port, modulo this. rdsd has only path 0.
+const KERNEL_PATHS: u16 = 8;
+const SOURCE_PORT_ATTEMPTS: usize = 8;
 
 /// Opens a listener on the RDS port of `local`.
 pub fn listen(local: Host, settings: &Settings) -> io::Result<TcpListener> {
@@ -22,7 +26,20 @@ pub fn listen(local: Host, settings: &Settings) -> io::Result<TcpListener> {
 
 /// Starts to connect to the peer. The stream becomes writable when that has ended, either way.
 pub fn connect(key: SessionKey, settings: &Settings) -> io::Result<TcpStream> {
-    let socket = open(key.local, 0, settings)?;
+    let attempt = || {
+        // The system's choice shows where its range of source ports is, and varies.
+        let chosen =
+            open(key.local, 0, settings)?.local_addr()?.as_socket().map_or(0, |it| it.port());
+        connect_from(chosen - chosen % KERNEL_PATHS, key, settings)
+    };
+    let is_taken =
+        |it: &io::Error| matches!(it.raw_os_error(), Some(libc::EADDRINUSE | libc::EADDRNOTAVAIL));
+    let mut attempts = std::iter::repeat_with(attempt).take(SOURCE_PORT_ATTEMPTS - 1);
+    attempts.find(|outcome| !outcome.as_ref().is_err_and(is_taken)).unwrap_or_else(attempt)
+}
+
+fn connect_from(port: u16, key: SessionKey, settings: &Settings) -> io::Result<TcpStream> {
+    let socket = open(key.local, port, settings)?;
     match socket.connect(&key.remote.with_port(TCP_PORT).into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(TcpStream::from_std(socket.into())),

@@ -5,7 +5,9 @@ use rds_simulator::{Direction, Line, MILLISECOND, SECOND};
 const LENGTHS: [usize; 3] = [4 << 10, 64 << 10, 1 << 20];
 
 fn on_every_line(test: fn(&mut Line, &str)) {
-    for (seed, gigabits) in crate::seeds(1).flat_map(|seed| [(seed, 100), (seed, 400)]) {
+    for (seed, gigabits) in
+        crate::seeds(1).flat_map(|seed| [100, 200, 400].map(|rate| (seed, rate)))
+    {
         for (direction, lends) in [
             (Direction::BetweenDaemons, true),
             (Direction::BetweenDaemons, false),

@@ -8,6 +8,7 @@ mod budgets;
 mod congestion;
 mod identity;
 mod line;
+mod offers;
 mod payloads;
 mod sessions;
 mod wake_ups;

@@ -7,12 +7,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rds_proto::client::{Incoming, Status};
+use rds_proto::client::{Atomic, Incoming, Receipt, Status};
 use rds_proto::wire::{Extensions, Header, MAP_BYTES, StreamBuffer, TransferRequest, Violation};
 use rds_proto::{Host, Transport};
 use rdsd_base::{
-    Capabilities, FrameSink, LinkError, OfferId, Operation, Outbox, Outstanding, StallSerial, Task,
-    Timeouts, Waker,
+    Capabilities, Errand, FrameSink, LinkError, OfferId, Operation, Outbox, Outstanding, Peer,
+    StallSerial, Task, Timeouts, Waker,
 };
 use rdsd_fakes::{FakeHca, Recorder, host};
 use rdsd_store::layout::{Envelope, Purpose};
@@ -79,6 +79,8 @@ impl Sockets for Rc<Socket> {
         (port == PORT).then(socket)
     }
 
+    fn end_receipt(&self, _: SocketId, _: Receipt, _: Status) {}
+
     fn user_of(&self, _: SocketId) -> Option<Uid> {
         Some(USER)
     }
@@ -135,7 +137,13 @@ impl Offers for Rc<Socket> {
         None
     }
 
-    fn revoke(&self, _: OfferId) {}
+    fn serve_atomic(&self, _: u32, _: u32, _: Atomic) -> Option<u64> {
+        None
+    }
+
+    fn end_used(&self, _: OfferId, _: Peer, _: Option<&mut Run>) {}
+
+    fn register(&self, _: Errand) {}
 }
 
 pub struct End {

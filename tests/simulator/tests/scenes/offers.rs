@@ -1,0 +1,40 @@
+//! When the HCA lets go of an offer that was for one use.
+
+use rds_proto::Transport;
+use rds_simulator::{Actor, Address, Cue, MILLISECOND, SECOND, Setting, Stage};
+
+use crate::{SMALL_BUFFER, hosts, play, start};
+
+fn on_rdma(setting: Setting, scene: fn(&mut Stage)) {
+    play(Setting { transport: Some(Transport::Rdma), ..setting }, scene);
+}
+
+fn offer_once(stage: &mut Stage) -> (Actor, Address) {
+    let (owner, address) = start(stage, 0, 4000, SMALL_BUFFER);
+    stage.cue(owner, Cue::OfferOnce, 1);
+    stage.finish(owner, SECOND);
+    assert_eq!(stage.node(0).registrations(), 1);
+    (owner, address)
+}
+
+#[test]
+fn before_its_owner_sees_a_daemons_message() {
+    on_rdma(hosts(2), |stage| {
+        let (owner, address) = offer_once(stage);
+        let (mover, _) = start(stage, 1, 4000, SMALL_BUFFER);
+        stage.cue(mover, Cue::SendAfterTransfer(address), 1);
+        stage.run_until("it is lost", 10 * SECOND, |it| it.arrivals(mover, owner) == 1);
+        assert_eq!(stage.node(0).registrations(), 0);
+    });
+}
+
+#[test]
+fn a_little_after_a_kernels_message_which_may_overtake_its_read() {
+    on_rdma(Setting { kernel: Some(10), ..hosts(1) }, |stage| {
+        let (owner, _) = offer_once(stage);
+        stage.use_offer_from_kernel(owner);
+        stage.run_for(5 * MILLISECOND);
+        assert_eq!(stage.node(0).registrations(), 1);
+        stage.run_until("it stays", 100 * MILLISECOND, |it| it.node(0).registrations() == 0);
+    });
+}
