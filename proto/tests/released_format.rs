@@ -111,7 +111,7 @@ fn a_new_mapping() {
     let expected = [
         (0, MAPPING_MAGIC),
         // The abilities, in a word that the release left as zero and never reads.
-        (48, 0b1111),
+        (48, 0b1_1111),
         (64, 106_496 << 32 | 106_496),
         (256, 1),
         (280, u64::MAX),

@@ -35,6 +35,8 @@ pub mod send;
 mod settings;
 #[forbid(unsafe_code)]
 mod socket;
+#[forbid(unsafe_code)]
+mod spares;
 mod staged_offer;
 mod sys;
 mod table;

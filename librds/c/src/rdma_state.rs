@@ -4,19 +4,25 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use libc::{EBUSY, EINVAL, EMSGSIZE};
 use rds_client::{Handle, OfferId, RegionMemory};
+use rds_proto::Transport;
 use rds_proto::client::{
     Access, Cookie, Extent, GRANULE_BYTES, MAX_TRANSFER_BYTES, Progress, Status, Terms, Ticket,
+    UNFENCED_READ_TIME,
 };
 
 use crate::errno::{Errno, Result};
+use crate::spares::Spares;
 use crate::staged_offer::StagedOffer;
 use crate::user;
 
 /// How much unused staging memory is kept for later offers and transfers.
 const SPARE_BYTES: usize = 8 << 20;
+/// How long the staging copy of a use-once offer is left alone, since the HCA may still know it.
+const REST_TIME: Duration = UNFENCED_READ_TIME.saturating_mul(2);
 /// Once unfinished transfers hold this much staging memory, the next one waits for the oldest.
 const MAX_STAGED_BYTES: usize = 64 << 20;
 
@@ -44,7 +50,7 @@ pub struct LocalMemory {
 #[derive(Default)]
 pub struct RdmaState {
     regions: Vec<RegionMemory>,
-    spare: Vec<RegionMemory>,
+    spares: Spares<RegionMemory>,
     offers: Vec<Offer>,
     transfers: VecDeque<(Ticket, LocalMemory)>,
 }
@@ -119,19 +125,31 @@ impl RdmaState {
             return Err(Errno(EMSGSIZE));
         }
         let length = length.next_power_of_two().max(GRANULE_BYTES / 16);
-        match self.spare.iter().position(|memory| memory.length() == length) {
-            Some(index) => Ok(self.spare.remove(index)),
-            None => Ok(socket.remote_memory().allocate(length)?),
+        match self.spares.take(length, Instant::now()) {
+            Some(spare) => Ok(spare),
+            None => socket.remote_memory().allocate(length).or_else(|error| {
+                // At a limit, it is better to wait for one that is resting.
+                let resting = self.spares.take(length, Instant::now() + REST_TIME).ok_or(error)?;
+                rds_client::pause(REST_TIME);
+                Ok(resting)
+            }),
         }
     }
 
     fn give_staging(&mut self, socket: Handle<'_>, staging: Option<RegionMemory>) {
-        self.spare.extend(staging);
+        self.rest_staging(socket, staging, Duration::ZERO);
+    }
+
+    fn rest_staging(&mut self, socket: Handle<'_>, staging: Option<RegionMemory>, rest: Duration) {
+        let (Some(staging), now) = (staging, Instant::now()) else { return };
+        let length = staging.length();
+        self.spares.add(staging, length, now + rest);
         // The socket may outlive a forked child, and nobody else would free its spares.
-        let kept_bytes = if socket.endpoint().is_inherited() { 0 } else { SPARE_BYTES };
-        while staging_bytes(self.spare.iter()) > kept_bytes {
+        let (kept_bytes, time) =
+            if socket.endpoint().is_inherited() { (0, now + rest) } else { (SPARE_BYTES, now) };
+        while let Some(surplus) = self.spares.take_surplus(kept_bytes, time) {
             // This fails only if the socket is gone, and its regions with it.
-            let _ = socket.remote_memory().release(self.spare.remove(0).extent());
+            let _ = socket.remote_memory().release(surplus.extent());
         }
     }
 
@@ -197,14 +215,14 @@ impl RdmaState {
     pub fn revoke(&mut self, socket: Handle<'_>, cookie: Cookie) -> Result<()> {
         let index = self.find_offer(cookie)?;
         socket.remote_memory().revoke(self.offers[index].id.serial)?;
-        self.forget_offer(socket, index);
+        self.forget_offer(socket, index, Duration::ZERO);
         Ok(())
     }
 
-    fn forget_offer(&mut self, socket: Handle<'_>, index: usize) {
+    fn forget_offer(&mut self, socket: Handle<'_>, index: usize, rest: Duration) {
         let mut staged = self.offers.remove(index).staged;
         staged.iter_mut().for_each(StagedOffer::collect);
-        self.give_staging(socket, staged.map(|staged| staged.staging));
+        self.rest_staging(socket, staged.map(|staged| staged.staging), rest);
     }
 
     /// The transfer that a staged one must wait for, if too much is staged already.
@@ -289,7 +307,8 @@ impl RdmaState {
     pub fn after_receive(&mut self, socket: Handle<'_>, used_serial: u64) {
         self.settle_transfers(socket);
         if let Some(index) = self.offers.iter().position(|it| it.id.serial == used_serial) {
-            self.forget_offer(socket, index);
+            let has_hca = socket.binding().is_some_and(|it| it.transport == Transport::Rdma);
+            self.forget_offer(socket, index, if has_hca { REST_TIME } else { Duration::ZERO });
         }
         self.offers
             .iter_mut()

@@ -4,7 +4,7 @@ use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rds_proto::client::{Answer, CLIENT_NAME_PREFIX, Role, option};
+use rds_proto::client::{Answer, CLIENT_NAME_PREFIX, Role, ability, option};
 
 use crate::endpoint::Endpoint;
 use crate::error::Result;
@@ -19,7 +19,7 @@ pub fn attach(path: &Path) -> Result<(OwnedFd, Endpoint)> {
     for room in [&header.send_lock, &header.receive_lock, &header.control_lock] {
         Lock(room).initialise()?;
     }
-    endpoint.set(option::LONG_MESSAGES, true);
+    endpoint.set(option::LONG_MESSAGES, header.identity.has(ability::LONG_MESSAGES));
     header.signals.attached.store(1, SeqCst);
     take_answer(connection.borrow())?;
     sys::set_nonblocking(connection.borrow(), false)?;

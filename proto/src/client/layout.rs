@@ -66,6 +66,8 @@ pub mod ability {
     pub const ATOMICS: u32 = 1 << 2;
     /// It takes a message with a ticket and no transfer.
     pub const RECEIPTS: u32 = 1 << 3;
+    /// It keeps [`option::LONG_MESSAGES`](super::option::LONG_MESSAGES) true when a library reattaches.
+    pub const LONG_MESSAGES: u32 = 1 << 4;
 }
 
 /// Written by the daemon, seldom.
@@ -91,7 +93,10 @@ impl Identity {
     /// Daemon: claims every [`ability`].
     pub fn state_abilities(&self) {
         use ability::*;
-        self.abilities.store(WATCHES_SEND_LOCK | WAKES_ONE_READER | ATOMICS | RECEIPTS, Relaxed);
+        self.abilities.store(
+            WATCHES_SEND_LOCK | WAKES_ONE_READER | ATOMICS | RECEIPTS | LONG_MESSAGES,
+            Relaxed,
+        );
     }
 
     /// The socket's address, once it has one. It never changes after that.

@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, SeqCst};
+use std::time::Duration;
 
 use super::{MAPPING_BYTES, RingError, Ticket};
 
@@ -140,6 +141,11 @@ pub struct Terms {
     /// Whether peers may make an [`Atomic`] on its aligned words.
     pub atomics: bool,
 }
+
+/// How long an HCA keeps an offer that a kernel's message has ended. Unless its sender asked for a
+/// fence, that message may overtake the READ that it follows, which would then fail, and the link with
+/// it. This is enough for 12 MiB at 10 Gb/s.
+pub const UNFENCED_READ_TIME: Duration = Duration::from_millis(10);
 
 /// A change to one word of an offer. The daemon that has the offer makes every one with its CPU,
 /// since an HCA's atomics are not atomic against those.

@@ -14,6 +14,7 @@ use super::Findings;
 /// The counters run from boot and count every program's traffic. So only those that grow in this time
 /// are a warning.
 const WATCH_TIME: Duration = Duration::from_secs(1);
+const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/sbin:/sbin:/usr/bin";
 const LARGEST_MTU_BYTES: u32 = 4096;
 
 /// Something that devices count, under whatever name.
@@ -176,7 +177,14 @@ impl Subject {
                 Some((file.file_name().into_string().ok()?, read(file.path())?.parse().ok()?))
             })
             .collect();
-        let ethtool = |name| Command::new("ethtool").args(["--statistics", name]).output().ok();
+        // An ordinary user may run it, but seldom has it in PATH.
+        let ethtool = |name| {
+            Command::new("ethtool")
+                .env("PATH", SYSTEM_PATH)
+                .args(["--statistics", name])
+                .output()
+                .ok()
+        };
         if let Some(output) = self.interface.as_deref().and_then(ethtool) {
             counters.extend(statistics(&String::from_utf8_lossy(&output.stdout)));
         }

@@ -23,6 +23,11 @@ impl<T: Send + 'static> Awaited<T> {
         (Self(result), Box::new(errand))
     }
 
+    /// Whether there is a result to take.
+    pub fn is_ready(&self) -> bool {
+        self.0.lock().is_some()
+    }
+
     /// Takes the result, if the errand has been run.
     pub fn take(&self) -> Option<T> {
         self.0.lock().take()

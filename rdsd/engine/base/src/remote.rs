@@ -84,8 +84,9 @@ pub trait RegionMemory: Send + Sync {
     fn local_key(&self, registrar: &Arc<dyn Registrar>) -> Result<LocalKey, Pinning>;
 }
 
-/// A slow call that registers a region for its own transfers. It does not count as a use of it.
-pub type Pinning = Box<dyn FnOnce() -> Result<LocalKey, RegistrationError> + Send>;
+/// A slow call that registers a region for its own transfers. It does not count as a use of it,
+/// and does nothing once the region has gone.
+pub type Pinning = Box<dyn FnOnce() -> Result<(), RegistrationError> + Send>;
 
 /// A transfer that the daemon has taken from a socket. Whoever holds it must see to it that the
 /// socket hears how it ended.

@@ -8,6 +8,8 @@ pub const IDLE_RECEIVES: usize = 4;
 const BUSY_RECEIVES: usize = 32;
 /// The rate of arrivals is counted over this long. A worker is seldom away for longer.
 const WINDOW: Duration = Duration::from_micros(100);
+/// A burst is forgotten after this long, even if it brought no message and so the link was never busy.
+const MEMORY: Duration = Duration::from_secs(1);
 /// The map and the handshake come quickly, and say nothing of the traffic that will follow.
 const OPENING_SENDS: u64 = 8;
 
@@ -18,11 +20,17 @@ pub struct Demand {
     /// When the present window ends, and how many SENDs have arrived in it.
     window: Option<(Instant, usize)>,
     opening_sends_left: u64,
+    last_burst_at: Option<Instant>,
 }
 
 impl Default for Demand {
     fn default() -> Self {
-        Self { target: IDLE_RECEIVES, window: None, opening_sends_left: OPENING_SENDS }
+        Self {
+            target: IDLE_RECEIVES,
+            window: None,
+            opening_sends_left: OPENING_SENDS,
+            last_burst_at: None,
+        }
     }
 }
 
@@ -43,6 +51,9 @@ impl Demand {
         self.window = Some((ends, arrivals));
         if arrivals.max(announced) >= IDLE_RECEIVES {
             self.target = self.target.max(BUSY_RECEIVES).max(4 * arrivals).max(2 * announced);
+            self.last_burst_at = Some(now);
+        } else if self.last_burst_at.take_if(|at| now - *at >= MEMORY).is_some() {
+            self.reset();
         }
     }
 
@@ -71,5 +82,15 @@ mod tests {
         assert_eq!(target_after(1000, 20, 0), BUSY_RECEIVES);
         assert_eq!(target_after(1000, 1, 0), 400);
         assert_eq!(target_after(1, 0, 255), 510);
+    }
+
+    #[test]
+    fn a_burst_is_forgotten_while_a_trickle_goes_on() {
+        let (mut demand, start) = (Demand::default(), rdsd_fakes::start_time());
+        demand.note(20, 0, start);
+        for (millis, is_busy) in [(900, true), (1100, false)] {
+            demand.note(1, 0, start + Duration::from_millis(millis));
+            assert_eq!(demand.target() > IDLE_RECEIVES, is_busy);
+        }
     }
 }

@@ -7,6 +7,7 @@
 //! go of it at [`Offers::deregister`].
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -37,15 +38,19 @@ struct Offer {
     _charge: Charge,
 }
 
+fn all_of(socket: SocketId) -> RangeInclusive<OfferId> {
+    OfferId { socket, serial: 0 }..=OfferId { socket, serial: u64::MAX }
+}
+
 #[derive(Default)]
 struct Table {
     by_name: BTreeMap<Name, Offer>,
     by_id: BTreeMap<OfferId, Name>,
     /// The address of each offer that allows atomics, by its key.
     for_atomics: BTreeMap<u32, Host>,
-    /// The offers that have ended and that the HCA still knows. The registration is gone while it is
-    /// being undone.
-    ended: BTreeMap<OfferId, Option<Box<dyn Registration>>>,
+    /// The offers that have ended and that the HCA still knows. They keep their regions and their
+    /// charges until it has let go.
+    ended: BTreeMap<OfferId, Offer>,
 }
 
 impl Table {
@@ -54,7 +59,7 @@ impl Table {
             if offer.terms.atomics {
                 self.for_atomics.remove(&offer.cookie.key());
             }
-            self.ended.extend(offer.registration.map(|registration| (id, Some(registration))));
+            self.ended.extend(offer.registration.is_some().then_some((id, offer)));
         }
         self.ended.contains_key(&id)
     }
@@ -164,16 +169,22 @@ impl Offers {
     /// Ends every offer of a socket that has closed, and gives those that an HCA still knows.
     #[must_use = "they must be deregistered"]
     pub fn end_all(&self, socket: SocketId) -> Vec<OfferId> {
-        let all = OfferId { socket, serial: 0 }..=OfferId { socket, serial: u64::MAX };
         let mut table = self.0.write();
-        let mut ids: Vec<_> = table.by_id.range(all).map(|(&id, _)| id).collect();
+        let mut ids: Vec<_> = table.by_id.range(all_of(socket)).map(|(&id, _)| id).collect();
         ids.retain(|&id| table.end(id));
         ids
     }
 
+    /// The offers of a socket's `region` that have ended, and that an HCA still knows.
+    pub fn ended_in(&self, socket: SocketId, region: Extent) -> Vec<OfferId> {
+        let table = self.0.read();
+        let ended = table.ended.range(all_of(socket)).filter(|(_, it)| it.terms.region == region);
+        ended.map(|(&id, _)| id).collect()
+    }
+
     /// Makes the HCA let go of an offer that has ended, unless it has. Only one thread may call this.
     pub fn deregister(&self, id: OfferId) {
-        let registration = self.0.write().ended.get_mut(&id).and_then(Option::take);
+        let registration = self.0.write().ended.get_mut(&id).and_then(|it| it.registration.take());
         drop(registration);
         self.0.write().ended.remove(&id);
     }

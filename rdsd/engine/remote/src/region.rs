@@ -59,13 +59,16 @@ impl RegionMemory for Region {
         if let Some(Ok(key)) = known.map(|known| known.registration.local_key()) {
             return Ok(key);
         }
-        let (local, arena, registrar) = (self.local.clone(), self.arena.clone(), registrar.clone());
+        let (local, arena, registrar) =
+            (Arc::downgrade(&self.local), self.arena.clone(), registrar.clone());
         let whole = self.in_arena(Extent { start: 0, length: self.extent.length });
         Err(Box::new(move || {
+            let Some(local) = local.upgrade() else { return Ok(()) };
             let registration = Arc::clone(&registrar).register(&arena, whole, None)?;
-            let key = registration.local_key();
+            // This fails if the HCA has been closed meanwhile.
+            registration.local_key()?;
             *local.lock() = Some(LocalRegistration { registrar, registration });
-            key
+            Ok(())
         }))
     }
 }

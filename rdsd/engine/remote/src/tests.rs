@@ -2,7 +2,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use rds_proto::client::{Access, Cookie, Direction, Extent, Terms};
-use rdsd_base::{Limits, OfferId, Registrar};
+use rdsd_base::{Limits, OfferId, RegionMemory, Registrar};
 use rdsd_fakes::{FakeConnection, FakeHca, host};
 use rdsd_store::{Slot, SocketId, SocketSlot, Uid};
 
@@ -132,6 +132,33 @@ fn a_region_is_released_only_when_nothing_uses_it_and_its_quota_comes_back() {
     assert!(!rig.offers.end(id(0, 1)));
     assert_eq!(rig.regions.release(REGION, &*rig.connection), Ok(()));
     assert_eq!(rig.quota.used_bytes(), 0);
+}
+
+#[test]
+fn an_offer_that_has_ended_keeps_its_region_and_its_charge_until_the_hca_lets_go() {
+    let mut rig = Rig::new(Some(FakeHca::new(1, true)));
+    rig.offer(id(0, 1), TERMS, &[0]).unwrap();
+    assert!(rig.offers.end(id(0, 1)));
+    assert_eq!(rig.offers.ended_in(id(0, 0).socket, REGION), [id(0, 1)]);
+    assert_eq!(rig.quota.used_bytes(), u64::from(REGION.length + PAGE));
+    assert_eq!(rig.regions.release(REGION, &*rig.connection), Err(Refusal::RegionBusy));
+    rig.offers.deregister(id(0, 1));
+    assert_eq!(rig.regions.release(REGION, &*rig.connection), Ok(()));
+    assert_eq!(rig.quota.used_bytes(), 0);
+}
+
+#[test]
+fn only_a_region_holds_its_registration() {
+    let (mut rig, hca) = (Rig::new(None), FakeHca::new(1, true));
+    let (region, registrar) = (rig.region(1, REGION).unwrap(), hca.clone() as Arc<dyn Registrar>);
+    let [early, late] = [(); 2].map(|()| region.local_key(&registrar).err().unwrap());
+    early().unwrap();
+    assert_eq!(hca.registrations(), 1);
+    drop(region);
+    rig.regions.release(REGION, &*rig.connection).unwrap();
+    assert_eq!(hca.registrations(), 0);
+    late().unwrap();
+    assert_eq!(hca.registrations(), 0);
 }
 
 #[test]

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use rds_proto::client::{Atomic, Direction, Status, Transfer};
 use rds_proto::wire::{Extension, TransferRequest, Violation};
-use rdsd_base::{Awaited, Errand, LocalKey, Operation, Registrar, RegistrationError, WorkRequest};
+use rdsd_base::{Awaited, Errand, Operation, Registrar, RegistrationError, WorkRequest};
 use rdsd_store::layout::{Envelope, Origin};
 
 use crate::message::Message;
@@ -35,7 +35,8 @@ struct Queued {
 
 /// A registration that is under way.
 struct Pinning {
-    key: Awaited<Result<LocalKey, RegistrationError>>,
+    /// It holds no key, which would keep a removed HCA open for as long as nobody took it.
+    outcome: Awaited<Result<(), RegistrationError>>,
     /// The number of the message that it is for, unless the link that it was for has gone.
     sequence: Option<u64>,
 }
@@ -153,18 +154,18 @@ impl Transfers {
     /// allocated, but not after a restart or on another HCA.
     fn post(&mut self, registrar: &Arc<dyn Registrar>) -> Turn {
         let Queued { operation, sequence, .. } = &self.waiting[0];
-        let mut pinned = None;
-        if let Some(pinning) = &self.pinning {
-            let Some(result) = pinning.key.take() else { return Turn::Wait };
-            pinned = Some(result).filter(|_| pinning.sequence == Some(*sequence));
-            self.pinning = None;
+        if self.pinning.as_ref().is_some_and(|pinning| !pinning.outcome.is_ready()) {
+            return Turn::Wait;
         }
-        let local = match pinned.map_or_else(|| operation.region.local_key(registrar).map(Ok), Ok) {
-            Ok(Ok(key)) => key,
-            Ok(Err(error)) => return Turn::Fail(error.into()),
+        let own = self.pinning.take().filter(|pinning| pinning.sequence == Some(*sequence));
+        if let Some(Err(error)) = own.and_then(|pinning| pinning.outcome.take()) {
+            return Turn::Fail(error.into());
+        }
+        let local = match operation.region.local_key(registrar) {
+            Ok(key) => key,
             Err(pinning) => {
-                let (key, errand) = Awaited::of(pinning);
-                self.pinning = Some(Pinning { key, sequence: Some(*sequence) });
+                let (outcome, errand) = Awaited::of(pinning);
+                self.pinning = Some(Pinning { outcome, sequence: Some(*sequence) });
                 return Turn::Register(errand);
             }
         };

@@ -4,17 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rds_proto::Host;
-use rds_proto::client::Direction;
+use rds_proto::client::{Direction, UNFENCED_READ_TIME};
 use rdsd_base::OfferId;
 use rdsd_remote::OfferGuard;
 use rdsd_socket::Delivery;
 use rdsd_store::SocketId;
 
 use super::Router;
-
-/// A kernel's message may overtake the READ that it follows, unless its sender asked for a fence. The
-/// READ would then fail, and the link with it. This is enough for 12 MiB at 10 Gb/s.
-const UNFENCED_READ_TIME: Duration = Duration::from_millis(10);
 
 impl Router {
     /// Checks a transfer that is to be made by copying.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rds_proto::Transport;
 use rds_proto::client::{Binding, Extent, Refusal, Reply, Request, Terms};
 use rds_proto::counters::Counter;
-use rdsd_base::{Awaited, OfferId, RegionMemory};
+use rdsd_base::{Awaited, Errand, OfferId, RegionMemory};
 use rdsd_remote::{Error, Payer, Place, Region, Regions};
 use rdsd_socket::Socket;
 
@@ -23,6 +23,12 @@ pub(super) struct SlowRequest {
     number: u64,
     request: Request,
     result: Awaited<Result<Reply, Error>>,
+}
+
+impl SlowRequest {
+    pub fn is_under_way(&self) -> bool {
+        !self.result.is_ready()
+    }
 }
 
 /// The remote memory of one socket.
@@ -71,7 +77,7 @@ impl SocketRegions<'_> {
                 else {
                     return Ok(Some(Reply::default()));
                 };
-                Awaited::of(|| pin().map(|_| Reply::default()).map_err(Error::from))
+                Awaited::of(|| pin().map(|()| Reply::default()).map_err(Error::from))
             }
             // The request's number is the offer's serial number, so no restart can repeat one.
             Request::Offer(terms) => match self.plan_offer(id(number), binding?, terms)? {
@@ -79,16 +85,13 @@ impl SocketRegions<'_> {
                 (make, false) => return self.conclude(request, make()),
             },
             Request::Revoke { serial } if router.offers.end(id(serial)) => {
-                let (offers, offer) = (Arc::clone(&router.offers), id(serial));
-                Awaited::of(move || {
-                    offers.deregister(offer);
-                    Ok(Reply::default())
-                })
+                self.let_go(vec![id(serial)])
             }
             Request::Revoke { .. } => return Ok(Some(Reply::default())),
-            Request::Release { region } => {
-                return self.release(region).map(|()| Some(Reply::default()));
-            }
+            Request::Release { region } => match router.offers.ended_in(socket.id(), region) {
+                ended if ended.is_empty() => return self.conclude(request, Ok(Reply::default())),
+                ended => self.let_go(ended),
+            },
             _ => return Err(Refusal::Version),
         };
         *slow = Some(SlowRequest { number, request, result });
@@ -99,6 +102,14 @@ impl SocketRegions<'_> {
         };
         router.runtime.defer(Duration::ZERO, Box::new(errand));
         Ok(None)
+    }
+
+    fn let_go(&self, ended: Vec<OfferId>) -> (Awaited<Result<Reply, Error>>, Errand) {
+        let offers = Arc::clone(&self.router.offers);
+        Awaited::of(move || {
+            ended.into_iter().for_each(|offer| offers.deregister(offer));
+            Ok(Reply::default())
+        })
     }
 
     /// What makes an offer, and whether that is slow.
@@ -129,6 +140,7 @@ impl SocketRegions<'_> {
 
     fn conclude(&mut self, request: Request, result: Result<Reply, Error>) -> Outcome {
         match (request, result) {
+            (Request::Release { region }, Ok(reply)) => self.release(region).map(|()| Some(reply)),
             (_, Ok(reply)) => Ok(Some(reply)),
             (Request::Allocate { region }, Err(error)) => {
                 let refusal = self.refuse("region", error);

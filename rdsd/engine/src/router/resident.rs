@@ -117,6 +117,10 @@ impl Resident {
             _ = self.drain(router, journal, now, true);
         }
         self.join_line(router, None);
+        // The socket counts against the limits for as long as its errand does, which then wakes it.
+        if self.slow_request.as_ref().is_some_and(SlowRequest::is_under_way) {
+            return Visit::Made(Activity::Idle);
+        }
         // Recovery will no longer find the ring.
         let lender = &self.socket.endpoint.lender;
         if lender.oldest().is_some() {

@@ -1,4 +1,4 @@
-//! When the HCA lets go of an offer that was for one use.
+//! When the HCA lets go of an offer.
 
 use rds_proto::Transport;
 use rds_simulator::{Actor, Address, Cue, MILLISECOND, SECOND, Setting, Stage};
