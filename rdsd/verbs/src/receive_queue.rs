@@ -28,7 +28,8 @@ pub struct ReceiveQueue {
 impl ReceiveQueue {
     pub(crate) fn new(pair: Arc<Handle>, depth: u32) -> Self {
         let depth = depth as usize;
-        let buffers = VecDeque::with_capacity(depth);
+        // It grows with use, so that an idle link stays small.
+        let buffers = VecDeque::new();
         Self { pair, depth, buffers, filled: 0, unposted: 0, front_id: 0 }
     }
 

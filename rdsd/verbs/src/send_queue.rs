@@ -117,7 +117,8 @@ pub struct SendQueue {
 impl SendQueue {
     pub(crate) fn new(pair: Arc<Handle>, depth: u32, inline_bytes: u32) -> Self {
         let depth = depth as usize;
-        let requests = VecDeque::with_capacity(depth);
+        // It grows with use, so that an idle link stays small.
+        let requests = VecDeque::new();
         Self { pair, depth, inline_bytes, requests, unposted: 0, segments: Vec::new(), front_id: 0 }
     }
 
