@@ -155,7 +155,7 @@ fn each_bad_header_is_named() {
     let cases = [
         (0, RingError::Kind(0)),
         (3 << 56, RingError::Kind(3)),
-        (1 << 56 | 0x10_0001, RingError::Length(0x10_0001)),
+        (1 << 56 | 0x11_0001, RingError::Length(0x11_0001)),
         (1 << 56 | 13 << 48, RingError::Attachment(13)),
         (1 << 56 | 33, RingError::Overrun(0)),
     ];

@@ -111,10 +111,10 @@ fn any_flipped_bit_fails_the_checksum() {
 }
 
 #[test]
-fn a_length_over_a_mebibyte_is_refused() {
+fn a_length_over_a_mebibyte_and_the_largest_page_is_refused() {
     let decode = |length| Header::decode(&Header { length, ..Header::default() }.encode());
-    assert!(decode(1 << 20).is_ok());
-    assert_eq!(decode((1 << 20) + 1), Err(Violation::Length((1 << 20) + 1)));
+    assert!(decode(1_114_112).is_ok());
+    assert_eq!(decode(1_114_113), Err(Violation::Length(1_114_113)));
 }
 
 #[test]
@@ -139,8 +139,25 @@ fn rdsds_own_extensions_keep_their_released_bytes() {
 }
 
 #[test]
+fn an_atomic_request_keeps_its_bytes() {
+    let request = Extensions::of([Extension::AtomicRequest { key: 2, address: 3 }]);
+    assert_eq!((&request.0[..10], FEATURE_ATOMICS), (&b"\xe1\0\0\0\x02\0\0\0\x03\0"[..], 64));
+}
+
+#[test]
+fn oracles_extensions_hide_none_that_follow() {
+    let used = Extension::Rdma { key: 5 };
+    for (bytes, first) in [
+        (b"\x09\0\0\0\x07\x01\0\0\0\x02\0\0\0\x05\0\0", Extension::PayloadChecksum(7)),
+        (b"\x07\0\0\0\x01\x02\0\0\0\x05\0\0\0\0\0\0", Extension::Capabilities(1)),
+    ] {
+        assert_eq!(Extensions(*bytes).iter().collect::<Vec<_>>(), [first, used]);
+    }
+}
+
+#[test]
 fn extensions_end_at_the_first_unknown_or_cut_one() {
-    let unknown = Extensions(*b"\x05\0\x08\x07\x05\0\x01\0\0\0\0\0\0\0\0\0");
+    let unknown = Extensions(*b"\x05\0\x08\x0f\x05\0\x01\0\0\0\0\0\0\0\0\0");
     assert_eq!(unknown.iter().collect::<Vec<_>>(), [Extension::Paths(8)]);
     let cut = Extensions(*b"\x03\0\0\0\x01\0\0\0\x02\x03\0\0\0\0\0\0");
     assert_eq!(cut.iter().collect::<Vec<_>>(), [Extension::RdmaDestination { key: 1, offset: 2 }]);

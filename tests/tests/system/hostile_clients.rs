@@ -91,6 +91,7 @@ fn a_corrupt_send_ring_costs_the_socket() {
         ("half a header", message(0).encode(), 16),
         ("a length beyond the position", message(4096).encode(), 64),
         ("a length over the limit", message(2 << 20).encode(), 3 << 20),
+        ("a length that may only be received", message((1 << 20) + 8).encode(), (1 << 20) + 40),
         ("an unknown kind", with_kind(77), 32),
         ("endless padding", with_kind(0xff), ring),
         ("an oversized attachment", Record { attachment_words: 200, ..message(0) }.encode(), 4096),
