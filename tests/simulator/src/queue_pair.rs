@@ -6,6 +6,7 @@ use std::convert::Infallible;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
+use rds_proto::wire::Violation;
 use rdsd_base::{LinkError, LocalKey, Part, WorkRequest};
 use rdsd_fakes::FakeHca;
 use rdsd_queues::{
@@ -122,7 +123,12 @@ impl ReceiveQueue<Frame> for Receives {
         for count in 0..POLL_BATCH {
             let Some(send) = self.end.receive(usize::MAX)? else { return Ok(count) };
             let (frame, length) = &mut self.frames[self.filled];
-            assert!(send.len() <= frame.len(), "a SEND is longer than its receive");
+            // An HCA fails the queue pair. As a violation, it also fails any seed in which rdsd sent it.
+            if send.len() > frame.len() {
+                return Err(
+                    Violation::FragmentLength { got: send.len(), expected: frame.len() }.into()
+                );
+            }
             frame[..send.len()].copy_from_slice(&send);
             (*length, self.filled) = (send.len(), self.filled + 1);
         }
