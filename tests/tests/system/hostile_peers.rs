@@ -4,7 +4,7 @@ use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::time::{Duration, Instant};
 
-use rds_proto::wire::{HEADER_BYTES, Header, MAP_BYTES, TCP_PORT, flag};
+use rds_proto::wire::{HEADER_BYTES, Header, Hello, MAP_BYTES, TCP_PORT, flag};
 use rds_tests::scripted_peer::{SOURCE_PORT, ScriptedPeer, frame, message};
 use rds_tests::traffic::{Exchange, Sizes, Stream};
 use rds_tests::{Daemon, DaemonBuilder, Host, Member, Network, scale, wait_for, wait_until};
@@ -196,6 +196,25 @@ fn a_flooding_peer_does_not_grow_the_daemon() {
         scene.wait_until_link_is_gone();
     }
     scene.finish();
+}
+
+#[test]
+fn a_ping_that_acknowledges_a_spent_budget_of_pongs_is_answered() {
+    const PINGS: u64 = 100_000;
+    let (_network, [far, near]) = Network::with_hosts();
+    let target = Member::start(near, Daemon::builder());
+    let mut peer = ScriptedPeer::dial(&far, far.ipv4(), target.ip());
+    peer.exchange_maps(Some(Hello { features: 0, incarnation: 1000 }), &[0; MAP_BYTES]);
+    let pings = (1..=PINGS).flat_map(|sequence| frame(message(sequence, 0), &[]));
+    peer.write(&pings.collect::<Vec<_>>());
+    wait_until("the pings", || target.daemon.counter("pings_received") == PINGS);
+
+    let last_pong = target.daemon.status().sessions[0].next_sequence - 1;
+    let pongs = (1..).find(|_| peer.read_message().0.sequence == last_pong).unwrap();
+    assert!(pongs < PINGS, "the budget was never spent");
+    peer.write(&frame(Header { ack: last_pong, ..message(PINGS + 1, 0) }, &[]));
+    let (pong, _) = peer.read_message();
+    assert_eq!((pong.sequence, pong.source_port), (last_pong + 1, 0));
 }
 
 #[test]

@@ -297,6 +297,10 @@ impl<H: LocalHost> Batch<'_, H> {
         let link = self.core.link.as_ref();
         let is_probed = link.is_some_and(|link| !link.capabilities.kernel_acknowledges);
         let paths = (port == PROBE_PORT && is_probed).then_some(Extension::Paths(1));
+        if self.acknowledged != 0 && !self.core.has_control_room(2) {
+            // The acks that came with the ping may free the room.
+            self.commit_with_acks();
+        }
         if self.core.has_control_room(2) {
             let _ = self.core.append_control((PING_PORT, port), Extensions::of(paths));
         }
