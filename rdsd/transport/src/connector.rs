@@ -7,6 +7,7 @@ use std::time::Instant;
 use rds_proto::wire::Violation;
 use rds_proto::{Host, admin};
 use rdsd_base::{Admission, EventLog, Link, LinkError, LinkId, Peer};
+use rdsd_queues::Wake;
 use rdsd_store::{Pool, SessionKey, SessionSlot, WorkerId};
 
 use crate::{Errands, Settings};
@@ -27,7 +28,7 @@ pub struct Context {
     pub worker_registries: Arc<[mio::Registry]>,
     /// Makes the conductor call [`Connector::poll`] soon. Workers use it, through their links, to
     /// ask for slow work such as registering more memory.
-    pub wake: Arc<dyn Fn() + Send + Sync>,
+    pub wake: Wake,
     /// The thread that registers and deregisters clients' memory.
     pub registrations: Errands,
 }

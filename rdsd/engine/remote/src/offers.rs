@@ -182,11 +182,14 @@ impl Offers {
         ended.map(|(&id, _)| id).collect()
     }
 
-    /// Makes the HCA let go of an offer that has ended, unless it has. Only one thread may call this.
-    pub fn deregister(&self, id: OfferId) {
-        let registration = self.0.write().ended.get_mut(&id).and_then(|it| it.registration.take());
-        drop(registration);
-        self.0.write().ended.remove(&id);
+    /// Makes the HCA let go of offers that have ended, unless it has. Only one thread may call this.
+    pub fn deregister(&self, ended: &[OfferId]) {
+        for id in ended {
+            let registration =
+                self.0.write().ended.get_mut(id).and_then(|it| it.registration.take());
+            drop(registration);
+            self.0.write().ended.remove(id);
+        }
     }
 
     /// The offer with this key at `host`, if it is for one use.

@@ -112,13 +112,13 @@ fn revoking_ends_the_registration_and_spares_other_sockets() {
 
     assert_eq!(rig.offers.end_all(id(0, 0).socket), [id(0, 1), id(0, 2)]);
     assert_eq!(hca.registrations(), 3);
-    [id(0, 1), id(0, 2)].into_iter().for_each(|id| rig.offers.deregister(id));
+    rig.offers.deregister(&[id(0, 1), id(0, 2)]);
     assert_eq!(
         (keys.map(|key| rig.is_offered(key)), hca.registrations()),
         ([false, false, true], 1)
     );
     assert!(rig.offers.end(id(1, 1)) && rig.offers.end(id(1, 1)), "the HCA still knows it");
-    rig.offers.deregister(id(1, 1));
+    rig.offers.deregister(&[id(1, 1)]);
     assert!(!rig.offers.end(id(1, 1)));
     assert_eq!((rig.is_offered(keys[2]), hca.registrations()), (false, 0));
 }
@@ -142,7 +142,7 @@ fn an_offer_that_has_ended_keeps_its_region_and_its_charge_until_the_hca_lets_go
     assert_eq!(rig.offers.ended_in(id(0, 0).socket, REGION), [id(0, 1)]);
     assert_eq!(rig.quota.used_bytes(), u64::from(REGION.length + PAGE));
     assert_eq!(rig.regions.release(REGION, &*rig.connection), Err(Refusal::RegionBusy));
-    rig.offers.deregister(id(0, 1));
+    rig.offers.deregister(&[id(0, 1)]);
     assert_eq!(rig.regions.release(REGION, &*rig.connection), Ok(()));
     assert_eq!(rig.quota.used_bytes(), 0);
 }

@@ -34,7 +34,7 @@ struct Queued {
 }
 
 /// A registration that is under way.
-struct Pinning {
+struct SlowRegistration {
     /// It holds no key, which would keep a removed HCA open for as long as nobody took it.
     outcome: Awaited<Result<(), RegistrationError>>,
     /// The number of the message that it is for, unless the link that it was for has gone.
@@ -89,7 +89,7 @@ pub struct Transfers {
     started: VecDeque<Queued>,
     /// Their sockets hear of these after the next commit.
     ended: Vec<(Operation, Status)>,
-    pinning: Option<Pinning>,
+    pinning: Option<SlowRegistration>,
 }
 
 impl Transfers {
@@ -165,7 +165,7 @@ impl Transfers {
             Ok(key) => key,
             Err(pinning) => {
                 let (outcome, errand) = Awaited::of(pinning);
-                self.pinning = Some(Pinning { outcome, sequence: Some(*sequence) });
+                self.pinning = Some(SlowRegistration { outcome, sequence: Some(*sequence) });
                 return Turn::Register(errand);
             }
         };

@@ -66,7 +66,7 @@ impl Router {
     ) {
         let offers = Arc::clone(&self.offers);
         let errand = move || {
-            ended.into_iter().for_each(|offer| offers.deregister(offer));
+            offers.deregister(&ended);
             then();
         };
         self.runtime.defer(delay, Box::new(errand));

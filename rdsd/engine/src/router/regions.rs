@@ -71,10 +71,9 @@ impl SocketRegions<'_> {
         let (result, errand) = match request {
             Request::Allocate { region } => {
                 // If its HCA is away, the region is registered for its first transfer instead.
-                let (registrar, region) =
-                    (router.network.registrar_of(binding?), self.open(region)?);
-                let Ok(Some(Err(pin))) = registrar.map(|it| it.map(|it| region.local_key(&it)))
-                else {
+                let registrar = router.network.registrar_of(binding?).unwrap_or(None);
+                let region = self.open(region)?;
+                let Some(pin) = registrar.and_then(|it| region.local_key(&it).err()) else {
                     return Ok(Some(Reply::default()));
                 };
                 Awaited::of(|| pin().map(|()| Reply::default()).map_err(Error::from))
@@ -107,7 +106,7 @@ impl SocketRegions<'_> {
     fn let_go(&self, ended: Vec<OfferId>) -> (Awaited<Result<Reply, Error>>, Errand) {
         let offers = Arc::clone(&self.router.offers);
         Awaited::of(move || {
-            ended.into_iter().for_each(|offer| offers.deregister(offer));
+            offers.deregister(&ended);
             Ok(Reply::default())
         })
     }

@@ -76,7 +76,7 @@ impl Hca {
         context: &Context,
     ) -> Result<Self, OpenError> {
         let limits = verbs.limits()?;
-        let deepest = limits.work_requests.min(limits.completions);
+        let deepest = deepest_queue(&limits);
         if deepest < IDLE_RECEIVES as u32 || limits.region_bytes < MIN_CHUNK_BYTES as u64 {
             return Err(OpenError::TooSmall(limits));
         }
@@ -189,9 +189,7 @@ impl Hca {
     /// That of a new link. A port has its rate only once it is up.
     fn send_depth(&self) -> u32 {
         let rate = self.ports().map(|port| port.gigabits_per_second).max().unwrap_or(0);
-        self.settings
-            .send_depth_at(rate)
-            .min(self.limits.work_requests.min(self.limits.completions))
+        self.settings.send_depth_at(rate).min(deepest_queue(&self.limits))
     }
 
     /// How many READs its queue pairs can have under way.
@@ -317,6 +315,11 @@ impl Hca {
             status.problems.push(text);
         }
     }
+}
+
+/// Each work request may need a place in the completion queue too.
+fn deepest_queue(limits: &DeviceLimits) -> u32 {
+    limits.work_requests.min(limits.completions)
 }
 
 impl Drop for Hca {
