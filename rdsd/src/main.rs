@@ -23,6 +23,7 @@ const TEARDOWN: Duration = Duration::from_secs(10);
 const PAUSE_AFTER_FAILED_START: Duration = Duration::from_secs(1);
 
 fn main() -> ExitCode {
+    rdsd_runtime::prepare_for_limits();
     let flags = Flags::parse();
     if let Some(shell) = flags.completions {
         clap_complete::generate(shell, &mut Flags::command(), "rdsd", &mut io::stdout());

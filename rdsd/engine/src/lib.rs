@@ -23,5 +23,5 @@ mod worker;
 pub use addresses::Addresses;
 pub use conductor::{Conductor, Dial, NewSocket, Options, Peers};
 pub use rdsd_session::{ACK_DELAY, MIN_INCARNATION};
-pub use runtime::{Command, Report, Runtime};
+pub use runtime::{Command, Lookout, Report, Runtime};
 pub use worker::Worker;

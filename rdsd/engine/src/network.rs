@@ -1,16 +1,16 @@
 //! What the engine has been told of its settings and of the host.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{RwLock, RwLockReadGuard};
 use rds_proto::client::{Binding, Refusal};
 use rds_proto::{Host, Transport};
 use rdsd_base::{Policy, Registrar};
 
-use crate::Addresses;
+use crate::{Addresses, Lookout};
 
 /// The policy, addresses and HCAs in force. The conductor changes them, and workers read them.
 #[derive(Default)]
@@ -19,6 +19,7 @@ pub(crate) struct Network {
     addresses: RwLock<Addresses>,
     registrars: RwLock<BTreeMap<Host, Arc<dyn Registrar>>>,
     routing_version: AtomicU64,
+    lookout: OnceLock<Arc<dyn Lookout>>,
 }
 
 impl Network {
@@ -38,6 +39,14 @@ impl Network {
     pub fn set_addresses(&self, addresses: Addresses) {
         *self.addresses.write() = addresses;
         self.invalidate_routes();
+    }
+
+    pub fn lookout(&self) -> Option<&dyn Lookout> {
+        self.lookout.get().map(Arc::as_ref)
+    }
+
+    pub fn set_lookout(&self, lookout: Arc<dyn Lookout>) {
+        self.lookout.get_or_init(|| lookout);
     }
 
     pub fn set_registrars(&self, registrars: BTreeMap<Host, Arc<dyn Registrar>>) {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rds_proto::Host;
 use rdsd_base::{Errand, EventLog, Link, LinkError, LinkId, Peer, Registrar, Scheduler};
 use rdsd_remote::Regions;
 use rdsd_session::Session;
@@ -29,6 +30,17 @@ pub trait Runtime: EventLog + Scheduler {
 
     /// A number that no peer can guess, for keys, ephemeral ports and the pauses between dials.
     fn random(&self) -> u64;
+}
+
+/// Watches the host's addresses. Workers consult it for a bind and for a first send, and at no other
+/// time.
+pub trait Lookout: Send + Sync {
+    /// Whether a change has been announced that the engine has yet to be told of. It must be quick.
+    fn has_news(&self) -> bool;
+
+    /// Has `then` run once [`Conductor::set_addresses`](crate::Conductor::set_addresses) has been
+    /// given all that is now true of `host`.
+    fn inquire(&self, host: Host, then: Errand);
 }
 
 /// Something that the conductor tells a worker.

@@ -1,34 +1,34 @@
 //! The host's interfaces, and which of their addresses a setting names.
 
+use std::collections::BTreeSet;
+use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use rds_proto::Host;
 
+use crate::netlink::{Configured, Kernel, Listing};
 use crate::settings::Selector;
 
 /// A loopback network up to this size stands for every address in it, since all are this host's.
 const MIN_EXPANDED_PREFIX: u8 = 24;
+/// A list that is torn this often is taken together with the last one.
+const SCAN_ATTEMPTS: usize = 4;
 
-/// An address of one of this host's interfaces.
-#[derive(Clone, Debug)]
-pub struct Configured {
-    /// The interface's name.
-    pub interface: String,
-    /// The address, or none for the entry that only names the interface.
-    pub host: Option<Host>,
-}
-
-/// Reads the host's interfaces.
-pub fn scan() -> nix::Result<Vec<Configured>> {
-    let entries = nix::ifaddrs::getifaddrs()?.map(|entry| {
-        let host = entry.address.and_then(|address| {
-            let v4 = address.as_sockaddr_in().map(|v4| Host::new(v4.ip().into(), 0));
-            v4.or(address.as_sockaddr_in6().map(|v6| Host::new(v6.ip().into(), v6.scope_id())))
-        });
-        Configured { interface: entry.interface_name, host }
-    });
-    Ok(entries.collect())
+/// Reads the host's addresses. `known` are those of the last scan.
+pub fn scan(kernel: &mut Kernel, known: &[Configured]) -> io::Result<Vec<Configured>> {
+    let mut seen = Vec::new();
+    for _ in 0..SCAN_ATTEMPTS {
+        let Listing { addresses, is_torn } = kernel.list_addresses()?;
+        if !is_torn {
+            return Ok(addresses);
+        }
+        seen = addresses;
+    }
+    // An address that was only skipped must not lose its links. The change brings another scan.
+    let hosts: BTreeSet<Host> = seen.iter().map(|it| it.host).collect();
+    seen.extend(known.iter().filter(|it| !hosts.contains(&it.host)).cloned());
+    Ok(seen)
 }
 
 /// Whether `ip` is in 127/8.
@@ -36,35 +36,45 @@ pub fn is_loopback_v4(ip: IpAddr) -> bool {
     ip.is_ipv4() && ip.is_loopback()
 }
 
-/// Something that a selector names and the host lacks.
+/// Something that a selector names and the host lacks for now. `rdsctl doctor` knows the words after
+/// the semicolon.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Missing {
-    #[error("TCP address {0} is not on any interface of this host")]
+    #[error("TCP address {0} is not on any interface of this host; it is served when it comes")]
     Address(IpAddr),
-    #[error("there is no interface {0:?} to serve by TCP")]
+    #[error("TCP address {0} is tentative or a duplicate; it is served when it comes into use")]
+    Tentative(IpAddr),
+    #[error("there is no interface {0:?} to serve by TCP; it is served when it comes")]
     Interface(String),
 }
 
-/// The addresses that `selector` names, or why it names nothing that exists.
-pub fn select(selector: &Selector, configured: &[Configured]) -> Result<Vec<Host>, Missing> {
-    let matching = |wanted: &dyn Fn(&Configured, Host) -> bool| -> Vec<Host> {
-        let hosts = configured.iter().filter_map(|c| c.host.filter(|&host| wanted(c, host)));
-        hosts.collect()
+/// The usable addresses that `selector` names, or why it names nothing that exists.
+pub fn select(
+    selector: &Selector,
+    configured: &[Configured],
+    kernel: &Kernel,
+) -> Result<Vec<Host>, Missing> {
+    let matching = |wanted: &dyn Fn(&Configured) -> bool| -> Vec<Host> {
+        configured.iter().filter(|it| !it.is_tentative && wanted(it)).map(|it| it.host).collect()
     };
     match selector {
         Selector::Address(ip) if is_loopback_v4(*ip) => Ok(vec![Host::from(*ip)]),
-        Selector::Address(ip) => Some(matching(&|_, host| host.ip() == *ip))
-            .filter(|hosts| !hosts.is_empty())
-            .ok_or(Missing::Address(*ip)),
+        Selector::Address(ip) => match matching(&|it| it.host.ip() == *ip) {
+            hosts if !hosts.is_empty() => Ok(hosts),
+            _ if configured.iter().any(|it| it.host.ip() == *ip) => Err(Missing::Tentative(*ip)),
+            _ => Err(Missing::Address(*ip)),
+        },
         Selector::Network(net @ IpNet::V4(_))
             if is_loopback_v4(net.network()) && net.prefix_len() >= MIN_EXPANDED_PREFIX =>
         {
             Ok(net.hosts().map(Host::from).collect())
         }
-        Selector::Network(net) => Ok(matching(&|_, host| net.contains(&host.ip()))),
-        Selector::Interface(name) if configured.iter().any(|c| c.interface == *name) => {
-            Ok(matching(&|c, _| c.interface == *name))
+        Selector::Network(net) => Ok(matching(&|it| net.contains(&it.host.ip()))),
+        Selector::Interface(name) => {
+            let index = kernel.interface_index(name);
+            Some(matching(&|it| Some(it.interface) == index || it.label.as_ref() == Some(name)))
+                .filter(|hosts| index.is_some() || !hosts.is_empty())
+                .ok_or_else(|| Missing::Interface(name.clone()))
         }
-        Selector::Interface(name) => Err(Missing::Interface(name.clone())),
     }
 }

@@ -18,7 +18,7 @@ pub enum Selector {
     Address(IpAddr),
     /// Those in this network.
     Network(IpNet),
-    /// Those of this interface.
+    /// Those of the interface that has this name, and those that have it as their label.
     Interface(String),
 }
 

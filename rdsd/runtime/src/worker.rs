@@ -7,8 +7,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use mio::{Events, Poll};
-use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
 use rds_proto::counters::Counter;
 use rdsd_base::Task;
 use rdsd_engine::Worker;
@@ -17,7 +15,9 @@ use rdsd_transport::{Notifier, NotifierId, Source};
 use slab::Slab;
 
 use crate::inbox::INBOX_TOKEN;
+use crate::limits;
 use crate::pacing::{Pacing, Round};
+use crate::pinning::Pinned;
 use crate::post::{Mail, Post};
 use crate::settings::Workers;
 
@@ -39,14 +39,14 @@ struct Thread {
     stopping: bool,
 }
 
-/// Starts the thread of a worker whose inbox wakes `poll`.
+/// Starts the thread of a worker whose inbox wakes `poll`, and says where it is to be pinned.
 pub fn spawn(
     id: WorkerId,
     engine: Worker,
     poll: Poll,
     post: Arc<Post>,
     settings: &Workers,
-) -> anyhow::Result<JoinHandle<()>> {
+) -> anyhow::Result<(JoinHandle<()>, Option<Pinned>)> {
     let thread = Thread {
         id,
         engine,
@@ -60,21 +60,13 @@ pub fn spawn(
     };
     let ((pinned, outcome), WorkerId(index)) = (std::sync::mpsc::channel(), id);
     let cpu = settings.cpus.iter().cycle().nth(index).copied();
-    let handle =
-        std::thread::Builder::new().name(format!("rdsd-worker-{index}")).spawn(move || {
-            let _ = pinned.send(cpu.map_or(Ok(()), pin_to));
-            thread.run();
-        })?;
-    outcome
-        .recv()?
-        .with_context(|| format!("cannot pin worker {index} to CPU {}", cpu.unwrap_or(0)))?;
-    Ok(handle)
-}
-
-fn pin_to(cpu: usize) -> nix::Result<()> {
-    let mut cpus = CpuSet::new();
-    cpus.set(cpu)?;
-    sched_setaffinity(Pid::from_raw(0), &cpus)
+    let run = move || {
+        let _ = pinned.send(cpu.map(|cpu| Pinned::this_thread(index, cpu)));
+        thread.run();
+    };
+    let handle = std::thread::Builder::new().name(format!("rdsd-worker-{index}")).spawn(run);
+    let handle = handle.map_err(limits::explain_thread).context("cannot start a worker")?;
+    Ok((handle, outcome.recv()?))
 }
 
 impl Thread {

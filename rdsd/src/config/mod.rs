@@ -40,6 +40,10 @@ pub struct Config {
     pub file: Option<PathBuf>,
 }
 
+fn has_interface_or_label(name: &str) -> bool {
+    nix::ifaddrs::getifaddrs().is_ok_and(|mut all| all.any(|it| it.interface_name == name))
+}
+
 impl Config {
     /// Starts from the defaults, then applies the file, and then the flags.
     pub fn load(flags: &Flags) -> Result<Self, ConfigErrors> {
@@ -72,7 +76,7 @@ impl Config {
         let mut doubts = Vec::new();
         for selector in &self.settings.tcp {
             if let Selector::Interface(name) = selector
-                && nix::net::if_::if_nametoindex(name.as_str()).is_err()
+                && !has_interface_or_label(name)
             {
                 doubts.push(format!("tcp: this host has no interface {name:?} just now"));
             }

@@ -136,6 +136,8 @@ fn a_mistake_gets_its_line_its_cause_and_the_nearest_key() {
         ("timeouts.peer = 5", "f:1: timeouts.peer: \"5\" is a number with no unit"),
         ("rdma.send_pool = 64", "f:1: rdma.send_pool: \"64\" is out of range; it must be 256 KiB"),
         ("tcp = [\n'lo',\n'10.0.0.300']", "f:3: tcp: \"10.0.0.300\" is not an address"),
+        ("tcp = 'fd00:1'", "f:1: tcp: \"fd00:1\" is not an address"),
+        ("tcp = 'eth0:16385'", "f:1: tcp: \"eth0:16385\" is not an address"),
         ("tcp = '0.0.0.0'", "f:1: tcp: \"0.0.0.0\" is the wildcard"),
         ("tcp = '10.0.0.1:16385'", "f:1: tcp: \"10.0.0.1:16385\" is an address with a port"),
         ("allow_peers = ['']", "f:1: allow_peers: \"\" is not an address"),

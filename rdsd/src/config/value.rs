@@ -8,6 +8,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use rds_text::units::{exact_duration, exact_size, parse_duration, parse_size};
 
+use rds_proto::wire::TCP_PORT;
 use rdsd_runtime::settings::Selector;
 
 /// A key's value before it is parsed. Numbers and booleans are held as text too, so that quotes
@@ -269,6 +270,13 @@ impl AddressSelector {
     /// Linux's `IFNAMSIZ`, less the terminator.
     const MAX_INTERFACE_BYTES: usize = 15;
 
+    /// Whether it is a label such as `eth0:1`, and not a piece of an IPv6 address or a name and port.
+    fn is_label(text: &str) -> bool {
+        let Some((name, alias)) = text.split_once(':') else { return false };
+        let is_hex = name.len() <= 4 && name.bytes().all(|b| b.is_ascii_hexdigit());
+        !(is_hex || alias.is_empty() || alias.contains(':') || alias.parse() == Ok(TCP_PORT))
+    }
+
     /// Corrects the letter case of an interface's name, if exactly one interface matches.
     fn interface(typed: &str) -> String {
         let Ok(interfaces) = nix::net::if_::if_nameindex() else { return typed.into() };
@@ -292,7 +300,9 @@ impl Scalar for AddressSelector {
         }
         // A mistyped address must not pass for an interface.
         let numeric = text.starts_with(|c: char| c.is_ascii_digit()) && text.contains('.');
-        if numeric || text.contains(['/', ':']) || text.bytes().all(|b| b.is_ascii_digit()) {
+        let is_like_address =
+            numeric || text.contains('/') || text.contains(':') && !Self::is_label(text);
+        if is_like_address || text.bytes().all(|b| b.is_ascii_digit()) {
             let network = Network.parse(text)?;
             return match network.addr() {
                 _ if text.contains('/') => Ok(Selector::Network(network)),
@@ -300,7 +310,7 @@ impl Scalar for AddressSelector {
                 address => Ok(Selector::Address(address)),
             };
         }
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.@+".contains(c);
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.@+:".contains(c);
         if text.len() > Self::MAX_INTERFACE_BYTES || !text.chars().all(allowed) {
             return Err(format!("not {}", self.range()));
         }

@@ -39,3 +39,10 @@ pub fn count_fatal_signals(file: &Arc<SharedFile>, offset: usize) -> nix::Result
 pub fn stop_counting_fatal_signals() {
     COUNT.store(std::ptr::null_mut(), SeqCst);
 }
+
+/// Has a file that reaches `ulimit -f` give `EFBIG`, where SIGXFSZ would end the process.
+pub fn ignore_file_size_signal() {
+    let action = SigAction::new(SigHandler::SigIgn, SaFlags::empty(), SigSet::empty());
+    // SAFETY: no handler runs.
+    let _ = unsafe { sigaction(Signal::SIGXFSZ, &action) };
+}

@@ -12,6 +12,8 @@ use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
 use rds_proto::memory::Span;
 use rdsd_store::Backing;
 
+use super::{Limit, check_room_to_map};
+
 /// A shared, writable mapping of part of a file that cannot shrink. Dropping it unmaps it.
 #[derive(Debug)]
 pub struct Mapped {
@@ -25,8 +27,19 @@ unsafe impl Send for Mapped {}
 unsafe impl Sync for Mapped {}
 
 impl Mapped {
-    /// Maps `len` bytes from `offset` of a file that has them and cannot shrink.
+    /// Maps `len` bytes from `offset` of a file that has them and cannot shrink. Under a limit on
+    /// address space, it leaves a reserve.
     pub fn new(file: BorrowedFd<'_>, offset: usize, len: usize) -> io::Result<Self> {
+        check_room_to_map(len)?;
+        Self::using_reserve(file, offset, len)
+    }
+
+    /// For what an earlier process had room to map.
+    pub(crate) fn using_reserve(
+        file: BorrowedFd<'_>,
+        offset: usize,
+        len: usize,
+    ) -> io::Result<Self> {
         let seals = SealFlag::from_bits_truncate(fcntl(file, FcntlArg::F_GET_SEALS)?);
         let is_there = seals.contains(SealFlag::F_SEAL_SHRINK)
             && nix::sys::stat::fstat(file)?.st_size as usize >= offset + len;
@@ -34,7 +47,11 @@ impl Mapped {
         let length = length.ok_or_else(|| io::Error::other("the file is short or not sealed"))?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs no other memory.
-        let start = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, file, offset as _)? };
+        let start = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, file, offset as _) };
+        let start = start.or_else(|errno| {
+            Limit::AddressSpace.check(len as u64)?;
+            Err(io::Error::from(errno))
+        })?;
         let mapped = Self { start: start.cast(), len };
         // A core dump would touch every page, and would hold other people's messages.
         mapped.advise(0..len, MmapAdvise::MADV_DONTDUMP)?;

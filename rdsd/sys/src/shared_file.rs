@@ -9,7 +9,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use rds_proto::memory::Span;
 use rdsd_store::Backing;
 
-use super::Mapped;
+use super::{Limit, Mapped};
 
 /// Whoever holds the descriptor can neither shrink the file under our mapping, nor grow it, nor
 /// add a seal that would stop a restarted daemon from mapping it.
@@ -31,6 +31,7 @@ impl SharedFile {
 
     /// Makes a file of `len` zeros, and maps only its first `mapped_len` bytes.
     pub fn create_partly_mapped(name: &str, len: usize, mapped_len: usize) -> io::Result<Self> {
+        Limit::FileSize.check(len as u64)?;
         let fd = memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
         nix::unistd::ftruncate(&fd, len as i64)?;
         fcntl(&fd, FcntlArg::F_ADD_SEALS(SEALS))?;
@@ -49,7 +50,7 @@ impl SharedFile {
         if !seals.contains(SEALS) || size != len as i64 {
             return Err(io::Error::other(format!("{size} bytes, not a sealed file of {len}")));
         }
-        Ok(Self { mapped: Mapped::new(fd.as_fd(), 0, mapped_len)?, fd })
+        Ok(Self { mapped: Mapped::using_reserve(fd.as_fd(), 0, mapped_len)?, fd })
     }
 
     /// Gives the pages of `range` back. They read as zeros afterwards. The range may reach beyond

@@ -13,6 +13,8 @@ struct Backlog {
     /// In the order in which they are due.
     errands: Mutex<VecDeque<(Instant, Errand)>>,
     has_changed: Condvar,
+    /// When the errand that is being run began.
+    began: Mutex<Option<Instant>>,
 }
 
 /// Runs errands one at a time. The thread lasts as long as the process, since nothing could end a
@@ -42,6 +44,11 @@ impl Errands {
     pub fn waiting(&self) -> usize {
         self.0.errands.lock().len()
     }
+
+    /// How long the present errand has taken so far, if there is one.
+    pub fn busy_for(&self) -> Option<Duration> {
+        self.0.began.lock().map(|began| began.elapsed())
+    }
 }
 
 impl Backlog {
@@ -55,7 +62,9 @@ impl Backlog {
                 }
                 Some(_) => {
                     let (_, errand) = errands.pop_front().expect("it was just seen");
+                    *self.began.lock() = Some(Instant::now());
                     MutexGuard::unlocked(&mut errands, errand);
+                    *self.began.lock() = None;
                 }
             }
         }
@@ -81,5 +90,18 @@ mod tests {
         assert_eq!(order.iter().take(3).collect::<Vec<_>>(), [1, 2, 3]);
         assert!(start.elapsed() >= delay);
         assert_eq!(errands.waiting(), 1);
+    }
+
+    #[test]
+    fn only_an_errand_that_is_running_counts_as_busy() {
+        let (errands, (release, released)) = (Errands::start("test").unwrap(), mpsc::channel());
+        let wait_until = |holds: fn(Option<Duration>) -> bool| {
+            let pause = |_| std::thread::sleep(Duration::from_millis(1));
+            assert!((0..60_000).map(pause).any(|()| holds(errands.busy_for())));
+        };
+        errands.add(Duration::ZERO, Box::new(move || released.recv().unwrap()));
+        wait_until(|time| time > Some(Duration::from_millis(5)));
+        release.send(()).unwrap();
+        wait_until(|time| time.is_none());
     }
 }

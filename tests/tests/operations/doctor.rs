@@ -128,7 +128,9 @@ fn finds_a_missing_transport_a_missing_route_and_a_busy_port() {
     expect(doctor(&daemon, "198.19.0.1"), "FAIL peer this host has no route", "ip route");
 
     reload(&daemon, "tcp = ['eht0']");
-    expect(doctor(&daemon, ""), "FAIL addresses there is no interface", "ip link");
+    expect(doctor(&daemon, ""), "warn addresses there is no interface", "ip link");
+    reload(&daemon, "tcp = ['198.18.0.50']");
+    expect(doctor(&daemon, ""), "warn addresses TCP address 198.18.0.50 is not", "ip address");
 
     let rival = host.enter(|| TcpListener::bind((host.ipv4(), 16385)).unwrap());
     reload(&daemon, "tcp = ['198.18.0.1']");

@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 
-use rds_proto::client::RING_BYTES;
+use rds_proto::client::{RING_BYTES, Refusal};
+use rds_tests::raw_client::RawClient;
 use rds_tests::traffic::{self, End, Plan, Sizes};
-use rds_tests::{Daemon, Lab, Node, checks, ip, run, sh, wait_until};
+use rds_tests::{Daemon, Interface, Lab, Node, checks, ip, run, sh, wait_until};
 
 use crate::support::{
     First, PATIENT, add_addresses, first_messages, other, resources, wait_until_served,
@@ -20,6 +21,9 @@ fn every_byte_arrives() {
             node.barrier("started");
             both_families(node, &daemon);
             two_hcas_together(node, &daemon);
+            if workers == 1 {
+                binds_follow_addresses_at_once(node, &daemon);
+            }
             assert_eq!(daemon.counter("link_errors"), 0, "{}", daemon.log());
             assert_eq!(daemon.status().problems, [""; 0]);
             let depth = if node.number() == 1 { 127 } else { 63 };
@@ -53,6 +57,18 @@ fn both_families(node: &Node, daemon: &Daemon) {
     assert_eq!(links.collect::<Vec<_>>(), [("rxe0".into(), 2), ("rxe1".into(), 0)]);
     assert!(daemon.counter("doorbells") < daemon.counter("work_requests"), "nothing was chained");
     node.barrier("one queue pair for each pair of addresses");
+}
+
+fn binds_follow_addresses_at_once(node: &Node, daemon: &Daemon) {
+    let eth1 = Interface::named("eth1");
+    for prefix in ["198.18.77.", "fd00:77::"] {
+        let address = ip(&format!("{prefix}{}", node.number()));
+        let [early, late] = [(); 2].map(|()| RawClient::attach(&daemon.socket_path()));
+        eth1.add(address);
+        assert_eq!(early.try_bind((address, 0).into()), Ok(()), "{}", daemon.log());
+        eth1.remove(address);
+        assert_eq!(late.try_bind((address, 0).into()), Err(Refusal::NotLocal));
+    }
 }
 
 fn two_hcas_together(node: &Node, daemon: &Daemon) {

@@ -48,7 +48,13 @@ pub fn check(status: &Status, findings: &mut Findings) {
     check_memlock(status, findings);
     for problem in &status.problems {
         let has = |words: &str| problem.to_lowercase().contains(words);
-        if has("memlock") {
+        if has("socket file") {
+            let fix = "stop the other rdsd or clear the path; rdsd then makes its file by itself";
+            findings.fail("socket", problem, fix);
+        } else if has("(ulimit -") {
+            let fix = "raise it where rdsd starts, or for the running daemon with `prlimit --pid`";
+            findings.fail("limits", problem, fix);
+        } else if has("memlock") {
             findings.fail("memlock", problem, RAISE_MEMLOCK);
         } else if has("another daemon") {
             findings.fail("peer", problem, SEPARATE_DAEMONS);
@@ -71,7 +77,11 @@ pub fn check(status: &Status, findings: &mut Findings) {
                 findings.warn("devices", problem, fix)
             }
         } else if has("no interface") {
-            findings.fail("addresses", problem, "correct `tcp` and reload; `ip link` lists them");
+            let fix = "if none is to come, correct `tcp` and reload; `ip link` lists them";
+            findings.warn("addresses", problem, fix);
+        } else if has("served when it comes") {
+            let fix = "if it is not to come, correct `tcp` and reload; `ip address` lists them";
+            findings.warn("addresses", problem, fix);
         } else if has("hugepages") {
             findings.warn("memory", problem, "raise vm.nr_hugepages, or unset rdma.huge_pages");
         } else {

@@ -28,7 +28,7 @@ use self::rerouting::Rerouting;
 use self::rings::RegisteredRings;
 use crate::router::{Router, SessionHost};
 use crate::runtime::{CommandKind, ReportKind};
-use crate::{Addresses, Command, Report, Runtime, Worker};
+use crate::{Addresses, Command, Lookout, Report, Runtime, Worker};
 
 /// What the pings and pongs of all sessions may take, and those of one.
 const CONTROL_BUDGET: Budget = Budget { total_bytes: 256 << 20, account_bytes: 1 << 20 };
@@ -219,6 +219,11 @@ impl Conductor {
         self.router.network.addresses().clone()
     }
 
+    /// Whether `host` has a transport.
+    pub fn serves(&self, host: Host) -> bool {
+        self.router.network.addresses().transport(host).is_some()
+    }
+
     /// Takes the host's addresses as they are now. It is cheap if nothing has changed.
     pub fn set_addresses(&mut self, addresses: Addresses, now: Instant) {
         let before = self.addresses();
@@ -238,6 +243,11 @@ impl Conductor {
         self.peers.review_links(now);
         self.rerouting.survey(&self.router, now);
         self.reroute(now);
+    }
+
+    /// Takes, once, what watches the host's addresses. Without it, those last given are taken as true.
+    pub fn set_lookout(&self, lookout: Arc<dyn Lookout>) {
+        self.router.network.set_lookout(lookout);
     }
 
     /// Takes the HCA of each address that one serves.

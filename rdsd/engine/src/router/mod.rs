@@ -5,6 +5,7 @@
 //! `requests` carries out what the client has asked for in its mailbox.
 
 mod forward;
+mod inquiry;
 mod lending;
 mod offers;
 mod regions;

@@ -13,6 +13,7 @@ use rdsd_remote::Regions;
 use rdsd_socket::Socket;
 use rdsd_store::Journal;
 
+use super::inquiry::Inquiry;
 use super::regions::{Outcome, SlowRequest, SocketRegions};
 use super::routes::{Route, Routes};
 use super::{Router, SessionHost};
@@ -24,12 +25,16 @@ pub(super) struct Requests<'a> {
     pub routes: &'a mut Routes,
     pub regions: &'a mut Regions,
     pub slow_request: &'a mut Option<SlowRequest>,
+    pub inquiry: &'a mut Inquiry,
     pub journal: &'a mut Journal,
 }
 
 impl Requests<'_> {
     pub fn carry_out(&mut self, request: Request, number: u64) -> Outcome {
         let Self { router, socket, .. } = *self;
+        if self.inquiry.holds((router, socket), request, number) {
+            return Ok(None);
+        }
         let binding = socket.endpoint.binding().ok_or(Refusal::NotBound);
         match request {
             Request::Bind { host, port, transport } => {

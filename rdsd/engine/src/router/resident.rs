@@ -10,6 +10,7 @@ use rdsd_socket::{Activity, Drained, Share, Socket, Stop};
 use rdsd_store::Journal;
 
 use super::forward::{AckPacer, Forwarder};
+use super::inquiry::Inquiry;
 use super::lending::Lending;
 use super::regions::SlowRequest;
 use super::requests::Requests;
@@ -30,6 +31,7 @@ pub(crate) struct Resident {
     pub socket: Arc<Socket>,
     pub regions: Regions,
     slow_request: Option<SlowRequest>,
+    inquiry: Inquiry,
     routes: Routes,
     pacer: AckPacer,
     lending: Lending,
@@ -51,6 +53,7 @@ impl Resident {
             pacer,
             lending,
             slow_request: None,
+            inquiry: Inquiry::default(),
             line: None,
             linger_until: None,
         }
@@ -64,19 +67,20 @@ impl Resident {
         }
         // The mailbox is looked at first, so that the drain includes every send before the request.
         let request = self.socket.pending_request();
-        let is_new = request.is_some() && self.slow_request.is_none();
+        let is_new = request.is_some() && self.slow_request.is_none() && !self.inquiry.is_open();
         let Drained { activity, ended_throttle, .. } = self.drain(router, journal, now, is_new);
-        let Self { socket, routes, regions, slow_request, .. } = self;
+        let Self { socket, routes, regions, slow_request, inquiry, .. } = self;
         let backpressure = &*router.backpressure;
         let mut busy = false;
         if socket.receive.awaits_reader() || is_new {
             busy |= socket.receive.serve_reader(backpressure, journal);
         }
         if let Some(number) = request {
-            let mut requests = Requests { router, socket, routes, regions, slow_request, journal };
+            let mut requests =
+                Requests { router, socket, routes, regions, slow_request, inquiry, journal };
             socket.answer(number, |request| requests.carry_out(request, number));
-            // An errand wakes the worker when it is done.
-            busy |= is_new || slow_request.is_none();
+            // An errand or an inquiry wakes the worker when it is done.
+            busy |= is_new || slow_request.is_none() && !inquiry.is_open();
         }
         let subscribe = |classes| backpressure.congestion.await_relief(socket.id().slot(), classes);
         let mut nudge = || socket.receive.nudge(backpressure, journal);

@@ -1,102 +1,141 @@
-//! The Unix socket that clients attach to.
+//! The Unix socket that clients attach to. It is made again whenever its file is lost.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry};
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::Socket;
 
+use super::beacon::Beacon;
 use super::{LISTENER, descriptors};
 use crate::ServiceManager;
-
-const MODE: u32 = 0o660;
-/// Clients wait here while the daemon restarts.
-const BACKLOG: i32 = 4096;
+use crate::post::Post;
+use crate::socket_file::{self, Access, FileId};
 
 pub(super) struct Listener {
-    socket: Socket,
-    /// The socket's file, unless a descriptor store has the listener. It is removed when this is dropped.
-    owned_path: Option<PathBuf>,
-}
-
-fn new_socket() -> io::Result<Socket> {
-    Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)
-}
-
-/// Removes the socket file of a daemon that is dead, and refuses anything else that is there.
-fn clear(path: &Path, address: &SockAddr) -> anyhow::Result<()> {
-    match fs::symlink_metadata(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        found => {
-            if !found?.file_type().is_socket() {
-                bail!("it exists and is not a socket; remove it or choose another --socket");
-            }
-        }
-    }
-    match new_socket()?.connect(address) {
-        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(fs::remove_file(path)?),
-        Err(error) if error.kind() != ErrorKind::WouldBlock => Err(error.into()),
-        _ => bail!("another rdsd is already running there; stop it or choose another --socket"),
-    }
+    path: PathBuf,
+    /// One that has lost its file is kept until there is another, since a link may still lead to it.
+    socket: Option<Socket>,
+    /// The socket's file. That of a stored socket is unknown until it has been found at the path.
+    file: Option<FileId>,
+    /// The last file that was found not to be the stored socket's.
+    foreign_file: Option<FileId>,
+    /// Whether the descriptor store has the socket. If not, its file is removed when this is dropped.
+    is_stored: bool,
+    is_watched: bool,
+    access: Access,
+    beacon: Option<Beacon>,
+    problem: Option<String>,
 }
 
 impl Listener {
-    /// Takes over the stored listener if it is at `path`, and otherwise makes one there.
-    pub fn open(
-        path: &Path,
-        stored: Option<OwnedFd>,
-        manager: &dyn ServiceManager,
-    ) -> anyhow::Result<Self> {
-        if let Some(socket) = stored.map(Socket::from) {
-            if socket.local_addr()?.as_pathname() == Some(path) && path.exists() {
-                return Ok(Self { socket, owned_path: None });
-            }
+    /// With the listener that the descriptor store has kept, if any.
+    pub fn new(path: &Path, stored: Option<OwnedFd>) -> Self {
+        Self {
+            path: path.into(),
+            is_stored: stored.is_some(),
+            socket: stored.map(Socket::from),
+            file: None,
+            foreign_file: None,
+            is_watched: false,
+            access: Access::default(),
+            beacon: None,
+            problem: None,
+        }
+    }
+
+    /// Makes the path lead to this listener, with a new socket if need be. Says whether it made one.
+    pub fn claim_path(&mut self, registry: &Registry) -> anyhow::Result<bool> {
+        if self.is_at_path() {
+            return Ok(false);
+        }
+        let (socket, file) = socket_file::listen_at(&self.path, &self.access)
+            .with_context(|| format!("cannot listen at {}", self.path.display()))?;
+        if let Some(old) = self.socket.replace(socket) {
+            // Closing it would not do, since the descriptor store's copy keeps it in the epoll set.
+            let _ = registry.deregister(&mut SourceFd(&old.as_raw_fd()));
             // The connections in its backlog may carry descriptors.
-            rdsd_sys::without_lingering(|| drop(socket));
+            rdsd_sys::without_lingering(|| drop(old));
+        }
+        (self.file, self.is_stored, self.is_watched) = (Some(file), false, false);
+        self.is_at_path();
+        Ok(true)
+    }
+
+    fn is_at_path(&mut self) -> bool {
+        let (Some(socket), Ok(found)) = (&self.socket, fs::metadata(&self.path)) else {
+            return false;
+        };
+        let id = Some(FileId::of(&found));
+        if self.file.is_none() && self.foreign_file != id {
+            match socket_file::leads_to(&self.path, socket) {
+                Ok(true) => self.file = id,
+                Ok(false) => self.foreign_file = id,
+                // The backlog is full, as ours may be after a restart. The next tick will tell.
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return true,
+                Err(_) => {}
+            }
+        }
+        if self.file == id {
+            self.access.note(&self.path, found);
+        }
+        self.file == id
+    }
+
+    /// Once the start has succeeded: watches for clients, and lodges a socket that is new.
+    pub fn keep(&mut self, manager: &dyn ServiceManager, registry: &Registry) -> io::Result<()> {
+        let Some(socket) = &self.socket else { return Ok(()) };
+        if !self.is_watched {
+            registry.register(&mut SourceFd(&socket.as_raw_fd()), LISTENER, Interest::READABLE)?;
+            self.is_watched = true;
+        }
+        if !self.is_stored && manager.has_store() {
             manager.remove(descriptors::LISTENER);
+            manager.lodge(descriptors::LISTENER, &[socket.as_fd()])?;
+            self.is_stored = true;
         }
-        Self::create(path).with_context(|| format!("cannot listen at {}", path.display()))
+        if self.beacon.as_ref().map(|beacon| beacon.file) != self.file {
+            self.beacon = self.file.and_then(|file| Beacon::light(file, &self.path));
+        }
+        Ok(())
     }
 
-    fn create(path: &Path) -> anyhow::Result<Self> {
-        let address = SockAddr::unix(path)?;
-        if let Some(parent) = path.parent() {
-            fs::create_dir_all(parent)
-                .context("cannot make its directory; choose another --socket")?;
+    /// Makes the file again if it is lost, or says why it cannot.
+    pub fn mend(&mut self, manager: &dyn ServiceManager, registry: &Registry, post: &Post) {
+        let mended = self.claim_path(registry).and_then(|is_new| {
+            if is_new {
+                post.warn(format_args!("{} was lost, and is made again", self.path.display()));
+            }
+            self.keep(manager, registry).context("cannot keep the listener")
+        });
+        let problem = mended.err().map(|error| {
+            format!("the socket file is lost, so only the sockets that exist are served: {error:#}")
+        });
+        if let Some(new) = problem.as_ref().filter(|_| problem != self.problem) {
+            post.warn(new);
         }
-        clear(path, &address)?;
-        let socket = new_socket()?;
-        socket.bind(&address)?;
-        let listener = Self { socket, owned_path: Some(path.to_owned()) };
-        // Nobody can connect before `listen`, so the wider mode that `bind` gave lets nobody in.
-        fs::set_permissions(path, Permissions::from_mode(MODE))?;
-        listener.socket.listen(BACKLOG)?;
-        Ok(listener)
+        self.problem = problem;
     }
 
-    /// Once the start has succeeded: lodges a new listener, and starts watching for clients.
-    pub fn keep(mut self, manager: &dyn ServiceManager, registry: &Registry) -> io::Result<Self> {
-        if manager.has_store() && self.owned_path.take().is_some() {
-            manager.lodge(descriptors::LISTENER, &[self.socket.as_fd()])?;
-        }
-        registry.register(&mut SourceFd(&self.socket.as_raw_fd()), LISTENER, Interest::READABLE)?;
-        Ok(self)
+    /// Why new clients cannot attach.
+    pub fn problem(&self) -> Option<String> {
+        self.problem.clone()
     }
 
     pub fn accept(&self) -> io::Result<OwnedFd> {
-        Ok(self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0.into())
+        let socket = self.socket.as_ref().ok_or(ErrorKind::WouldBlock)?;
+        Ok(socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0.into())
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Some(path) = &self.owned_path {
-            let _ = fs::remove_file(path);
+        if let Some(file) = self.file.filter(|_| !self.is_stored) {
+            socket_file::remove_own(&self.path, file);
         }
     }
 }

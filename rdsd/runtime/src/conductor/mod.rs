@@ -1,10 +1,13 @@
 //! The conductor's thread, which is the main one: it starts the daemon, serves and stops it.
 
 mod answers;
+mod beacon;
 mod clients;
 mod descriptors;
 mod listener;
+mod lookout;
 mod network;
+mod newcomers;
 mod openings;
 mod recovery;
 mod reply;
@@ -30,6 +33,7 @@ use rds_proto::client::{Opening, Refusal, Role};
 use rdsd_engine::{ACK_DELAY, Conductor, Options};
 use rdsd_store::layout::{BLOCKS_OFFSET, STATE_BYTES};
 use rdsd_store::{SessionKey, Uid, WorkerId};
+use rdsd_sys::Limit;
 
 use self::answers::Answers;
 use self::clients::{Clients, short_of_resources};
@@ -44,7 +48,7 @@ use crate::closer::Closer;
 use crate::inbox::INBOX_TOKEN;
 use crate::post::{Mail, Post};
 use crate::settings::Settings;
-use crate::{ServiceManager, worker};
+use crate::{ServiceManager, limits, pinning, worker};
 
 const SIGNALS: Token = Token(0);
 const LISTENER: Token = Token(1);
@@ -84,6 +88,7 @@ pub struct Daemon {
     closer: Arc<Closer>,
     clients: Clients,
     network: Network,
+    reached_limits: limits::Reached,
     workers: Vec<WorkerThread>,
     started: Instant,
     next_tick: Instant,
@@ -124,10 +129,17 @@ impl Daemon {
         let signals = watch_signals(&poll)?;
         let closer = Arc::default();
         let mut inherited = Inherited::sort(inherited, &closer);
-        let listener = Listener::open(&settings.socket, inherited.listener.take(), &*manager)?;
+        let stored_sockets = inherited.state.as_ref().map(|_| inherited.sockets.len());
+        limits::check_start(settings.workers.count, stored_sockets)?;
+        let mut listener = Listener::new(&settings.socket, inherited.listener.take());
+        let claimed = match listener.claim_path(poll.registry()) {
+            Err(error) if stored_sockets.is_none() => return Err(error),
+            claimed => claimed,
+        };
         let worker_polls = (0..settings.workers.count).map(|_| Poll::new());
         let worker_polls = worker_polls.collect::<Result<Vec<_>, _>>()?;
-        let post = Arc::new(Post::new(&poll, &worker_polls)?);
+        let post = Post::new(&poll, &worker_polls).map_err(limits::explain_thread);
+        let post = Arc::new(post.context("cannot start the daemon's threads")?);
         let options = Options {
             workers: settings.workers.count,
             registered_log_bytes: settings.rdma.registered_log_bytes as usize,
@@ -149,20 +161,27 @@ impl Daemon {
         // A mistake in the settings should stop a first start, so that it is noticed. After a
         // recovery there are clients to serve, and any service is better than none.
         if !recovered {
+            claimed?;
             if let Some(problem) = network.tcp_problems().into_iter().next() {
                 anyhow::bail!(problem);
             }
             descriptors::lodge_state(&*manager, state.as_fd(), board.as_fd())?;
         }
-        let listener = listener.keep(&*manager, poll.registry())?;
+        listener.keep(&*manager, poll.registry())?;
+        let mut to_pin = Vec::new();
         let start_worker = |(id, poll)| {
             let worker = engine.worker(id, Instant::now());
-            let handle = worker::spawn(id, worker, poll, post.clone(), &settings.workers)?;
+            let (handle, pinned) =
+                worker::spawn(id, worker, poll, post.clone(), &settings.workers)?;
+            to_pin.extend(pinned);
             anyhow::Ok(WorkerThread { handle, is_alive: Arc::new(AtomicBool::new(true)) })
         };
         let workers = (0..).map(WorkerId).zip(worker_polls).map(start_worker);
+        let workers = workers.collect::<Result<_, _>>()?;
+        pinning::pin_all(to_pin, post.clone())?;
         Ok(Self {
-            workers: workers.collect::<Result<_, _>>()?,
+            workers,
+            reached_limits: limits::Reached::default(),
             clients: Clients::new(connections, clients_board, manager.clone(), post.clone()),
             openings: Openings::default(),
             answers: Answers::default(),
@@ -200,6 +219,7 @@ impl Daemon {
                     return Ok(());
                 }
                 self.manager.reloading();
+                self.mend_listener();
                 if let Some(settings) = reload(&self.settings) {
                     self.engine.set_policy(settings.policy(), Instant::now());
                     self.network.reconfigure(&settings, &mut self.engine);
@@ -229,7 +249,7 @@ impl Daemon {
             match token {
                 SIGNALS => signalled = true,
                 LISTENER => self.next_accept = Some(now),
-                ADDRESSES => self.network.rescan(&mut self.engine),
+                ADDRESSES => self.network.catch_up(&mut self.engine),
                 ANSWERS => answers_changed = true,
                 TCP | RDMA | INBOX_TOKEN => {}
                 client => self.serve_opening(client),
@@ -244,7 +264,9 @@ impl Daemon {
         if now >= self.next_tick {
             self.tick(now);
         }
-        self.next_network_deadline = self.network.poll(now, &mut self.engine.peers);
+        let next_look = self.network.answer_questions(&mut self.engine);
+        let next_poll = self.network.poll(now, &mut self.engine.peers);
+        self.next_network_deadline = next_look.into_iter().chain(next_poll).min();
         signalled
     }
 
@@ -315,6 +337,7 @@ impl Daemon {
         let reply = match request {
             Request::Status => {
                 self.end_probation();
+                self.network.catch_up(&mut self.engine);
                 serde_json::to_vec(&self.status())
             }
             Request::Messages { queue } => serde_json::to_vec(&self.engine.messages(queue)),
@@ -331,7 +354,10 @@ impl Daemon {
             }),
             _ => return Err(Refusal::Version),
         };
-        let made = reply.map_err(io::Error::from).and_then(|json| Reply::new(&json));
+        let made = reply.map_err(io::Error::from).and_then(|json| {
+            Limit::FileSize.check(json.len() as u64)?;
+            Reply::new(&json)
+        });
         let (reply, file) = made.map_err(|error| short_of_resources(&self.post, error))?;
         answer(caller.connection.as_fd(), Ok(&[file.as_fd()]));
         Ok(reply)
@@ -358,6 +384,8 @@ impl Daemon {
         };
         self.engine.report(&self.post.counters, &mut status);
         self.network.report(self.engine.addresses(), &mut status);
+        status.problems.extend(self.listener.problem());
+        status.problems.extend(self.reached_limits.problems());
         status
     }
 
@@ -369,20 +397,28 @@ impl Daemon {
     fn tick(&mut self, now: Instant) {
         let watchdog = self.manager.watchdog_interval();
         self.next_tick = now + watchdog.map_or(TICK, |interval| TICK.min(interval));
-        if watchdog.is_some() {
-            self.feed_watchdog();
+        if let Some(interval) = watchdog {
+            self.feed_watchdog(interval);
         }
         if now - self.started >= PROBATION {
             self.end_probation();
         }
-        self.network.serve(&mut self.engine);
+        self.network.tick(&mut self.engine);
+        self.mend_listener();
+        self.reached_limits.review(&self.post);
         self.openings.expire(now);
         self.answers.settle();
         self.engine.tick(now);
     }
 
-    fn feed_watchdog(&self) {
-        if self.workers.iter().all(|worker| worker.is_alive.load(Relaxed)) {
+    fn mend_listener(&mut self) {
+        self.listener.mend(&*self.manager, self.poll.registry(), &self.post);
+    }
+
+    fn feed_watchdog(&self, interval: Duration) {
+        // A long queue of registrations is no fault, but a single one that does not end is.
+        let is_registrar_stuck = self.post.registrations.busy_for() > Some(interval);
+        if !is_registrar_stuck && self.workers.iter().all(|worker| worker.is_alive.load(Relaxed)) {
             self.manager.feed_watchdog();
             for (worker, inbox) in self.workers.iter().zip(&self.post.workers) {
                 worker.is_alive.store(false, Relaxed);

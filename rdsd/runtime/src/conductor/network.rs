@@ -1,49 +1,46 @@
 //! The transports, and which of the host's addresses each of them serves.
 
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context as _;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry};
-use nix::sys::socket::{
-    AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, socket,
-};
 use rds_proto::wire::Violation;
 use rds_proto::{Host, Transport, admin};
 use rdsd_base::{Admission, Link, LinkError, LinkId, Peer};
-use rdsd_engine::{Addresses, Conductor, Dial, Peers};
+use rdsd_engine::{Addresses, Conductor, Dial, Lookout as _, Peers};
 use rdsd_store::{SessionKey, WorkerId};
 use rdsd_transport::{
     Connector, Context, Notifier, NotifierId, RdmaConnector, Served, TcpConnector,
 };
 
+use super::lookout::Lookout;
+use super::newcomers::Newcomers;
 use super::{ADDRESSES, RDMA, TCP};
 use crate::interfaces::{self, Missing};
+use crate::netlink::{Configured, Kernel};
 use crate::post::{Mail, Post};
 use crate::settings::{Selector, Settings};
 
 pub(super) struct Network {
     post: Arc<Post>,
-    /// It is readable when an interface or an address has changed.
-    changes: OwnedFd,
+    lookout: Arc<Lookout>,
+    kernel: Kernel,
+    has_scan_failed: bool,
+    newcomers: Newcomers,
     tcp: TcpConnector,
     rdma: Option<RdmaConnector>,
     tcp_selectors: Vec<Selector>,
-    on_host: Vec<Host>,
+    configured: Vec<Configured>,
+    /// Those of them that are not tentative.
+    on_host: BTreeSet<Host>,
     tcp_candidates: Vec<Host>,
     /// What the selectors name that does not exist.
     missing: Vec<Missing>,
-}
-
-fn watch_addresses() -> nix::Result<OwnedFd> {
-    let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
-    let changes = socket(AddressFamily::Netlink, SockType::Raw, flags, SockProtocol::NetlinkRoute)?;
-    let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
-    bind(changes.as_raw_fd(), &NetlinkAddr::new(0, groups as u32))?;
-    Ok(changes)
 }
 
 impl Network {
@@ -53,8 +50,11 @@ impl Network {
         registry: &Registry,
         engine: &mut Conductor,
     ) -> anyhow::Result<Self> {
-        let changes = watch_addresses().context("cannot watch the host's addresses")?;
-        registry.register(&mut SourceFd(&changes.as_raw_fd()), ADDRESSES, Interest::READABLE)?;
+        let lookout = Lookout::open(Arc::clone(post));
+        let lookout = Arc::new(lookout.context("cannot watch the host's addresses")?);
+        let notices = &mut SourceFd(&lookout.as_fd().as_raw_fd());
+        registry.register(notices, ADDRESSES, Interest::READABLE)?;
+        engine.set_lookout(lookout.clone());
         let context = |token| {
             let to_wake = Arc::clone(post);
             registry.try_clone().map(|registry| Context {
@@ -71,11 +71,15 @@ impl Network {
         let rdma = settings.rdma.enabled.then(|| context(RDMA).and_then(RdmaConnector::new));
         let mut network = Self {
             post: Arc::clone(post),
-            changes,
+            lookout,
+            kernel: Kernel::open().context("cannot read the host's addresses")?,
+            has_scan_failed: false,
+            newcomers: Newcomers::default(),
             tcp: TcpConnector::new(context(TCP)?)?,
             rdma: rdma.transpose()?,
             tcp_selectors: settings.tcp.clone(),
-            on_host: Vec::new(),
+            configured: Vec::new(),
+            on_host: BTreeSet::new(),
             tcp_candidates: Vec::new(),
             missing: Vec::new(),
         };
@@ -83,24 +87,41 @@ impl Network {
         Ok(network)
     }
 
-    /// Reads the host's addresses afresh.
-    pub fn rescan(&mut self, engine: &mut Conductor) {
-        // ENOBUFS only says that notices were lost, and the scan makes up for any that were.
-        while matches!(
-            recv(self.changes.as_raw_fd(), &mut [], MsgFlags::MSG_TRUNC),
-            Ok(_) | Err(nix::Error::ENOBUFS)
-        ) {}
-        let configured = match interfaces::scan() {
-            Ok(configured) => configured,
-            Err(error) => {
-                return self.post.warn(format!("cannot read the host's addresses: {error}"));
+    /// Reads the host's addresses afresh, if a change has been announced.
+    pub fn catch_up(&mut self, engine: &mut Conductor) {
+        if self.lookout.has_news() {
+            self.rescan(engine);
+        }
+    }
+
+    /// Finds new HCAs, and tries again whatever has failed.
+    pub fn tick(&mut self, engine: &mut Conductor) {
+        if self.has_scan_failed { self.rescan(engine) } else { self.serve(engine) }
+    }
+
+    fn rescan(&mut self, engine: &mut Conductor) {
+        Arc::clone(&self.lookout).scanning(|| {
+            let scanned = interfaces::scan(&mut self.kernel, &self.configured);
+            self.has_scan_failed = scanned.is_err();
+            match scanned {
+                Ok(configured) => self.take_addresses(configured),
+                Err(error) => self.post.warn(format!("cannot read the host's addresses: {error}")),
             }
-        };
-        self.on_host = configured.iter().filter_map(|entry| entry.host).collect();
+            self.serve(engine);
+        });
+    }
+
+    fn take_addresses(&mut self, configured: Vec<Configured>) {
+        let usable = configured.iter().filter(|it| !it.is_tentative).map(|it| it.host).collect();
+        let before = std::mem::replace(&mut self.on_host, usable);
+        // Those of the first scan are not new.
+        if !std::mem::replace(&mut self.configured, configured).is_empty() {
+            self.newcomers.expect(self.on_host.difference(&before).copied(), Instant::now());
+        }
         self.tcp_candidates.clear();
         let known = std::mem::take(&mut self.missing);
         for selector in &self.tcp_selectors {
-            match interfaces::select(selector, &configured) {
+            match interfaces::select(selector, &self.configured, &self.kernel) {
                 Ok(hosts) => self.tcp_candidates.extend(hosts),
                 Err(missing) => {
                     if !known.contains(&missing) {
@@ -110,14 +131,55 @@ impl Network {
                 }
             }
         }
-        self.serve(engine);
+    }
+
+    /// Answers what workers have asked, and says when to look again for the rest. All addresses are
+    /// read only if one has really changed, whatever clients ask.
+    pub fn answer_questions(&mut self, engine: &mut Conductor) -> Option<Instant> {
+        let questions = self.lookout.take_questions();
+        if !questions.is_empty() {
+            self.catch_up(engine);
+        }
+        for (host, then) in questions {
+            if !self.on_host.contains(&host) && !self.has_scan_failed && self.kernel.has_ipv6(host)
+            {
+                self.rescan(engine);
+            }
+            if self.lacks_hca(host, engine) && self.rdma.as_mut().is_some_and(|it| it.has_hca()) {
+                self.newcomers.add((host, then));
+            } else {
+                then();
+            }
+        }
+        self.look_for_newcomers(engine);
+        self.newcomers.deadline()
+    }
+
+    fn look_for_newcomers(&mut self, engine: &mut Conductor) {
+        let start = Instant::now();
+        let due = self.newcomers.due(start);
+        let Some(rdma) = self.rdma.as_mut().filter(|_| !due.is_empty()) else { return };
+        if due.iter().filter(|&&host| rdma.look_for(host)).count() > 0 {
+            self.serve(engine);
+        }
+        let lacking: BTreeSet<_> =
+            due.into_iter().filter(|&it| self.lacks_hca(it, engine)).collect();
+        self.newcomers.conclude(start, |host| lacking.contains(&host));
+    }
+
+    fn is_left_to_rdma(&self, host: Host) -> bool {
+        !host.ip().is_loopback() && !self.tcp_candidates.contains(&host)
+    }
+
+    fn lacks_hca(&self, host: Host, engine: &Conductor) -> bool {
+        self.on_host.contains(&host) && self.is_left_to_rdma(host) && !engine.serves(host)
     }
 
     /// Has each transport listen where it can, and tells the engine the result.
-    pub fn serve(&mut self, engine: &mut Conductor) {
+    fn serve(&mut self, engine: &mut Conductor) {
         let is_loopback = |host: &Host| interfaces::is_loopback_v4(host.ip());
         let mut addresses = Addresses {
-            on_host: self.on_host.iter().copied().collect(),
+            on_host: self.on_host.clone(),
             loopback_is_split: self.tcp_candidates.iter().any(is_loopback),
             ..Addresses::default()
         };
@@ -125,12 +187,11 @@ impl Network {
             let entries = served.into_iter().map(|(host, device)| (host, (transport, device)));
             addresses.networked.extend(entries);
         };
+        let candidates: Vec<Host> =
+            self.on_host.iter().copied().filter(|&host| self.is_left_to_rdma(host)).collect();
         let relay = &mut Relay { peers: &mut engine.peers, post: &self.post };
         add(Transport::Tcp, self.tcp.serve(&self.tcp_candidates, relay));
         if let Some(rdma) = &mut self.rdma {
-            let is_left =
-                |host: &Host| !host.ip().is_loopback() && !self.tcp_candidates.contains(host);
-            let candidates: Vec<Host> = self.on_host.iter().copied().filter(is_left).collect();
             add(Transport::Rdma, rdma.serve(&candidates, relay));
             engine.set_registrars(rdma.registrars(&candidates));
         }
@@ -158,16 +219,16 @@ impl Network {
         self.rescan(engine);
     }
 
-    /// Why some of what the selectors name is not served.
+    /// Why some addresses that are there, and that the selectors name, are not served.
     pub fn tcp_problems(&self) -> Vec<String> {
-        let problems = self.missing.iter().map(Missing::to_string).collect();
-        let mut status = admin::Status { problems, ..Default::default() };
+        let mut status = admin::Status::default();
         self.tcp.report(&mut status);
         status.problems
     }
 
     pub fn report(&self, addresses: Addresses, status: &mut admin::Status) {
-        status.problems.extend(self.tcp_problems());
+        status.problems.extend(self.missing.iter().map(Missing::to_string));
+        self.tcp.report(status);
         self.rdma.iter().for_each(|rdma| rdma.report(status));
         let loopback =
             [Host::new(Ipv4Addr::LOCALHOST.into(), 0), Host::new(Ipv6Addr::LOCALHOST.into(), 0)];

@@ -59,6 +59,7 @@ impl FrameSource for Chunks {
     }
 
     fn register(&mut self, bytes: usize, frame_bytes: usize) -> Result<Vec<Frame>, PinError> {
+        rdsd_sys::check_room_to_map(bytes)?;
         let allocate = |pages| Buffer::allocate(&self.domain, bytes, frame_bytes, pages);
         let huge = self.pages == Pages::Huge && bytes.is_multiple_of(HUGE_PAGE_BYTES);
         let chunk = match huge.then(|| allocate(Pages::Huge)) {

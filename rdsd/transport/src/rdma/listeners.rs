@@ -186,6 +186,16 @@ impl Listeners {
         self.listening().find(|(_, listener)| listener.token == token).map(|(host, _)| host)
     }
 
+    /// Says whether an open HCA has got `host` since it was last checked. If so, the next scan checks it.
+    pub fn look_for(&mut self, host: Host, channel: &CmChannel, devices: &mut Devices) -> bool {
+        let has_come = matches!(self.addresses.get(&host), None | Some(Service::None))
+            && matches!(locate(host, channel), Ok(Some((id, _))) if devices.get(id).is_some());
+        if has_come {
+            self.close(host);
+        }
+        has_come
+    }
+
     /// Stops listening at `host` until the next scan.
     pub fn close(&mut self, host: Host) {
         self.addresses.remove(&host);

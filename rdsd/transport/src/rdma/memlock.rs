@@ -21,6 +21,9 @@ pub enum PinError {
     /// The limit does not allow it.
     #[error(transparent)]
     Limit(#[from] Shortfall),
+    /// The limit on address space does not allow it.
+    #[error(transparent)]
+    AddressSpace(#[from] rdsd_sys::Shortfall),
     /// The call failed for another reason.
     #[error(transparent)]
     Verbs(rds_verbs::Error),

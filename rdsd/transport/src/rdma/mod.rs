@@ -104,6 +104,17 @@ impl RdmaConnector {
         hosts.iter().filter_map(registrar_of).collect()
     }
 
+    /// Whether any HCA is open.
+    pub fn has_hca(&mut self) -> bool {
+        self.devices.open().next().is_some()
+    }
+
+    /// Whether an HCA has just got `host`, so that [`Connector::serve`] would listen there.
+    pub fn look_for(&mut self, host: Host) -> bool {
+        let Self { channel, listeners, devices, .. } = self;
+        channel.as_ref().is_some_and(|channel| listeners.look_for(host, channel, devices))
+    }
+
     /// Calls `step` with the connections and with all that they need to handle an event.
     fn step<T>(
         &mut self,
