@@ -27,4 +27,3 @@ mod worker;
 pub use conductor::Daemon;
 pub use limits::prepare_for_limits;
 pub use manager::ServiceManager;
-pub use socket_file::remove_stale_socket_file;

@@ -151,12 +151,3 @@ pub fn remove_own(path: &Path, file: FileId) {
         let _ = fs::remove_file(path);
     }
 }
-
-/// Removes a socket file, unless a socket is still bound to it.
-pub fn remove_stale_socket_file(path: &Path) {
-    let _lock = lock_directory_of(path);
-    if is_stale(path).is_ok_and(|is_stale| is_stale) {
-        // The next daemon replaces a stale file, so failing here harms nothing.
-        let _ = fs::remove_file(path);
-    }
-}
