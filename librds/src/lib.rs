@@ -22,13 +22,12 @@
 //! For bulk data, a peer can read or write a [`Region`] directly.
 //! The `tokio` feature adds an asynchronous socket, `rds::tokio::Socket`.
 
+mod exports;
 #[forbid(unsafe_code)]
 mod socket;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 
-// Linking the C layer is what puts the functions of `librds.h` into `librds.so` and `librds.a`.
-use rds_c as _;
 /// Why a call failed.
 ///
 /// It converts into [`io::Error`] with its kind and message, so `?` works in a function that

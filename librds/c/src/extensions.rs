@@ -16,7 +16,7 @@ use rds_proto::memory::View;
 use crate::call::{self, Limit, Trust};
 use crate::errno::{self, Errno, Result};
 use crate::rdma_state::RdmaState;
-use crate::{readiness, receive, send, sys, user};
+use crate::{readiness, receive, recognition, send, sys, table, user};
 
 /// `rds_fill_fn`.
 pub type Fill = Option<unsafe extern "C" fn(*mut c_void, *mut c_void, usize) -> c_int>;
@@ -27,12 +27,12 @@ pub type Read = Option<unsafe extern "C" fn(*mut c_void, *const c_void, usize)>;
 /// different versions, so this never changes: more calls need another name.
 #[repr(C)]
 pub struct Extensions {
-    pub(crate) watch: extern "C" fn(c_int),
-    pub(crate) flush: extern "C-unwind" fn(c_int, c_int) -> c_int,
-    pub(crate) send_in_place: SendInPlace,
-    pub(crate) receive_in_place: ReceiveInPlace,
-    pub(crate) alloc_region: extern "C" fn(c_int, usize) -> *mut c_void,
-    pub(crate) free_region: extern "C" fn(c_int, *mut c_void) -> c_int,
+    pub watch: extern "C" fn(c_int),
+    pub flush: extern "C-unwind" fn(c_int, c_int) -> c_int,
+    pub send_in_place: SendInPlace,
+    pub receive_in_place: ReceiveInPlace,
+    pub alloc_region: extern "C" fn(c_int, usize) -> *mut c_void,
+    pub free_region: extern "C" fn(c_int, *mut c_void) -> c_int,
 }
 
 type SendInPlace = unsafe extern "C-unwind" fn(
@@ -60,7 +60,7 @@ impl Extensions {
         Self { watch, flush, send_in_place, receive_in_place, alloc_region, free_region };
 
     /// The preload library's if it is loaded, otherwise this copy's.
-    pub(crate) fn in_charge() -> &'static Self {
+    pub fn in_charge() -> &'static Self {
         static FOUND: AtomicPtr<Extensions> = AtomicPtr::new(null_mut());
         if FOUND.load(Relaxed).is_null() {
             // SAFETY: the name ends in a NUL. `dlerror` clears a message that is not the program's.
@@ -79,8 +79,17 @@ impl Extensions {
         unsafe { &*FOUND.load(Relaxed) }
     }
 
-    pub(crate) fn is_preloaded() -> bool {
+    pub fn is_preloaded() -> bool {
         !ptr::eq(Self::in_charge(), &OWN)
+    }
+}
+
+/// Without the preload library nothing reports an `exec` or a plain `dup`, so ask the kernel
+/// whether a descriptor that is not listed is an RDS socket.
+#[inline]
+pub fn adopt(fd: c_int) {
+    if !table::contains(fd) && !Extensions::is_preloaded() && recognition::recognise(fd) {
+        readiness::watch(fd);
     }
 }
 

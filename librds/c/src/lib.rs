@@ -13,8 +13,7 @@ mod call;
 mod cmsg;
 pub mod descriptors;
 mod errno;
-mod exports;
-mod extensions;
+pub mod extensions;
 #[forbid(unsafe_code)]
 mod info;
 #[forbid(unsafe_code)]
@@ -41,5 +40,3 @@ mod staged_offer;
 mod sys;
 mod table;
 mod user;
-
-pub use extensions::Extensions;

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::{EBUSY, EINVAL, EMSGSIZE};
 use rds_client::{Handle, OfferId, RegionMemory};
@@ -125,11 +125,12 @@ impl RdmaState {
             return Err(Errno(EMSGSIZE));
         }
         let length = length.next_power_of_two().max(GRANULE_BYTES / 16);
-        match self.spares.take(length, Instant::now()) {
+        match self.spares.take(length, rds_client::now()) {
             Some(spare) => Ok(spare),
             None => socket.remote_memory().allocate(length).or_else(|error| {
                 // At a limit, it is better to wait for one that is resting.
-                let resting = self.spares.take(length, Instant::now() + REST_TIME).ok_or(error)?;
+                let resting =
+                    self.spares.take(length, rds_client::now() + REST_TIME).ok_or(error)?;
                 rds_client::pause(REST_TIME);
                 Ok(resting)
             }),
@@ -141,7 +142,7 @@ impl RdmaState {
     }
 
     fn rest_staging(&mut self, socket: Handle<'_>, staging: Option<RegionMemory>, rest: Duration) {
-        let (Some(staging), now) = (staging, Instant::now()) else { return };
+        let (Some(staging), now) = (staging, rds_client::now()) else { return };
         let length = staging.length();
         self.spares.add(staging, length, now + rest);
         // The socket may outlive a forked child, and nobody else would free its spares.

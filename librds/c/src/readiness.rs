@@ -30,7 +30,7 @@ fn reported_readable(fd: c_int) {
 }
 
 /// The entries of a `poll`, or none if the kernel will refuse it.
-pub(crate) unsafe fn entries<'a>(set: *const pollfd, count: nfds_t) -> &'a [pollfd] {
+pub unsafe fn entries<'a>(set: *const pollfd, count: nfds_t) -> &'a [pollfd] {
     // SAFETY: the caller's promise.
     c_int::try_from(count)
         .map_or(&[], |count| unsafe { user::array(set, count as usize) }.unwrap_or(&[]))

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::os::fd::RawFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::{
     EAGAIN, EINVAL, MSG_CTRUNC, MSG_DONTWAIT, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC,
@@ -318,7 +318,7 @@ unsafe fn receive_batch(
 ) -> Result<usize> {
     // SAFETY: the caller's promise.
     let limit = (!timeout.is_null()).then(|| duration(unsafe { user::read(timeout) }?));
-    let limit = limit.transpose()?.map(|limit| (limit, Instant::now()));
+    let limit = limit.transpose()?.map(|limit| (limit, rds_client::now()));
     for index in 0..count {
         let entry = messages.wrapping_add(index);
         // SAFETY: the caller's promise. An entry starts with its header.
@@ -332,7 +332,7 @@ unsafe fn receive_batch(
             flags |= MSG_DONTWAIT;
         }
         if let Some((limit, start)) = limit {
-            let left = limit.saturating_sub(start.elapsed());
+            let left = limit.saturating_sub(rds_client::now() - start);
             let (tv_sec, tv_nsec) = (left.as_secs() as _, left.subsec_nanos() as _);
             // SAFETY: the caller's promise.
             unsafe { user::write(timeout, timespec { tv_sec, tv_nsec }) }?;

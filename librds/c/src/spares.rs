@@ -1,9 +1,10 @@
 //! Staging memory that is kept for later offers and transfers.
 
-use std::time::Instant;
+use std::time::Duration;
 
-/// Pieces of memory, oldest first, each with its length and the time from which it may be used.
-pub struct Spares<M>(Vec<(M, usize, Instant)>);
+/// Pieces of memory, oldest first, each with its length and the [time](rds_client::now) from which it
+/// may be used.
+pub struct Spares<M>(Vec<(M, usize, Duration)>);
 
 impl<M> Default for Spares<M> {
     fn default() -> Self {
@@ -12,18 +13,18 @@ impl<M> Default for Spares<M> {
 }
 
 impl<M> Spares<M> {
-    pub fn add(&mut self, memory: M, length: usize, usable_at: Instant) {
+    pub fn add(&mut self, memory: M, length: usize, usable_at: Duration) {
         self.0.push((memory, length, usable_at));
     }
 
     /// Takes a piece of this length that is usable at `time`.
-    pub fn take(&mut self, length: usize, time: Instant) -> Option<M> {
+    pub fn take(&mut self, length: usize, time: Duration) -> Option<M> {
         let index = self.0.iter().position(|&(_, bytes, from)| bytes == length && from <= time)?;
         Some(self.0.remove(index).0)
     }
 
     /// Takes the oldest piece that is usable at `time`, if those together exceed `kept_bytes`.
-    pub fn take_surplus(&mut self, kept_bytes: usize, time: Instant) -> Option<M> {
+    pub fn take_surplus(&mut self, kept_bytes: usize, time: Duration) -> Option<M> {
         let mut usable =
             self.0.iter().filter(|(.., from)| *from <= time).map(|(_, bytes, _)| *bytes);
         let oldest = usable.next()?;
@@ -33,13 +34,11 @@ impl<M> Spares<M> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]
     fn a_piece_is_neither_reused_nor_freed_before_its_time() {
-        let (mut spares, now) = (Spares::default(), Instant::now());
+        let (mut spares, now) = (Spares::default(), rds_client::now());
         let later = now + Duration::from_millis(1);
         for (name, length, usable_at) in
             [('a', 8, later), ('b', 4, now), ('c', 8, now), ('d', 4, now)]

@@ -11,7 +11,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rds_client::{Closing, Handle, Thread};
 use rds_proto::client::FirstCaller;
@@ -20,6 +20,8 @@ use crate::errno::{Errno, Result};
 use crate::owner::{Owner, Ownership};
 use crate::socket::Socket;
 
+/// Descriptors below this need no page, which would be half a MiB for `mlockall` to lock.
+const LOW_SLOTS: usize = 1024;
 const PAGE_SLOTS: usize = 1 << 16;
 const PAGE_COUNT: usize = (1 << 31) / PAGE_SLOTS;
 /// How long a close waits for other threads' calls to leave the descriptor. A call that a
@@ -39,6 +41,7 @@ const CLOSING: u32 = 1 << 29;
 type Slot = AtomicPtr<Entry>;
 type Page = [Slot; PAGE_SLOTS];
 
+static LOW: [Slot; LOW_SLOTS] = [const { AtomicPtr::new(null_mut()) }; LOW_SLOTS];
 static PAGES: [AtomicPtr<Page>; PAGE_COUNT] = [const { AtomicPtr::new(null_mut()) }; PAGE_COUNT];
 static OWNER: Owner = Owner::new(take_over);
 static HIGHEST: AtomicI32 = AtomicI32::new(-1);
@@ -126,6 +129,9 @@ impl Drop for CallGuard {
 #[inline]
 fn slot(fd: RawFd) -> Option<&'static Slot> {
     let index = usize::try_from(fd).ok()?;
+    if let Some(slot) = LOW.get(index) {
+        return Some(slot);
+    }
     // SAFETY: a published page is never freed.
     let page = unsafe { PAGES[index / PAGE_SLOTS].load(Acquire).as_ref() }?;
     Some(&page[index % PAGE_SLOTS])
@@ -297,9 +303,9 @@ fn empty(entry: &Entry, marks: u32) {
         return;
     }
     entry.closing.end_waits();
-    let (start, are_calls_known) = (Instant::now(), entry.reveal_calls());
+    let (start, are_calls_known) = (rds_client::now(), entry.reveal_calls());
     while !are_calls_known || entry.has_calls() {
-        let waited = start.elapsed();
+        let waited = rds_client::now() - start;
         if waited > LEAVING_TIME - LAST_CALL_TIME {
             entry.closing.withdraw_number();
         }

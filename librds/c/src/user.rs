@@ -82,21 +82,27 @@ pub fn pointer(address: usize) -> *mut c_void {
 /// Fills `target` from `address`, or gives `EFAULT` if that is not mapped. Only where a sandbox
 /// forbids the system call does it rely on the promise of the other functions here.
 pub unsafe fn read_checked(address: usize, target: &mut [u8]) -> Result<()> {
+    // A sandbox may refuse with any errno, so only a good address tells that from a bad one.
+    let is_forbidden = || !copy_through_kernel(b"x".as_ptr().expose_provenance(), &mut [0]);
+    if copy_through_kernel(address, target) {
+        Ok(())
+    } else if is_forbidden() {
+        // SAFETY: the caller's promise.
+        unsafe { bytes(pointer(address), target.len()) }.map(|it| target.copy_from_slice(it))
+    } else {
+        Err(Errno(EFAULT))
+    }
+}
+
+fn copy_through_kernel(address: usize, target: &mut [u8]) -> bool {
     let local = iovec { iov_base: target.as_mut_ptr().cast(), iov_len: target.len() };
     let remote = iovec { iov_base: pointer(address), iov_len: target.len() };
-    let outcome = Errno::preserved(|| {
-        // SAFETY: `local` is the exclusive `target`, and the kernel checks `remote`.
-        let copied = unsafe { libc::process_vm_readv(libc::gettid(), &local, 1, &remote, 1, 0) };
-        usize::try_from(copied).map_err(|_| std::io::Error::last_os_error().raw_os_error())
+    // SAFETY: `local` is the exclusive `target`, and the kernel checks `remote`. glibc has had
+    // `gettid` only since 2.30.
+    let copied = Errno::preserved(|| unsafe {
+        libc::process_vm_readv(libc::syscall(libc::SYS_gettid) as _, &local, 1, &remote, 1, 0)
     });
-    match outcome {
-        Ok(copied) if copied == target.len() => Ok(()),
-        Ok(_) | Err(Some(EFAULT)) => Err(Errno(EFAULT)),
-        Err(_) => {
-            // SAFETY: the caller's promise.
-            unsafe { bytes(remote.iov_base, target.len()) }.map(|it| target.copy_from_slice(it))
-        }
-    }
+    copied == target.len() as isize
 }
 
 /// The address argument of `bind`, `connect` or `sendto`.

@@ -72,7 +72,7 @@ pub use remote::{OfferId, RemoteMemory};
 pub use requests::Requester;
 pub use send::{Reservation, Sender, Submission};
 pub use sys::{
-    RegionMemory, Thread, can_fence_all_threads, fence_all_threads, fork_generation, pause,
+    RegionMemory, Thread, can_fence_all_threads, fence_all_threads, fork_generation, now, pause,
     word_wiped_on_fork,
 };
 pub use wait::Mode;

@@ -16,7 +16,8 @@ use crate::sys::{self, Descriptor, UnixName};
 
 /// How long a restarting daemon is waited for.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(10);
-const RETRY_PAUSE: Duration = Duration::from_millis(5);
+const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(128);
 
 /// Where the daemon is expected: `$RDSD_SOCKET`, or else `/run/rdsd/rdsd.sock`.
 pub fn daemon_path() -> PathBuf {
@@ -52,7 +53,7 @@ pub(crate) fn open<const FILES: usize>(
     let name =
         name.ok_or_else(|| explain(path, error::system_call("connect", libc::ENAMETOOLONG)))?;
     let opening = [&Opening::prefix(role), body].concat();
-    let deadline = sys::now() + RESTART_TIMEOUT;
+    let (deadline, mut backoff) = (sys::now() + RESTART_TIMEOUT, Backoff::default());
     while sys::now() < deadline {
         let connection = Descriptor::packet_socket().map_err(|error| explain(path, error))?;
         let fd = connection.borrow();
@@ -65,10 +66,15 @@ pub(crate) fn open<const FILES: usize>(
                 return Ok((connection, files));
             }
             Err(error) => match error.errno() {
-                // The daemon's backlog is full, it restarted in mid-exchange, or our name was
-                // taken.
-                libc::EAGAIN | libc::ECONNRESET | libc::EPIPE | libc::EADDRINUSE => {
-                    sys::pause(RETRY_PAUSE);
+                // The daemon's backlog is full, it restarted in mid-exchange, our name was taken,
+                // or a crowd of this user's processes has too many descriptors in flight.
+                libc::EAGAIN
+                | libc::ECONNRESET
+                | libc::EPIPE
+                | libc::EADDRINUSE
+                | libc::ETOOMANYREFS => {
+                    drop(connection);
+                    backoff.pause(deadline);
                 }
                 _ => return Err(explain(path, error)),
             },
@@ -80,6 +86,19 @@ pub(crate) fn open<const FILES: usize>(
         RESTART_TIMEOUT.as_secs()
     );
     Err(error::worded(libc::ETIMEDOUT, text))
+}
+
+/// Pauses that grow and differ, so that a crowd which tries again leaves the daemon time to work.
+#[derive(Default)]
+pub(crate) struct Backoff(Duration);
+
+impl Backoff {
+    pub fn pause(&mut self, deadline: Duration) {
+        self.0 = (self.0 * 2).clamp(FIRST_RETRY_PAUSE, LONGEST_RETRY_PAUSE);
+        let now = sys::now();
+        let jitter = self.0 * (now.subsec_nanos() % 997) / 997;
+        sys::pause((self.0 + jitter).min(deadline.saturating_sub(now)));
+    }
 }
 
 /// Gives a connection the send buffer and the name that a socket's descriptor must have.

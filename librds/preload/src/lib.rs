@@ -12,7 +12,8 @@ use libc::{
     FILE, c_int, c_uint, c_ulong, c_void, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t,
     off_t, off64_t, pollfd, sigset_t, sockaddr, socklen_t, timespec, timeval,
 };
-use rds_c::{Extensions, descriptors, naming, options, readiness, receive, send};
+use rds_c::extensions::Extensions;
+use rds_c::{descriptors, naming, options, readiness, receive, send};
 
 /// Tells any other copy of librds in the process to leave its sockets to this one.
 #[unsafe(export_name = "rds_preload_extensions_v1")]

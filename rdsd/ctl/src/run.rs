@@ -1,6 +1,6 @@
 //! `rdsctl run`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::path::{self, Path, PathBuf};
@@ -48,23 +48,24 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<ExitCode> {
 }
 
 fn preload(command: &mut Command, library: &Path) -> Result<()> {
-    let mut prepend = |variable, first: &Path| {
-        let mut list = OsString::from(first);
-        if let Some(rest) = env::var_os(variable).filter(|rest| !rest.is_empty()) {
-            list.extend([":".into(), rest]);
-        }
-        command.env(variable, list);
+    let mut join = |variable, items: [Option<OsString>; 2]| {
+        let items: Vec<_> = items.into_iter().flatten().filter(|it| !it.is_empty()).collect();
+        command.env(variable, items.join(OsStr::new(":")));
     };
     let text = library.to_string_lossy();
     ensure!(!text.contains(':'), "the loader cannot take a path with a colon: {text}");
-    match (library.parent(), library.file_name()) {
-        // LD_PRELOAD is split at spaces, so a directory that has one goes in LD_LIBRARY_PATH.
-        (Some(directory), Some(name)) if text.contains(' ') => {
-            prepend("LD_LIBRARY_PATH", directory);
-            prepend("LD_PRELOAD", name.as_ref());
-        }
-        _ => prepend("LD_PRELOAD", library),
+    let mut name = library.as_os_str();
+    // LD_PRELOAD is split at spaces, so a directory that has one goes in LD_LIBRARY_PATH.
+    if let Some((directory, file)) = library.parent().zip(library.file_name())
+        && text.contains(' ')
+    {
+        join("LD_LIBRARY_PATH", [Some(directory.into()), env::var_os("LD_LIBRARY_PATH")]);
+        name = file;
     }
+    // The library stands in for the kernel, so tools that watch calls must come before it.
+    join("LD_PRELOAD", [env::var_os("LD_PRELOAD"), Some(name.into())]);
+    // AddressSanitizer wants to be first only for `malloc`, which the library leaves alone.
+    join("ASAN_OPTIONS", [Some("verify_asan_link_order=0".into()), env::var_os("ASAN_OPTIONS")]);
     Ok(())
 }
 

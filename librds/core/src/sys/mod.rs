@@ -16,8 +16,8 @@ pub use arena::RegionMemory;
 pub(crate) use descriptor::*;
 pub(crate) use lock::{BrieflyLocked, Lock, Locked};
 pub(crate) use memory::{BorrowedPayload, SharedMemory};
-pub use sleep::pause;
 pub(crate) use sleep::*;
+pub use sleep::{now, pause};
 pub(crate) use thread::involuntary_switches;
 pub use thread::{
     Thread, can_fence_all_threads, fence_all_threads, fork_generation, word_wiped_on_fork,

@@ -1,42 +1,39 @@
 //! Futexes, clocks and signal masks: what a blocking call is made of.
+//!
+//! Clocks and deadlines do not go through libc, where a tool such as libfaketime may shift or stop
+//! them. The kernel's own time-outs run on the real time too.
 
 use std::marker::PhantomData;
+use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 use std::{mem, ptr};
 
 use libc::{c_int, syscall};
-
-use super::{checked, timespec};
-
-const NONE: usize = 0;
-
-fn clock(id: libc::clockid_t) -> Duration {
-    let mut now = timespec(Duration::ZERO);
-    // SAFETY: `now` is writable.
-    unsafe { libc::clock_gettime(id, &mut now) };
-    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
-}
+use rustix::io::Errno;
+use rustix::thread::futex;
+use rustix::time::{ClockId, Timespec, clock_gettime};
 
 /// The monotonic clock, on which futex deadlines lie.
-pub(crate) fn now() -> Duration {
-    clock(libc::CLOCK_MONOTONIC)
+pub fn now() -> Duration {
+    let now = clock_gettime(ClockId::Monotonic);
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
 
 /// The monotonic clock to within a timer tick. Reading it costs only a few nanoseconds.
 #[inline]
 pub(crate) fn coarse_now_millis() -> u64 {
-    let mut now = timespec(Duration::ZERO);
-    // SAFETY: `now` is writable.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
+    let now = clock_gettime(ClockId::MonotonicCoarse);
     now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
+}
+
+fn timespec(time: Duration) -> Timespec {
+    time.try_into().unwrap_or(Timespec { tv_sec: i64::MAX, tv_nsec: 0 })
 }
 
 /// Sleeps. Unlike `thread::sleep`, it is not a cancellation point. A signal may cut it short.
 pub fn pause(time: Duration) {
-    let time = timespec(time);
-    // SAFETY: the time is readable, and the remainder may be null.
-    unsafe { syscall(libc::SYS_nanosleep, &raw const time, NONE) };
+    let _ = rustix::thread::nanosleep(&timespec(time));
 }
 
 pub(crate) fn wake_all(word: &AtomicU32) {
@@ -45,8 +42,7 @@ pub(crate) fn wake_all(word: &AtomicU32) {
 
 #[cold]
 pub(crate) fn wake(word: &AtomicU32, sleepers: c_int) {
-    // SAFETY: the word is a valid futex.
-    unsafe { syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, sleepers) };
+    let _ = futex::wake(word, futex::Flags::empty(), sleepers as u32);
 }
 
 /// How a sleep ended.
@@ -59,10 +55,10 @@ pub(crate) enum WakeReason {
 }
 
 impl WakeReason {
-    fn from_errno(errno: Option<i32>) -> Self {
-        match errno {
-            Some(libc::ETIMEDOUT) => Self::TimedOut,
-            Some(libc::EINTR) => Self::Interrupted,
+    fn of(outcome: Result<(), Errno>) -> Self {
+        match outcome {
+            Err(Errno::TIMEDOUT) => Self::TimedOut,
+            Err(Errno::INTR) => Self::Interrupted,
             _ => Self::Woken,
         }
     }
@@ -72,21 +68,26 @@ impl WakeReason {
 pub(crate) fn sleep_on(word: &AtomicU32, value: u32, deadline: Duration) -> WakeReason {
     static LACKS_WAITV: AtomicBool = AtomicBool::new(false);
     if !LACKS_WAITV.load(Relaxed) {
-        const FUTEX_32: u32 = 2;
-        #[repr(C)]
-        struct Entry(u64, u64, u32, u32);
-        let entry = Entry(value.into(), word.as_ptr() as u64, FUTEX_32, 0);
-        let (deadline, clock) = (timespec(deadline), libc::CLOCK_MONOTONIC);
+        let mut entry = futex::Wait::new();
+        entry.uaddr = futex::WaitPtr::new(word.as_ptr().cast());
+        (entry.val, entry.flags) = (value.into(), futex::WaitFlags::SIZE_U32);
         // Of the futex calls with a deadline, only this one restarts under SA_RESTART.
-        // SAFETY: one `struct futex_waitv` that names a valid futex, and a readable deadline.
-        let returned = unsafe {
-            syscall(libc::SYS_futex_waitv, &raw const entry, 1, 0, &raw const deadline, clock)
+        let wait = |entries: &[futex::Wait]| {
+            let (flags, deadline) = (futex::WaitvFlags::empty(), timespec(deadline));
+            futex::waitv(entries, flags, Some(&deadline), ClockId::Monotonic).map(drop)
         };
-        match checked("futex_waitv", returned).err().map(|error| error.errno()) {
-            // Seccomp profiles older than the call give either.
-            Some(libc::ENOSYS | libc::EPERM) => LACKS_WAITV.store(true, Relaxed),
-            errno => return WakeReason::from_errno(errno),
+        let outcome = wait(&[entry]);
+        // A seccomp filter may answer with any errno, even one that the real call gives. But it
+        // gives the same for a call with no entries, which the kernel finds invalid.
+        let is_real = match outcome {
+            Ok(()) | Err(Errno::AGAIN) if word.load(Relaxed) != value => true,
+            Err(Errno::TIMEDOUT) if now() >= deadline => true,
+            _ => wait(&[]) != outcome,
+        };
+        if is_real {
+            return WakeReason::of(outcome);
         }
+        LACKS_WAITV.store(true, Relaxed);
     }
     sleep_without_waitv(word, value, deadline)
 }
@@ -99,20 +100,14 @@ fn sleep_without_waitv(word: &AtomicU32, value: u32, deadline: Duration) -> Wake
     loop {
         let until = if restarting.0 == 0 { deadline } else { deadline.min(now() + HOLD) };
         let _held = HeldSignals::hold(restarting);
-        let (operation, until_spec) = (libc::FUTEX_WAIT_BITSET, timespec(until));
-        // SAFETY: the word is a valid futex, and the deadline is readable.
-        let returned = unsafe {
-            syscall(
-                libc::SYS_futex,
-                word.as_ptr(),
-                operation,
-                value,
-                &raw const until_spec,
-                NONE,
-                !0,
-            )
-        };
-        let reason = WakeReason::from_errno(checked("futex", returned).err().map(|e| e.errno()));
+        let (flags, any_waker) = (futex::Flags::empty(), NonZeroU32::MAX);
+        let reason = WakeReason::of(futex::wait_bitset(
+            word,
+            flags,
+            value,
+            Some(&timespec(until)),
+            any_waker,
+        ));
         if reason != WakeReason::TimedOut || until == deadline {
             return reason;
         }

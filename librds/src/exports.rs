@@ -1,4 +1,8 @@
 //! The functions of `librds.h`. `librds.symbols` lists them.
+//!
+//! They are not in [`rds_c`], because the preload library would then export them too, and replace a
+//! program's own functions of the same names.
+#![allow(unsafe_code)]
 
 use std::ffi::c_void;
 
@@ -6,18 +10,8 @@ use libc::{
     c_int, c_uint, c_ulong, epoll_event, iovec, mmsghdr, msghdr, nfds_t, pollfd, sockaddr,
     socklen_t, timespec,
 };
-
-use crate::extensions::{Extensions, Fill, Read};
-use crate::{descriptors, naming, options, readiness, receive, recognition, send, table};
-
-/// Without the preload library nothing reports an `exec` or a plain `dup`, so ask the kernel
-/// whether a descriptor that is not listed is an RDS socket.
-#[inline]
-fn adopt(fd: c_int) {
-    if !table::contains(fd) && !Extensions::is_preloaded() && recognition::recognise(fd) {
-        readiness::watch(fd);
-    }
-}
+use rds_c::extensions::{Extensions, Fill, Read, adopt};
+use rds_c::{descriptors, naming, options, readiness, receive, send};
 
 /// Exports each function, after adopting its descriptor `fd`. In its body, `next()` calls libc's
 /// function with the same arguments.
