@@ -124,6 +124,19 @@ impl<'a> Span<'a> {
         unsafe { place.as_ref() }
     }
 
+    /// The start of a board. Panics if the span is misaligned, or ends before the first map.
+    #[cfg(not(loom))]
+    #[inline(always)]
+    pub fn board(self) -> &'a crate::client::BoardPrefix {
+        use crate::client::{BOARD_HOSTS, Board, BoardPrefix, PortMap};
+        type Bare = Board<[PortMap; 0]>;
+        const { assert!(size_of::<PortMap>().is_multiple_of(align_of::<Bare>())) };
+        assert!(self.len >= size_of::<Bare>() && self.start.cast::<Bare>().is_aligned());
+        let maps = ((self.len - size_of::<Bare>()) / size_of::<PortMap>()).min(BOARD_HOSTS);
+        // SAFETY: as in `overlay`. Each map adds exactly its own size to that of a bare board.
+        unsafe { &*(ptr::slice_from_raw_parts(self.as_ptr(), maps) as *const BoardPrefix) }
+    }
+
     /// `count` words from `offset`. Panics as [`Span::overlay`] does.
     #[inline(always)]
     pub fn words(self, offset: usize, count: usize) -> &'a [AtomicU64] {

@@ -391,3 +391,11 @@ fn refusal_codes() {
         assert_eq!((Refusal::encode(Err(refusal)), Refusal::decode(code)), (code, Err(refusal)));
     }
 }
+
+#[test]
+fn a_request_for_the_mapping_and_a_beacon() {
+    assert_eq!(rds_proto::client::HANDOVER_BELL, *b"H");
+    let beacon = rds_proto::client::Beacon { device: 25, inode: 7, path: "/run/a:b".as_ref() };
+    assert_eq!(beacon.encode(), b"rdsd-at:25:7:/run/a:b");
+    assert_eq!(rds_proto::client::Beacon::decode(&beacon.encode()), Some(beacon));
+}

@@ -215,3 +215,30 @@ fn a_tally_ignores_what_was_never_committed() {
     tally.prepare(tally.at(48), 19, 96);
     assert_eq!(tally.at(96), 19);
 }
+
+#[test]
+fn the_start_of_a_ring_gives_what_the_whole_would_or_nothing() {
+    let words = memory();
+    let (span, mut rng) = (Span::from_words(&words), Rng::with_seed(1));
+    let (whole, mut outcomes) = (Ring::new(span), [0; 4]);
+    let (mut tail, mut read) = (Tail::default(), 0);
+    for _ in 0..20_000 {
+        let part = Ring::new(span.slice(0, rng.usize(1..64) << 16));
+        let record = random_record(&mut rng);
+        if rng.bool() {
+            let partly = part.place(tail, read, &record).map(|placed| placed.tail);
+            let wholly = whole.place(tail, read, &record).map(|placed| placed.tail);
+            let is_due = read == tail.position && part.takes_when_empty(&record);
+            assert!(partly == wholly || partly.is_none() && !is_due);
+            outcomes[usize::from(partly == wholly)] += 1;
+            tail = wholly.unwrap_or(tail);
+        } else if let Some(entry) = whole.peek(read, tail).unwrap() {
+            let partly = part.peek(read, tail).map(|it| it.map(|it| (it.record, it.next)));
+            let is_found = partly == Ok(Some((entry.record, entry.next)));
+            assert!(is_found || matches!(partly, Err(RingError::Overrun(_))));
+            outcomes[2 + usize::from(is_found)] += 1;
+            read = entry.next;
+        }
+    }
+    assert!(outcomes.iter().all(|&count| count > 100), "{outcomes:?}");
+}

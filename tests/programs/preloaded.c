@@ -1,59 +1,9 @@
 /* An ordinary AF_RDS program that does what preload libraries are known to get wrong. */
-#include "check.h"
+#include "ends.h"
 
 #include <setjmp.h>
 #include <sys/resource.h>
 #include <sys/un.h>
-
-struct end {
-    int fd;
-    struct sockaddr_in name;
-};
-
-static struct end bound_to(struct sockaddr_in name)
-{
-    struct end end = {socket(AF_RDS, SOCK_SEQPACKET, 0), name};
-    socklen_t length = sizeof name;
-    CHECK(bind(end.fd, NAME(name)) == 0);
-    CHECK(getsockname(end.fd, (struct sockaddr *)&end.name, &length) == 0);
-    return end;
-}
-
-static struct end near, far;
-
-static void open_both(void)
-{
-    near = bound_to(loopback());
-    far = bound_to(loopback());
-}
-
-static void check_delivery(struct end from, struct end to)
-{
-    char text[16];
-    CHECK(sendto(from.fd, "still here", 10, 0, NAME(to.name)) == 10);
-    CHECK(recv(to.fd, text, sizeof text, 0) == 10 && !memcmp(text, "still here", 10));
-}
-
-static pthread_t start(void *(*function)(void *), void *argument)
-{
-    pthread_t thread;
-    CHECK(pthread_create(&thread, NULL, function, argument) == 0);
-    return thread;
-}
-
-static void *finish(pthread_t thread)
-{
-    void *result;
-    CHECK(pthread_join(thread, &result) == 0);
-    return result;
-}
-
-static int reap(pid_t child)
-{
-    int status;
-    CHECK(waitpid(child, &status, 0) == child);
-    return status;
-}
 
 /* One thread waits to read and another to write on one socket. Three messages fill its send
  * buffer. The waits are the kernel's poll and edge-triggered epoll, which nothing but a real

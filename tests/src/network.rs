@@ -67,7 +67,8 @@ impl Host {
         ipv6_of(0, self.number)
     }
 
-    fn path(&self) -> String {
+    /// A path that names the namespace.
+    pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.namespace.as_raw_fd())
     }
 

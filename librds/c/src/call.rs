@@ -49,7 +49,7 @@ pub fn on_socket<T>(
 /// Runs a call that sends and receives nothing, if `fd` is an RDS socket.
 #[inline(always)]
 pub fn control<T>(fd: RawFd, call: impl FnOnce(Handle<'_>) -> Result<T>) -> Option<Result<T>> {
-    on_socket(fd, Trust::Verify, |held| call(held.handle()?))
+    on_socket(fd, Trust::Verify, |held| call(held.handle(Mode::Wait)?))
 }
 
 #[inline(never)]
@@ -197,16 +197,8 @@ impl<F: FnMut(Handle<'_>, Mode) -> Result<usize>> Blocking<F> {
         if self.file_id.as_ref().is_some_and(|file_id| *file_id != held.socket().file_id) {
             return Err(Errno(EBADF));
         }
-        let (socket, micros) = (held.handle()?, self.slice_micros);
         // O_NONBLOCK and the time-out count as they were when the call began.
-        let is_first = self.file_id.is_none();
-        if is_first {
-            self.left = match self.limit {
-                Limit::Send(_) => socket.options().write_timeout(),
-                Limit::Receive(_) => socket.options().read_timeout(),
-                Limit::OwnMillis(millis) => millis.map(|ms| Duration::from_millis(ms.into())),
-            };
-        }
+        let (is_first, micros) = (self.file_id.is_none(), self.slice_micros);
         let mode = match self.limit {
             Limit::Send(flags) | Limit::Receive(flags) if flags & MSG_DONTWAIT != 0 => {
                 Mode::DontWait
@@ -214,6 +206,14 @@ impl<F: FnMut(Handle<'_>, Mode) -> Result<usize>> Blocking<F> {
             Limit::Send(_) | Limit::Receive(_) if is_first => Mode::DescriptorFor { micros },
             _ => Mode::WaitFor { micros },
         };
+        let socket = held.handle(mode)?;
+        if is_first {
+            self.left = match self.limit {
+                Limit::Send(_) => socket.options().write_timeout(),
+                Limit::Receive(_) => socket.options().read_timeout(),
+                Limit::OwnMillis(millis) => millis.map(|ms| Duration::from_millis(ms.into())),
+            };
+        }
         match (self.call)(socket, mode) {
             Err(Errno(ETIMEDOUT)) => self.next_slice(held),
             outcome => {

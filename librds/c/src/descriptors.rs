@@ -58,7 +58,8 @@ fn check_type(kind: c_int, protocol: c_int) -> Result<()> {
 }
 
 fn open(flags: c_int) -> Result<usize> {
-    let (fd, endpoint) = rds_client::attach(&rds_client::daemon_path()).map_err(explain)?;
+    let (fd, endpoint) =
+        rds_client::find_daemon().and_then(|path| rds_client::attach(&path)).map_err(explain)?;
     endpoint.keep_board();
     if flags & SOCK_NONBLOCK != 0 {
         Handle::new(&endpoint, fd.as_fd()).notifier().set_nonblocking(true)?;

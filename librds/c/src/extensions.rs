@@ -115,14 +115,14 @@ extern "C-unwind" fn flush(fd: c_int, timeout_ms: c_int) -> c_int {
 }
 
 extern "C" fn alloc_region(fd: c_int, length: usize) -> *mut c_void {
-    match finish(fd, call::control(fd, |socket| RdmaState::of(socket).allocate(socket, length))) {
+    match finish(fd, call::control(fd, |socket| RdmaState::allocate(socket, length))) {
         -1 => null_mut(),
         address => user::pointer(address as usize),
     }
 }
 
 extern "C" fn free_region(fd: c_int, region: *mut c_void) -> c_int {
-    let free = |socket: Handle<'_>| RdmaState::of(socket).free(socket, region.addr()).map(|()| 0);
+    let free = |socket: Handle<'_>| RdmaState::free(socket, region.addr()).map(|()| 0);
     finish(fd, call::control(fd, free)) as c_int
 }
 
@@ -143,7 +143,7 @@ unsafe extern "C-unwind" fn send_in_place(
         let fill = fill.ok_or(Errno(EFAULT))?;
         let to = send::destination(flags, send::optional_name(to, to_length)?)?;
         if RdmaState::exists(socket) {
-            RdmaState::of(socket).before_send(socket);
+            RdmaState::before_send(socket, mode);
         }
         socket
             .sender()

@@ -44,7 +44,7 @@ pub unsafe fn connect(
         // SAFETY: the caller's promise.
         let (host, port) = address::peer(unsafe { user::name(name, length) }?)?;
         check_same_link(host, socket.binding().map(|binding| binding.host))?;
-        socket.options().connect((host, port))?;
+        socket.connect((host, port))?;
         Ok(0)
     })
     .map_or_else(next, errno::int)

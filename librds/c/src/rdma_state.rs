@@ -1,5 +1,8 @@
 //! Keeps track of the remote memory that a C program uses. Peers can reach only regions, so an
 //! offer or a transfer of ordinary memory goes through a staging copy in a region.
+//!
+//! The state is never locked while the daemon is waited for, since that would hold up the non-blocking
+//! calls of other threads.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -7,7 +10,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use libc::{EBUSY, EINVAL, EMSGSIZE};
-use rds_client::{Handle, OfferId, RegionMemory};
+use rds_client::{Handle, Mode, OfferId, Patience, RegionMemory};
 use rds_proto::Transport;
 use rds_proto::client::{
     Access, Cookie, Extent, GRANULE_BYTES, MAX_TRANSFER_BYTES, Progress, Status, Terms, Ticket,
@@ -52,6 +55,8 @@ pub struct RdmaState {
     regions: Vec<RegionMemory>,
     spares: Spares<RegionMemory>,
     offers: Vec<Offer>,
+    /// Offers whose message was not sent, and that the daemon has yet to be told to end.
+    retracted: Vec<(OfferId, Option<RegionMemory>)>,
     transfers: VecDeque<(Ticket, LocalMemory)>,
 }
 
@@ -91,25 +96,29 @@ impl RdmaState {
     }
 
     /// `rds_alloc_region`.
-    pub fn allocate(&mut self, socket: Handle<'_>, length: usize) -> Result<usize> {
-        let memory = socket.remote_memory().allocate(length)?;
+    pub fn allocate(socket: Handle<'_>, length: usize) -> Result<usize> {
+        let memory = socket.remote_memory().allocate(length, Patience::Endless)?;
         let address = memory.as_ptr().expose_provenance();
-        self.regions.push(memory);
+        Self::of(socket).regions.push(memory);
         Ok(address)
     }
 
     /// `rds_free_region`.
-    pub fn free(&mut self, socket: Handle<'_>, address: usize) -> Result<()> {
+    pub fn free(socket: Handle<'_>, address: usize) -> Result<()> {
+        Self::tidy(socket, Mode::Wait);
+        let memory = Self::of(socket).take_idle_region(socket, address)?;
+        let released = socket.remote_memory().release(memory.extent());
+        Ok(released.inspect_err(|_| Self::of(socket).regions.push(memory))?)
+    }
+
+    fn take_idle_region(&mut self, socket: Handle<'_>, address: usize) -> Result<RegionMemory> {
         let index = self.regions.iter().position(|memory| memory.as_ptr().addr() == address);
         let index = index.ok_or(Errno(EINVAL))?;
-        let region = self.regions[index].extent();
         self.settle_transfers(socket);
-        if self.transfers.iter().any(|(_, local)| local.region == region) {
+        if self.transfers.iter().any(|(_, local)| local.region == self.regions[index].extent()) {
             return Err(Errno(EBUSY));
         }
-        socket.remote_memory().release(region)?;
-        self.regions.swap_remove(index);
-        Ok(())
+        Ok(self.regions.swap_remove(index))
     }
 
     /// The region that holds all of `bytes`, and their place in it.
@@ -120,37 +129,58 @@ impl RdmaState {
         })
     }
 
-    fn take_staging(&mut self, socket: Handle<'_>, length: usize) -> Result<RegionMemory> {
+    fn take_staging(socket: Handle<'_>, length: usize, patience: Patience) -> Result<RegionMemory> {
         if length > MAX_TRANSFER_BYTES {
             return Err(Errno(EMSGSIZE));
         }
         let length = length.next_power_of_two().max(GRANULE_BYTES / 16);
-        match self.spares.take(length, rds_client::now()) {
+        let spare = |wait| Self::of(socket).spares.take(length, rds_client::now() + wait);
+        match spare(Duration::ZERO) {
             Some(spare) => Ok(spare),
-            None => socket.remote_memory().allocate(length).or_else(|error| {
+            None => socket.remote_memory().allocate(length, patience).or_else(|error| {
                 // At a limit, it is better to wait for one that is resting.
-                let resting =
-                    self.spares.take(length, rds_client::now() + REST_TIME).ok_or(error)?;
+                let resting = spare(REST_TIME).ok_or(error)?;
                 rds_client::pause(REST_TIME);
                 Ok(resting)
             }),
         }
     }
 
-    fn give_staging(&mut self, socket: Handle<'_>, staging: Option<RegionMemory>) {
-        self.rest_staging(socket, staging, Duration::ZERO);
+    fn rest_staging(&mut self, staging: Option<RegionMemory>, rest: Duration) {
+        if let Some(staging) = staging {
+            let length = staging.length();
+            self.spares.add(staging, length, rds_client::now() + rest);
+        }
     }
 
-    fn rest_staging(&mut self, socket: Handle<'_>, staging: Option<RegionMemory>, rest: Duration) {
-        let (Some(staging), now) = (staging, rds_client::now()) else { return };
-        let length = staging.length();
-        self.spares.add(staging, length, now + rest);
+    /// A send that is made again finds the same memory, and so asks the daemon for the same offer.
+    fn put_back_staging(&mut self, staging: Option<RegionMemory>) {
+        if let Some(staging) = staging {
+            let length = staging.length();
+            self.spares.put_back(staging, length);
+        }
+    }
+
+    /// Ends the retracted offers and frees surplus staging memory, as far as `mode` lets it wait.
+    fn tidy(socket: Handle<'_>, mode: Mode) {
+        let take_retracted = || Self::of(socket).retracted.pop();
+        while let Some((id, staging)) = take_retracted() {
+            if !socket.remote_memory().revoke_soon(id.serial, mode) {
+                return Self::of(socket).retracted.push((id, staging));
+            }
+            Self::of(socket).put_back_staging(staging);
+        }
         // The socket may outlive a forked child, and nobody else would free its spares.
-        let (kept_bytes, time) =
-            if socket.endpoint().is_inherited() { (0, now + rest) } else { (SPARE_BYTES, now) };
-        while let Some(surplus) = self.spares.take_surplus(kept_bytes, time) {
-            // This fails only if the socket is gone, and its regions with it.
-            let _ = socket.remote_memory().release(surplus.extent());
+        let (kept_bytes, wait) = match socket.endpoint().is_inherited() {
+            true => (0, REST_TIME),
+            false => (SPARE_BYTES, Duration::ZERO),
+        };
+        let take_surplus =
+            || Self::of(socket).spares.take_surplus(kept_bytes, rds_client::now() + wait);
+        while let Some(surplus) = take_surplus() {
+            if !socket.remote_memory().release_soon(surplus.extent(), mode) {
+                return Self::of(socket).rest_staging(Some(surplus), wait);
+            }
         }
     }
 
@@ -161,18 +191,18 @@ impl RdmaState {
     ///
     /// They must stay writable for as long as peers write to them.
     pub unsafe fn offer(
-        &mut self,
         socket: Handle<'_>,
         bytes: AddressRange,
-        access: Access,
-        (once, atomics): (bool, bool),
+        (access, (once, atomics)): (Access, (bool, bool)),
+        patience: Patience,
     ) -> Result<Cookie> {
         let (mut staged, mut copied) = (None, Ok(()));
-        let (region, part) = match self.find_region(&bytes) {
+        let in_region = Self::of(socket).find_region(&bytes);
+        let (region, part) = match in_region {
             Some(found) => found,
             None if atomics => return Err(Errno(EINVAL)),
             None => {
-                let staging = self.take_staging(socket, bytes.len())?;
+                let staging = Self::take_staging(socket, bytes.len(), patience)?;
                 let region = staging.extent();
                 // SAFETY: the caller's promise.
                 let (made, outcome) =
@@ -182,13 +212,13 @@ impl RdmaState {
             }
         };
         let terms = Terms { region, part, access, once, atomics };
-        match copied.and_then(|()| Ok(socket.remote_memory().offer(terms)?)) {
+        match copied.and_then(|()| Ok(socket.remote_memory().offer(terms, patience)?)) {
             Ok(id) => {
-                self.offers.push(Offer { id, once, staged, sealed: false });
+                Self::of(socket).offers.push(Offer { id, once, staged, sealed: false });
                 Ok(id.cookie)
             }
             Err(fault) => {
-                self.give_staging(socket, staged.map(|staged| staged.staging));
+                Self::of(socket).put_back_staging(staged.map(|staged| staged.staging));
                 Err(fault)
             }
         }
@@ -213,17 +243,33 @@ impl RdmaState {
     }
 
     /// `RDS_FREE_MR`.
-    pub fn revoke(&mut self, socket: Handle<'_>, cookie: Cookie) -> Result<()> {
-        let index = self.find_offer(cookie)?;
-        socket.remote_memory().revoke(self.offers[index].id.serial)?;
-        self.forget_offer(socket, index, Duration::ZERO);
+    pub fn revoke(socket: Handle<'_>, cookie: Cookie) -> Result<()> {
+        let serial = {
+            let state = Self::of(socket);
+            state.offers[state.find_offer(cookie)?].id.serial
+        };
+        socket.remote_memory().revoke(serial)?;
+        Self::of(socket).forget_offer(serial, Duration::ZERO);
+        Self::tidy(socket, Mode::Wait);
         Ok(())
     }
 
-    fn forget_offer(&mut self, socket: Handle<'_>, index: usize, rest: Duration) {
+    /// Ends an offer that was made for a message which was then not sent.
+    pub fn retract(socket: Handle<'_>, cookie: Cookie, mode: Mode) {
+        let mut state = Self::of(socket);
+        if let Ok(index) = state.find_offer(cookie) {
+            let Offer { id, staged, .. } = state.offers.remove(index);
+            state.retracted.push((id, staged.map(|staged| staged.staging)));
+        }
+        drop(state);
+        Self::tidy(socket, mode);
+    }
+
+    fn forget_offer(&mut self, serial: u64, rest: Duration) {
+        let Some(index) = self.offers.iter().position(|it| it.id.serial == serial) else { return };
         let mut staged = self.offers.remove(index).staged;
         staged.iter_mut().for_each(StagedOffer::collect);
-        self.rest_staging(socket, staged.map(|staged| staged.staging), rest);
+        self.rest_staging(staged.map(|staged| staged.staging), rest);
     }
 
     /// The transfer that a staged one must wait for, if too much is staged already.
@@ -240,18 +286,18 @@ impl RdmaState {
     ///
     /// Those of a READ must stay writable until it has ended.
     pub unsafe fn prepare(
-        &mut self,
         socket: Handle<'_>,
         pieces: &[AddressRange],
         writes: bool,
+        mode: Mode,
     ) -> Result<LocalMemory> {
         if let [only] = pieces
-            && let Some((region, part)) = self.find_region(only)
+            && let Some((region, part)) = Self::of(socket).find_region(only)
         {
             return Ok(LocalMemory { region, part, staging: None, targets: Vec::new() });
         }
         let length = pieces.iter().map(AddressRange::len).sum();
-        let staging = self.take_staging(socket, length)?;
+        let staging = Self::take_staging(socket, length, Patience::OfSend(mode))?;
         let mut offset = 0;
         for piece in pieces.iter().filter(|_| writes) {
             let target = staging.pointer_to(offset, piece.len());
@@ -270,12 +316,12 @@ impl RdmaState {
     }
 
     /// Takes back what [`RdmaState::prepare`] gave, for a transfer that was not sent.
-    pub fn withdraw(&mut self, socket: Handle<'_>, local: LocalMemory) {
-        self.give_staging(socket, local.staging);
+    pub fn withdraw(&mut self, local: LocalMemory) {
+        self.rest_staging(local.staging, Duration::ZERO);
     }
 
     /// Gives the application what its READs have brought, and frees the staging of ended transfers.
-    pub fn settle_transfers(&mut self, socket: Handle<'_>) {
+    fn settle_transfers(&mut self, socket: Handle<'_>) {
         for (ticket, local) in std::mem::take(&mut self.transfers) {
             let Progress::Ended(status) = socket.endpoint().progress(ticket) else {
                 self.transfers.push_back((ticket, local));
@@ -292,28 +338,33 @@ impl RdmaState {
                     offset += target.len();
                 }
             }
-            self.give_staging(socket, local.staging);
+            self.rest_staging(local.staging, Duration::ZERO);
         }
     }
 
     /// Updates the staging copies before a message goes out, since it may tell a peer to read them.
-    pub fn before_send(&mut self, socket: Handle<'_>) {
-        self.settle_transfers(socket);
-        let open = self.offers.iter_mut().filter(|offer| !offer.sealed);
+    pub fn before_send(socket: Handle<'_>, mode: Mode) {
+        let mut state = Self::of(socket);
+        state.settle_transfers(socket);
+        let open = state.offers.iter_mut().filter(|offer| !offer.sealed);
         open.filter_map(|offer| offer.staged.as_mut()).for_each(StagedOffer::publish);
+        drop(state);
+        Self::tidy(socket, mode);
     }
 
     /// Updates the application's memory before a receive returns, since the message or completion
     /// may say that data has arrived.
-    pub fn after_receive(&mut self, socket: Handle<'_>, used_serial: u64) {
-        self.settle_transfers(socket);
-        if let Some(index) = self.offers.iter().position(|it| it.id.serial == used_serial) {
-            let has_hca = socket.binding().is_some_and(|it| it.transport == Transport::Rdma);
-            self.forget_offer(socket, index, if has_hca { REST_TIME } else { Duration::ZERO });
-        }
-        self.offers
+    pub fn after_receive(socket: Handle<'_>, used_serial: u64, mode: Mode) {
+        let mut state = Self::of(socket);
+        state.settle_transfers(socket);
+        let has_hca = socket.binding().is_some_and(|it| it.transport == Transport::Rdma);
+        state.forget_offer(used_serial, if has_hca { REST_TIME } else { Duration::ZERO });
+        state
+            .offers
             .iter_mut()
             .filter_map(|offer| offer.staged.as_mut())
             .for_each(StagedOffer::collect);
+        drop(state);
+        Self::tidy(socket, mode);
     }
 }

@@ -2,7 +2,7 @@
 //! only tell each socket that its readiness must be true from now on.
 
 use libc::{POLLIN, POLLRDNORM, c_int, c_ulong, epoll_event, fd_set, nfds_t, pollfd};
-use rds_client::Handle;
+use rds_client::{Handle, Mode};
 
 use crate::call::{self, Trust};
 use crate::errno::Errno;
@@ -10,23 +10,31 @@ use crate::{table, user};
 
 /// A failure is left for the wait itself to report, as a hang-up.
 #[inline]
-fn tell(fd: c_int, news: impl FnOnce(Handle<'_>)) {
-    call::on_socket(fd, Trust::Table, |held| Errno::preserved(|| held.handle().map(news)));
+fn tell(fd: c_int, mode: Mode, news: impl FnOnce(Handle<'_>)) {
+    call::on_socket(fd, Trust::Table, |held| Errno::preserved(|| held.handle(mode).map(news)));
 }
 
 #[inline]
 pub(crate) fn watch(fd: c_int) {
-    tell(fd, |socket| socket.notifier().watch());
+    tell(fd, Mode::Wait, |socket| socket.notifier().watch());
+}
+
+/// For a call that has a time-out of its own, and comes again if this has failed.
+#[inline]
+fn watch_for_now(fd: c_int) {
+    tell(fd, Mode::DontWait, |socket| socket.notifier().watch());
 }
 
 #[inline]
 pub(crate) fn watch_edges(fd: c_int) {
-    tell(fd, |socket| socket.notifier().watch_edges());
+    tell(fd, Mode::Wait, |socket| socket.notifier().watch_edges());
 }
 
 #[inline]
 fn reported_readable(fd: c_int) {
-    tell(fd, |socket| socket.receiver().reported_readable());
+    call::on_socket(fd, Trust::Table, |held| {
+        Errno::preserved(|| Ok(held.mapped_handle().map(|it| it.receiver().reported_readable())))
+    });
 }
 
 /// The entries of a `poll`, or none if the kernel will refuse it.
@@ -44,7 +52,7 @@ pub unsafe fn poll(set: *mut pollfd, count: nfds_t, next: impl FnOnce() -> c_int
     }
     // SAFETY: the caller's promise. The slice does not outlive the kernel's writing.
     let entries = || unsafe { entries(set, count) }.iter();
-    entries().for_each(|entry| watch(entry.fd));
+    entries().for_each(|entry| watch_for_now(entry.fd));
     let ready = next();
     if ready > 0 {
         let readable = entries().filter(|entry| entry.revents & (POLLIN | POLLRDNORM) != 0);
@@ -62,8 +70,8 @@ pub unsafe fn select(
 ) -> c_int {
     // SAFETY: the caller promises that each set is null or has `end` bits.
     let each_member = |set, visit: fn(c_int)| unsafe { each_member(set, end, visit) };
-    each_member(readers, watch);
-    each_member(writers, watch);
+    each_member(readers, watch_for_now);
+    each_member(writers, watch_for_now);
     let ready = next();
     if ready > 0 {
         each_member(readers, reported_readable);

@@ -77,7 +77,7 @@ pub(crate) fn take(
         let arrival = receiver.receive_with(flags, &mut read)?;
         // Another thread may take the completions first.
         if !matches!(arrival, Arrival::Completion)
-            || remote::put_completions(socket, controls.as_deref_mut())?
+            || remote::put_completions(socket, mode, controls.as_deref_mut())?
         {
             break arrival;
         }
@@ -85,7 +85,7 @@ pub(crate) fn take(
     if RdmaState::exists(socket) {
         let used_serial =
             if let Arrival::Message(it) = arrival { it.attached.used_serial } else { 0 };
-        RdmaState::of(socket).after_receive(socket, used_serial);
+        RdmaState::after_receive(socket, used_serial, mode);
     }
     if let Some(controls) = controls {
         describe(socket, &arrival, controls)?;

@@ -2,7 +2,7 @@
 //! Oracle's asynchronous send, which reports in the same way.
 
 use libc::{EFAULT, EINVAL, EMSGSIZE, ENOTCONN, EOPNOTSUPP, c_int};
-use rds_client::{Address, Handle, Mode, Submission};
+use rds_client::{Address, Handle, Mode, Patience, Submission};
 use rds_proto::client::{Access, Atomic, Cookie, Direction, MAX_TRANSFER_BYTES, Notify, Transfer};
 
 use crate::cmsg::{self, Cmsg, CmsgWriter};
@@ -32,7 +32,7 @@ fn address_range([address, length]: [u64; 2]) -> Result<AddressRange> {
 }
 
 /// Makes the offer that a `struct rds_get_mr_args` asks for.
-unsafe fn offer(socket: Handle<'_>, arguments: &[u8]) -> Result<Cookie> {
+unsafe fn offer(socket: Handle<'_>, arguments: &[u8], patience: Patience) -> Result<Cookie> {
     let [address, length, cookie_address, flags] = words(arguments)?;
     socket.binding().ok_or(Errno(ENOTCONN))?;
     let access = match (flags & RDS_RDMA_READ_ONLY != 0, flags & RDS_RDMA_WRITE_ONLY != 0) {
@@ -49,7 +49,7 @@ unsafe fn offer(socket: Handle<'_>, arguments: &[u8]) -> Result<Cookie> {
     }
     // SAFETY: the caller's promise.
     unsafe {
-        let cookie = RdmaState::of(socket).offer(socket, bytes, access, uses)?;
+        let cookie = RdmaState::offer(socket, bytes, (access, uses), patience)?;
         if !cookie_place.is_null() {
             user::write(cookie_place, cookie.to_bits())?;
         }
@@ -68,7 +68,11 @@ pub unsafe fn set_option(socket: Handle<'_>, name: c_int, value: Value<'_>) -> O
         _ => return None,
     };
     // SAFETY: the caller's promise.
-    Some(arguments.and_then(|arguments| unsafe { offer(socket, arguments) }).map(drop))
+    Some(
+        arguments
+            .and_then(|arguments| unsafe { offer(socket, arguments, Patience::Endless) })
+            .map(drop),
+    )
 }
 
 fn revoke(socket: Handle<'_>, arguments: &[u8]) -> Result<()> {
@@ -76,7 +80,7 @@ fn revoke(socket: Handle<'_>, arguments: &[u8]) -> Result<()> {
         // A cookie of 0 asks the kernel to flush the offers that it revokes lazily. rdsd revokes
         // every offer at once, so there is nothing to do.
         [0] => Ok(()),
-        [cookie] => RdmaState::of(socket).revoke(socket, Cookie::from_bits(cookie)),
+        [cookie] => RdmaState::revoke(socket, Cookie::from_bits(cookie)),
     }
 }
 
@@ -150,10 +154,12 @@ impl<'a> RdmaCmsgs<'a> {
         buffers: Buffers<'_>,
     ) -> Result<usize> {
         let is_new = self.offer.is_some_and(|control| control.kind == RDS_CMSG_RDMA_MAP);
-        RdmaState::of(socket).before_send(socket);
+        RdmaState::before_send(socket, mode);
         let cookie = match self.offer {
             // SAFETY: the caller's promise.
-            Some(control) if is_new => Some(unsafe { offer(socket, control.data) }?),
+            Some(control) if is_new => {
+                Some(unsafe { offer(socket, control.data, Patience::OfSend(mode)) }?)
+            }
             Some(control) => {
                 let cookie = Cookie::from_bits(words::<1>(control.data)?[0]);
                 Some(RdmaState::of(socket).check_offer(cookie).map(|()| cookie)?)
@@ -164,7 +170,7 @@ impl<'a> RdmaCmsgs<'a> {
         let sent = unsafe { send_with(socket, mode, to, buffers, cookie, self.operation) };
         match (cookie, sent) {
             (Some(cookie), Ok(_)) => RdmaState::of(socket).note_sent(cookie),
-            (Some(cookie), Err(_)) if is_new => _ = RdmaState::of(socket).revoke(socket, cookie),
+            (Some(cookie), Err(_)) if is_new => RdmaState::retract(socket, cookie, mode),
             _ => {}
         }
         sent
@@ -225,7 +231,7 @@ unsafe fn prepare(
     backlog.map_or(Ok(()), |oldest| socket.remote_memory().await_end(oldest, mode))?;
     let writes = flags & RDS_RDMA_READWRITE != 0 && atomic.is_none();
     // SAFETY: the caller's promise.
-    let memory = unsafe { RdmaState::of(socket).prepare(socket, &pieces, writes) }?;
+    let memory = unsafe { RdmaState::prepare(socket, &pieces, writes, mode) }?;
     let cookie = Cookie::from_bits(cookie);
     let transfer = Some(Transfer {
         direction: if writes { Direction::Write } else { Direction::Read },
@@ -265,17 +271,25 @@ unsafe fn send_with(
             RdmaState::of(socket).note_submitted(ticket, local);
         }
     });
-    local.into_iter().for_each(|local| RdmaState::of(socket).withdraw(socket, local));
+    local.into_iter().for_each(|local| RdmaState::of(socket).withdraw(local));
     Ok(sent?)
 }
 
 /// Gives as many completions as there is room for, and says whether there were any.
-pub fn put_completions(socket: Handle<'_>, controls: Option<&mut CmsgWriter>) -> Result<bool> {
+pub fn put_completions(
+    socket: Handle<'_>,
+    mode: Mode,
+    controls: Option<&mut CmsgWriter>,
+) -> Result<bool> {
     let controls = controls.filter(|controls| controls.has_room(STATUS_BYTES));
     let (controls, mut any) = (controls.ok_or(Errno(EINVAL))?, false);
-    while controls.has_room(STATUS_BYTES)
-        && let Some(completion) = socket.receiver().take_completion()?
-    {
+    while controls.has_room(STATUS_BYTES) {
+        let completion = match socket.receiver().take_completion(mode) {
+            Ok(Some(completion)) => completion,
+            // Those that have been taken must not be lost to an error.
+            Err(error) if !any => return Err(error.into()),
+            _ => break,
+        };
         let mut status = [0; STATUS_BYTES];
         status[..8].copy_from_slice(&completion.token.to_ne_bytes());
         status[8..12].copy_from_slice(&(completion.status as i32).to_ne_bytes());

@@ -93,7 +93,7 @@ unsafe fn transmit_with_remote_memory(
 ) -> Result<Option<usize>> {
     let Some(cmsgs) = RdmaCmsgs::of(controls)? else {
         if RdmaState::exists(socket) {
-            RdmaState::of(socket).before_send(socket);
+            RdmaState::before_send(socket, mode);
         }
         return Ok(None);
     };

@@ -160,7 +160,7 @@ pub fn set_tos(socket: Handle<'_>, tos: u8) -> Result<()> {
         return Err(Errno(EINVAL));
     }
     let has_classes = transport(socket).is_none_or(|it| it == Transport::Rdma);
-    Ok(socket.options().set_tos(if has_classes { tos } else { 0 })?)
+    Ok(socket.set_tos(if has_classes { tos } else { 0 })?)
 }
 
 /// Sets an option of `SOL_SOCKET`.

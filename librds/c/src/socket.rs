@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::sync::OnceLock;
 
-use rds_client::Endpoint;
+use rds_client::{Endpoint, Mode};
 
 use crate::errno::{Errno, Result};
 use crate::sys::FileId;
@@ -21,8 +21,8 @@ impl Socket {
     }
 
     #[inline]
-    pub fn endpoint(&self, fd: BorrowedFd<'_>) -> Result<&Endpoint> {
-        self.endpoint.get().map_or_else(|| self.reattach(fd), Ok)
+    pub fn endpoint(&self, fd: BorrowedFd<'_>, mode: Mode) -> Result<&Endpoint> {
+        self.endpoint.get().map_or_else(|| self.reattach(fd, mode), Ok)
     }
 
     #[inline(always)]
@@ -31,8 +31,8 @@ impl Socket {
     }
 
     #[cold]
-    fn reattach(&self, fd: BorrowedFd<'_>) -> Result<&Endpoint> {
-        let endpoint = rds_client::reattach(fd).map_err(|error| match error.errno() {
+    fn reattach(&self, fd: BorrowedFd<'_>, mode: Mode) -> Result<&Endpoint> {
+        let endpoint = rds_client::reattach(fd, mode).map_err(|error| match error.errno() {
             // The daemon that made the socket is gone.
             libc::EAFNOSUPPORT | libc::ENOTSOCK => Errno(libc::ECONNRESET),
             errno => Errno(errno),

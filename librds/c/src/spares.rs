@@ -17,6 +17,11 @@ impl<M> Spares<M> {
         self.0.push((memory, length, usable_at));
     }
 
+    /// Gives back a piece that was not used, so that it is the next to be taken.
+    pub fn put_back(&mut self, memory: M, length: usize) {
+        self.0.insert(0, (memory, length, Duration::ZERO));
+    }
+
     /// Takes a piece of this length that is usable at `time`.
     pub fn take(&mut self, length: usize, time: Duration) -> Option<M> {
         let index = self.0.iter().position(|&(_, bytes, from)| bytes == length && from <= time)?;

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
 use std::time::Duration;
 
-use rds_client::{Closing, Handle, Thread};
+use rds_client::{Closing, Handle, Mode, Thread};
 use rds_proto::client::FirstCaller;
 
 use crate::errno::{Errno, Result};
@@ -96,10 +96,14 @@ impl CallGuard {
         unsafe { (*self.entry.socket.get()).as_ref().unwrap_unchecked() }
     }
 
-    /// The socket, mapped and ready for calls.
+    /// The socket, mapped and ready for calls. `mode` limits the wait for an inherited one's mapping.
     #[inline]
-    pub fn handle(&self) -> Result<Handle<'_>> {
-        Ok(Handle::closable(self.socket().endpoint(self.fd())?, self.fd(), &self.entry.closing))
+    pub fn handle(&self, mode: Mode) -> Result<Handle<'_>> {
+        Ok(Handle::closable(
+            self.socket().endpoint(self.fd(), mode)?,
+            self.fd(),
+            &self.entry.closing,
+        ))
     }
 
     /// The socket, if it is mapped already.

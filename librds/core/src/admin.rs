@@ -7,7 +7,7 @@ use rds_proto::client::Role;
 use serde::de::DeserializeOwned;
 
 use crate::error::{self, Error, Result};
-use crate::opening::open;
+use crate::opening::{RESTART_TIMEOUT, open};
 use crate::sys;
 
 /// The state of the daemon at `path`.
@@ -23,7 +23,8 @@ pub fn query<T: DeserializeOwned>(path: &Path, request: &Request) -> Result<T> {
 /// Like [`query`], but gives the reply as the daemon wrote it.
 pub fn query_json(path: &Path, request: &Request) -> Result<Vec<u8>> {
     let body = serde_json::to_vec(request).map_err(unintelligible)?;
-    let (_connection, [reply]) = open(path, Role::Admin, &body, None)?;
+    let (_connection, [reply]) =
+        open(path, (Role::Admin, &body), None, sys::now() + RESTART_TIMEOUT)?;
     sys::read_whole(reply.borrow())
 }
 

@@ -9,15 +9,15 @@ use std::time::Duration;
 
 use rds_proto::Host;
 use rds_proto::client::{
-    BOARD_MAGIC, Binding, Board, Extent, Header, MAPPING_BYTES, MAPPING_MAGIC, Mapping, Progress,
-    Refusal, Ticket, WakeWord,
+    BOARD_MAGIC, Binding, Board, BoardPrefix, Header, LockRoom, MAPPING_BYTES, MAPPING_MAGIC,
+    Mapping, Progress, Refusal, Ticket, WakeWord,
 };
 use rds_proto::memory::Span;
 
 use crate::error::{self, Result};
 use crate::sys::{
-    self, Arena, BorrowedPayload, BrieflyLocked, Descriptor, FileStatus, Lock, Locked,
-    RegionMemory, SharedMemory, Thread,
+    self, BorrowedPayload, BrieflyLocked, Descriptor, FileStatus, Lock, Locked, SocketMemory,
+    Thread, WakeReason, Window,
 };
 
 /// A host and a port.
@@ -49,13 +49,17 @@ pub(crate) enum Word {
     ProbedAtMillis = 5,
     /// Which destination the next nudge is about.
     RefusedDestination = 6,
+    /// The number of the last request that was left without its reply.
+    AbandonedRequest = 7,
     // Words 15 and 16 belong to `rds_proto::client`'s `Flush` and `Reader`.
 }
 
 const FIRST_SPARE_WORD: usize = 32;
+/// The board's tables, and the maps of its first few hosts.
+const FIRST_BOARD_BYTES: usize = 576 << 10;
 
 /// One of the two rings.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
     Send = 0,
     Receive = 1,
@@ -64,19 +68,16 @@ pub(crate) enum Side {
 /// A socket's mapping, and its daemon's congestion board.
 #[derive(Debug)]
 pub struct Endpoint {
-    memory: SharedMemory<MAPPING_BYTES>,
-    board: Arc<BoardMemory>,
+    memory: SocketMemory,
+    board: Arc<Window>,
     /// The [`sys::fork_generation`] of the process that made the mapping.
     generation: u32,
-    arena: OnceLock<Arc<Arena>>,
     c_state: OnceLock<Box<dyn Any + Send + Sync>>,
     /// The host and ToS that this process last sent to. It is used under the send lock.
     pub(crate) latest_route: [AtomicU64; 3],
     /// The [`sys::fork_generation`] of this process while one of its threads polls the receive ring.
     pub(crate) polling_reader: AtomicU32,
 }
-
-type BoardMemory = SharedMemory<{ size_of::<Board>() }>;
 
 impl Endpoint {
     /// Maps and checks the two files that came with the daemon's answer.
@@ -88,10 +89,9 @@ impl Endpoint {
             return Err(error::refused(Refusal::Malformed));
         }
         let endpoint = Self {
-            memory: SharedMemory::map(mapping.borrow(), true)?,
+            memory: SocketMemory::map(mapping.borrow())?,
             board: map_board(board.borrow(), board_status)?,
             generation: sys::fork_generation(),
-            arena: Default::default(),
             c_state: Default::default(),
             latest_route: Default::default(),
             polling_reader: Default::default(),
@@ -106,7 +106,7 @@ impl Endpoint {
 
     /// Keeps its daemon's board mapped after the last socket has gone, for the next one.
     pub fn keep_board(&self) {
-        static KEPT: Mutex<Option<Arc<BoardMemory>>> = Mutex::new(None);
+        static KEPT: Mutex<Option<Arc<Window>>> = Mutex::new(None);
         // After a fork the lock may belong to a thread that is gone.
         if let Ok(mut kept) = KEPT.try_lock() {
             *kept = Some(Arc::clone(&self.board));
@@ -163,19 +163,29 @@ impl Endpoint {
         wake(&self.header().signals.writable);
     }
 
-    #[inline]
+    /// The header, and as much of the rings as is mapped just now.
+    #[inline(always)]
     pub(crate) fn mapping(&self) -> Mapping<'_> {
-        Mapping::new(self.memory.span())
+        self.memory.mapping()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn header(&self) -> &Header {
-        self.memory.span().overlay(0)
+        self.memory.header()
     }
 
-    #[inline]
-    pub(crate) fn board(&self) -> &Board {
-        self.board.span().overlay(0)
+    /// As much of the board as is mapped just now.
+    #[inline(always)]
+    pub(crate) fn board(&self) -> &BoardPrefix {
+        self.board.widest().board()
+    }
+
+    pub(crate) fn ring_window(&self, side: Side) -> &Window {
+        self.memory.window(side as usize)
+    }
+
+    pub(crate) fn board_window(&self) -> &Window {
+        &self.board
     }
 
     #[inline]
@@ -199,29 +209,48 @@ impl Endpoint {
         }
     }
 
-    #[inline]
-    fn lock_of(&self, side: Side) -> Lock<'_> {
-        Lock(match side {
+    #[inline(always)]
+    pub(crate) fn lock_room(&self, side: Side) -> &LockRoom {
+        match side {
             Side::Send => &self.header().send_lock,
             Side::Receive => &self.header().receive_lock,
-        })
+        }
     }
 
     #[inline(always)]
     pub(crate) fn lock_briefly(&self, side: Side, thread: Thread) -> Option<BrieflyLocked<'_>> {
-        self.lock_of(side).take_briefly(thread)
+        Lock(self.lock_room(side)).take_briefly(thread)
     }
 
     #[inline]
-    pub(crate) fn lock(&self, side: Side) -> Result<Locked<'_>> {
-        self.lock_of(side).take(|| self.memory.has_leaked(side as usize))
+    pub(crate) fn try_lock(&self, side: Side) -> Result<Option<Locked<'_>>> {
+        Lock(self.lock_room(side)).try_take(|| self.memory.has_leaked(side as usize))
     }
 
+    /// See [`Lock::take_until`].
+    pub(crate) fn lock_until(
+        &self,
+        side: Side,
+        deadline: Duration,
+    ) -> Result<std::result::Result<Locked<'_>, WakeReason>> {
+        Lock(self.lock_room(side)).take_until(deadline, || self.memory.has_leaked(side as usize))
+    }
+
+    /// For a wait that is short enough for no signal to end it.
     pub(crate) fn lock_within(&self, side: Side, timeout: Duration) -> Result<Option<Locked<'_>>> {
-        self.lock_of(side).take_within(timeout, || self.memory.has_leaked(side as usize))
+        if let Some(locked) = self.try_lock(side)? {
+            return Ok(Some(locked));
+        }
+        let deadline = sys::now() + timeout;
+        loop {
+            match self.lock_until(side, deadline)? {
+                Err(WakeReason::Interrupted) => {}
+                outcome => return Ok(outcome.ok()),
+            }
+        }
     }
 
-    /// Gives a payload in a ring as a plain slice. See [`SharedMemory::borrow_payload`].
+    /// Gives a payload in a ring as a plain slice. See [`SocketMemory::borrow_payload`].
     #[inline]
     pub(crate) fn borrow_payload<'a>(
         &'a self,
@@ -230,18 +259,6 @@ impl Endpoint {
         locked: &Locked<'a>,
     ) -> BorrowedPayload<'a> {
         self.memory.borrow_payload(side as usize, payload, locked)
-    }
-
-    /// The memory of a region that the daemon has just allocated. The first one maps the arena.
-    pub(crate) fn map_region(&self, region: Extent) -> Result<RegionMemory> {
-        let arena = match self.arena.get() {
-            Some(arena) => arena,
-            None => {
-                let arena = Arena::beside(&self.memory)?;
-                self.arena.get_or_init(|| Arc::new(arena))
-            }
-        };
-        Ok(RegionMemory::new(Arc::clone(arena), region))
     }
 }
 
@@ -253,9 +270,9 @@ fn wake(word: &WakeWord) {
 }
 
 /// Maps a daemon's board once for all the sockets of this process.
-fn map_board(file: BorrowedFd<'_>, status: FileStatus) -> Result<Arc<BoardMemory>> {
-    static BOARDS: Mutex<Vec<(FileStatus, Weak<BoardMemory>)>> = Mutex::new(Vec::new());
-    let map = || SharedMemory::map(file, false).map(Arc::new);
+fn map_board(file: BorrowedFd<'_>, status: FileStatus) -> Result<Arc<Window>> {
+    static BOARDS: Mutex<Vec<(FileStatus, Weak<Window>)>> = Mutex::new(Vec::new());
+    let map = || Window::new(file, 0..size_of::<Board>(), FIRST_BOARD_BYTES, false).map(Arc::new);
     // After a fork the lock may belong to a thread that is gone. A second mapping does no harm.
     let Ok(mut boards) = BOARDS.try_lock() else { return map() };
     boards.retain(|(_, board)| board.strong_count() > 0);

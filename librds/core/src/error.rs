@@ -39,6 +39,9 @@ macro_rules! fixed_errors {
 fixed_errors! {
     NO_MESSAGE EAGAIN "no message is waiting; try again when the socket is readable",
     SEND_BUFFER_FULL EAGAIN "the send buffer is full of unacknowledged messages; try again when the socket is writable",
+    RING_BUSY EAGAIN "another thread or process is stopped in a call on this socket, or holds a message in place; try again when the socket is ready",
+    DAEMON_BUSY EAGAIN "rdsd has not answered yet; try again when the socket is ready",
+    NO_ROOM_TO_MAP ENOMEM "this process cannot map more of the socket's memory; raise `ulimit -v`, `ulimit -l` or vm.max_map_count",
     NOT_FLUSHED EAGAIN "some messages are not acknowledged yet; try again later",
     LOST EIO "rdsd dropped a message sent since the last flush: its peer lost its state, moved or is not allowed, or its transfer failed; see `rdsctl events`",
     CONGESTED ENOBUFS "the destination port is congested because its reader is behind; try again when the socket is readable",

@@ -2,18 +2,19 @@
 
 use std::os::fd::BorrowedFd;
 
-use rds_proto::client::{Binding, Request};
+use rds_proto::client::{Binding, Refusal, Request};
 use serde::de::DeserializeOwned;
 
 use crate::closing::Closing;
-use crate::endpoint::Endpoint;
-use crate::error::Result;
+use crate::endpoint::{Address, Endpoint};
+use crate::error::{self, Result};
 use crate::notifier::Notifier;
 use crate::options::Options;
 use crate::receive::Receiver;
 use crate::remote::RemoteMemory;
 use crate::requests::Requester;
 use crate::send::Sender;
+use crate::wait::Mode;
 use crate::{admin, opening};
 
 /// An [`Endpoint`] with one of its descriptors. It gives the socket's parts, and does the few
@@ -81,6 +82,21 @@ impl<'a> Handle<'a> {
     #[inline]
     pub fn options(self) -> Options<'a> {
         Options::of(self.endpoint())
+    }
+
+    /// Sets the default destination.
+    pub fn connect(self, to: Address) -> Result<()> {
+        if !to.0.is_unicast() {
+            return Err(error::refused(Refusal::InvalidAddress));
+        }
+        self.options().store_peer(to, &self.sender().lock(Mode::Descriptor, &mut None)?);
+        Ok(())
+    }
+
+    /// Sets the type of service. Each type has its own session, so a change after the first send
+    /// could reorder messages, and is refused.
+    pub fn set_tos(self, tos: u8) -> Result<()> {
+        self.options().store_tos(tos, &self.sender().lock(Mode::Descriptor, &mut None)?)
     }
 
     /// Sets the send buffer's size, to the nearest that is allowed.

@@ -11,7 +11,7 @@
 //! |---|---|
 //! | [`Sender`] | the send ring and its lock |
 //! | [`Receiver`] | the receive ring and its lock |
-//! | [`Notifier`] | the descriptor: reason the daemon, what `poll` reports, and the hang-up |
+//! | [`Notifier`] | the descriptor: waking the daemon, what `poll` reports, and the hang-up |
 //! | [`Requester`] | the mailbox and its lock |
 //! | [`RemoteMemory`] | regions and offers |
 //! | [`Options`] | the socket's options |
@@ -37,7 +37,13 @@ mod endpoint;
 pub mod error;
 #[forbid(unsafe_code)]
 mod flush;
+#[forbid(unsafe_code)]
+mod footprint;
 mod handle;
+#[forbid(unsafe_code)]
+mod handover;
+#[forbid(unsafe_code)]
+mod namespace;
 #[forbid(unsafe_code)]
 mod notifier;
 #[forbid(unsafe_code)]
@@ -64,12 +70,13 @@ pub use endpoint::{Address, Endpoint};
 pub use error::{Error, Result};
 pub use flush::Flusher;
 pub use handle::Handle;
+pub use namespace::find_daemon;
 pub use notifier::Notifier;
 pub use opening::daemon_path;
 pub use options::Options;
 pub use receive::{Arrival, BorrowedMessage, MessageInfo, ReceiveFlags, Receiver};
 pub use remote::{OfferId, RemoteMemory};
-pub use requests::Requester;
+pub use requests::{Patience, Requester};
 pub use send::{Reservation, Sender, Submission};
 pub use sys::{
     RegionMemory, Thread, can_fence_all_threads, fence_all_threads, fork_generation, now, pause,

@@ -111,9 +111,11 @@ impl<'a> Notifier<'a> {
     pub fn watch(self) {
         // Any failure here is a hang-up or a bad descriptor, which the poll itself reports.
         if self.endpoint.header().watch()
-            && let Ok(Some(_locked)) = self.endpoint.lock_within(Side::Receive, WATCH_LOCK_TIMEOUT)
+            && let Ok(Some(locked)) = self.endpoint.lock_within(Side::Receive, WATCH_LOCK_TIMEOUT)
         {
             let _ = Reader::new(self.endpoint.mapping(), self).park_if_empty();
+            drop(locked);
+            self.end_readers_refusal();
         }
         let _ = self.plug_if_full();
     }
@@ -128,13 +130,32 @@ impl<'a> Notifier<'a> {
     /// Wakes the daemon if it is not polling this socket.
     #[inline(always)]
     pub(crate) fn ring_doorbell(self) -> Result<()> {
-        let signals = &self.endpoint.header().signals;
         let mut failure = None;
-        signals.doorbell.ring(|| {
-            let bytes = if signals.plugged.load(Relaxed) == 0 { BELL_BYTES } else { PLUG_BYTES };
-            self.send_packet(bytes).map_err(|error| failure = Some(error)) == Ok(true)
-        });
+        let ring = || self.send_bell().map_err(|error| failure = Some(error)) == Ok(true);
+        self.endpoint.header().signals.doorbell.ring(ring);
         failure.map_or(Ok(()), Err)
+    }
+
+    #[cold]
+    fn send_bell(self) -> Result<bool> {
+        let is_plugged = self.endpoint.header().signals.plugged.load(Relaxed) != 0;
+        self.send_packet(if is_plugged { PLUG_BYTES } else { BELL_BYTES })
+    }
+
+    /// After the receive lock is released: has the daemon make an event for any reader that gave up
+    /// on it. An edge-triggered one would otherwise never look again.
+    #[inline(always)]
+    pub(crate) fn end_readers_refusal(self) {
+        if self.endpoint.header().receive_lock.end_refusal() {
+            let _ = self.send_bell();
+        }
+    }
+
+    /// After a packet that made the daemon remove a plug which may still be needed.
+    pub(crate) fn restore_plug(self) {
+        if self.endpoint.header().signals.plugged.load(Relaxed) != 0 {
+            let _ = self.plug_for_certain();
+        }
     }
 
     /// Clears `POLLOUT` if the descriptor is watched and the send buffer is full.

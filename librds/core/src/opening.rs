@@ -15,7 +15,9 @@ use crate::error::{self, Error, Result};
 use crate::sys::{self, Descriptor, UnixName};
 
 /// How long a restarting daemon is waited for.
-const RESTART_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const RESTART_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a process waits for its turn in a crowd, on top of that.
+const CROWD_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(128);
 
@@ -45,15 +47,15 @@ pub(crate) fn ask_daemon_of<T>(fd: BorrowedFd<'_>, ask: impl Fn(&Path) -> Result
 /// stays queued.
 pub(crate) fn open<const FILES: usize>(
     path: &Path,
-    role: Role,
-    body: &[u8],
+    (role, body): (Role, &[u8]),
     shown: Option<BorrowedFd<'_>>,
+    mut deadline: Duration,
 ) -> Result<(Descriptor, [Descriptor; FILES])> {
     let name = UnixName::new(path.as_os_str().as_bytes());
     let name =
         name.ok_or_else(|| explain(path, error::system_call("connect", libc::ENAMETOOLONG)))?;
     let opening = [&Opening::prefix(role), body].concat();
-    let (deadline, mut backoff) = (sys::now() + RESTART_TIMEOUT, Backoff::default());
+    let (mut backoff, crowd_deadline) = (Backoff::default(), sys::now() + CROWD_TIMEOUT);
     while sys::now() < deadline {
         let connection = Descriptor::packet_socket().map_err(|error| explain(path, error))?;
         let fd = connection.borrow();
@@ -66,15 +68,16 @@ pub(crate) fn open<const FILES: usize>(
                 return Ok((connection, files));
             }
             Err(error) => match error.errno() {
-                // The daemon's backlog is full, it restarted in mid-exchange, our name was taken,
-                // or a crowd of this user's processes has too many descriptors in flight.
-                libc::EAGAIN
-                | libc::ECONNRESET
-                | libc::EPIPE
-                | libc::EADDRINUSE
-                | libc::ETOOMANYREFS => {
+                // The daemon's backlog is full, it restarted in mid-exchange, or our name was taken.
+                libc::EAGAIN | libc::ECONNRESET | libc::EPIPE | libc::EADDRINUSE => {
                     drop(connection);
                     backoff.pause(deadline);
+                }
+                libc::ETOOMANYREFS => {
+                    drop(connection);
+                    let began = sys::now();
+                    await_turn(&mut backoff, crowd_deadline).map_err(|it| explain(path, it))?;
+                    deadline += sys::now() - began;
                 }
                 _ => return Err(explain(path, error)),
             },
@@ -86,6 +89,22 @@ pub(crate) fn open<const FILES: usize>(
         RESTART_TIMEOUT.as_secs()
     );
     Err(error::worded(libc::ETIMEDOUT, text))
+}
+
+/// Waits until this user may pass another descriptor. The kernel allows no more in flight than a process
+/// may have open. Finding that out on the daemon's socket would fill its backlog with dead connections.
+fn await_turn(backoff: &mut Backoff, deadline: Duration) -> Result<()> {
+    loop {
+        backoff.pause(deadline);
+        let [one, other] = Descriptor::packet_pair()?;
+        let probed = sys::send_passing(one.borrow(), &[0], one.borrow());
+        // Unread, it would count until the kernel collected the garbage.
+        let _ = sys::receive(other.borrow(), &mut [0], false);
+        match probed {
+            Err(error) if error.errno() == libc::ETOOMANYREFS && sys::now() < deadline => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Pauses that grow and differ, so that a crowd which tries again leaves the daemon time to work.
@@ -123,6 +142,14 @@ fn exchange(
     };
     // A daemon at its limit may refuse and hang up without having read the opening.
     sent.or_else(|error| if error.errno() == libc::EPIPE { Ok(()) } else { Err(error) })?;
+    await_answer(fd, deadline)
+}
+
+/// Peeks at the answer. It gives `EAGAIN` if none has come by `deadline`.
+pub(crate) fn await_answer(
+    fd: BorrowedFd<'_>,
+    deadline: Duration,
+) -> Result<(Answer, Vec<Descriptor>)> {
     while sys::poll(fd, libc::POLLIN, deadline.saturating_sub(sys::now()))? == 0
         && sys::now() < deadline
     {}
@@ -157,6 +184,10 @@ fn explain(path: &Path, error: Error) -> Error {
         libc::EMFILE => (
             libc::EMFILE,
             "this process is out of descriptors; close some, or raise `ulimit -n`".to_owned(),
+        ),
+        libc::ETOOMANYREFS => (
+            libc::ENOBUFS,
+            "this user has more descriptors in flight than `ulimit -n` allows; raise it".to_owned(),
         ),
         errno => (errno, format!("cannot reach rdsd at {path}: {error}")),
     };

@@ -5,17 +5,20 @@ use std::sync::atomic::fence;
 use std::time::Duration;
 
 use rds_proto::Transport;
-use rds_proto::client::{MAX_BUFFER_BYTES, Refusal, option};
+use rds_proto::client::{MAX_BUFFER_BYTES, option};
 
 use crate::endpoint::{Address, Endpoint, Side, Word};
 use crate::error::{self, Result};
+use crate::sys::Locked;
 
 /// Linux's least sizes, which `getsockopt` reports as 4,608 and 2,304.
 const MIN_SEND_BUFFER_BYTES: usize = 2304;
 const MIN_RECEIVE_BUFFER_BYTES: usize = 1152;
 const CONNECTED: u32 = 1 << 16;
+/// How long a reader of the default destination waits for a `connect` to end.
+const WRITER_TIMEOUT: Duration = Duration::from_millis(50);
 
-/// Reads and sets a socket's options. Those that the daemon must be told of are set through
+/// Reads and sets a socket's options. Those that need the daemon or a lock are set through
 /// [`Handle`](crate::Handle).
 #[derive(Clone, Copy, Debug)]
 pub struct Options<'a>(&'a Endpoint);
@@ -39,17 +42,13 @@ impl<'a> Options<'a> {
         if before.is_multiple_of(2) && serial.load(Relaxed) == before {
             return peer;
         }
-        let _locked = self.0.lock(Side::Send);
+        // If the writer is stopped or killed, what it has left is whole or reads as unconnected.
+        let _locked = self.0.lock_within(Side::Send, WRITER_TIMEOUT);
         self.0.header().options.peer()
     }
 
-    /// Sets the default destination.
-    pub fn connect(self, (host, port): Address) -> Result<()> {
-        if !host.is_unicast() {
-            return Err(error::refused(Refusal::InvalidAddress));
-        }
+    pub(crate) fn store_peer(self, (host, port): Address, _send_lock: &Locked<'_>) {
         let (options, serial) = (&self.0.header().options, self.0.word(Word::PeerSerial));
-        let _locked = self.0.lock(Side::Send)?;
         let writing = serial.load(Relaxed) | 1;
         serial.store(writing, Relaxed);
         // A process killed in here leaves the socket unconnected, not pointed at a mixed address.
@@ -58,7 +57,6 @@ impl<'a> Options<'a> {
         options.peer_host.iter().zip(host.to_words()).for_each(|(word, v)| word.store(v, Relaxed));
         options.peer_port.store(CONNECTED | u32::from(port), Release);
         serial.store(writing + 1, Release);
-        Ok(())
     }
 
     /// The transport that `bind` will insist on.
@@ -77,10 +75,7 @@ impl<'a> Options<'a> {
         self.0.word(Word::Tos).load(Relaxed) as u8
     }
 
-    /// Sets the type of service. Each type has its own session, so a change after the first send
-    /// could reorder messages, and is refused.
-    pub fn set_tos(self, tos: u8) -> Result<()> {
-        let _locked = self.0.lock(Side::Send)?;
+    pub(crate) fn store_tos(self, tos: u8, _send_lock: &Locked<'_>) -> Result<()> {
         if self.0.header().sending.tail.load().position != 0 {
             return Err(error::TOS_FIXED);
         }

@@ -13,6 +13,7 @@ use rds_proto::memory::View;
 
 use crate::endpoint::{Address, Endpoint, Side};
 use crate::error::{self, Error, Result};
+use crate::footprint::Footprint;
 use crate::notifier::Notifier;
 use crate::options::Options;
 use crate::sys::{BorrowedPayload, Locked, Thread};
@@ -73,12 +74,45 @@ pub enum Arrival {
 struct LockedReader<'a> {
     ring: client::Reader<'a, Notifier<'a>>,
     locked: Locked<'a>,
+    /// It comes last so that it is dropped once the lock is free.
+    _release: Release<'a>,
+}
+
+#[derive(Debug)]
+struct Release<'a>(Notifier<'a>);
+
+impl Drop for Release<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.end_readers_refusal();
+    }
 }
 
 impl<'a> LockedReader<'a> {
     #[inline(always)]
     fn new(notifier: Notifier<'a>, locked: Locked<'a>) -> Self {
-        Self { ring: client::Reader::new(notifier.endpoint().mapping(), notifier), locked }
+        Self {
+            ring: client::Reader::new(notifier.endpoint().mapping(), notifier),
+            locked,
+            _release: Release(notifier),
+        }
+    }
+
+    /// See [`client::Reader::next_message_unless`]. All that was passed must have been committed.
+    #[inline(always)]
+    fn next_message_unless(&mut self, heeds_completions: bool) -> Result<Option<Entry<'a>>> {
+        let notifier = self.ring.tokens();
+        loop {
+            match self.ring.next_message_unless(heeds_completions) {
+                Ok(found) => return Ok(found),
+                Err(ReadError::Connection(error)) => return Err(error),
+                // The record may only lie beyond what is mapped.
+                Err(ReadError::Ring(_)) if Footprint(notifier).widen_ring(Side::Receive)? => {
+                    self.ring = client::Reader::new(notifier.endpoint().mapping(), notifier);
+                }
+                Err(ReadError::Ring(_)) => return Err(error::DAMAGED),
+            }
+        }
     }
 
     /// Commits, and wakes the daemon if it needs to know. The message already belongs to the
@@ -88,14 +122,6 @@ impl<'a> LockedReader<'a> {
         if self.ring.finish() {
             let _ = self.ring.tokens().ring_doorbell();
         }
-    }
-}
-
-#[inline]
-fn read_error(error: ReadError<Error>) -> Error {
-    match error {
-        ReadError::Ring(_) => error::DAMAGED,
-        ReadError::Connection(error) => error,
     }
 }
 
@@ -160,8 +186,10 @@ impl<'a> Receiver<'a> {
     }
 
     #[inline(always)]
-    fn lock(self, waiter: &mut Option<Waiter<'a>>) -> Result<Locked<'a>> {
-        lock_during(self.endpoint(), waiter, Side::Receive)
+    fn lock(self, mode: Mode, waiter: &mut Option<Waiter<'a>>) -> Result<Locked<'a>> {
+        lock_during((self.notifier, Side::Receive), waiter, || {
+            Waiter::for_message(self.notifier, mode)
+        })
     }
 
     #[inline(always)]
@@ -229,6 +257,7 @@ impl<'a> Receiver<'a> {
     /// The message already belongs to the caller, so a failure is left for the next call.
     #[cold]
     fn follow_up(self) {
+        self.notifier.end_readers_refusal();
         if self.endpoint().has(option::WATCHED) {
             self.notifier.watch();
         }
@@ -247,10 +276,11 @@ impl<'a> Receiver<'a> {
             // This repeats `find_message`, because returning the reader from there copies it on the
             // stack, and that copy is a large part of the cost of a small receive.
             {
-                let mut reader = LockedReader::new(self.notifier, self.lock(&mut waiter)?);
+                let mut reader =
+                    LockedReader::new(self.notifier, self.lock(flags.mode, &mut waiter)?);
                 // Nudges are consumed before notices are looked for. The daemon sets a notice
                 // before it writes the nudge, so none is missed.
-                let message = reader.ring.next_message_unless(flags.notices).map_err(read_error)?;
+                let message = reader.next_message_unless(flags.notices)?;
                 if flags.notices && self.endpoint().header().tickets.has_completion() {
                     reader.finish();
                     return Ok(Arrival::Completion);
@@ -319,28 +349,38 @@ impl<'a> Receiver<'a> {
     }
 
     /// Takes the oldest completion, if there is one.
-    pub fn take_completion(self) -> Result<Option<Completion>> {
-        self.take_completion_during(&mut None)
+    pub fn take_completion(self, mode: Mode) -> Result<Option<Completion>> {
+        self.take_completion_during(mode, &mut None)
     }
 
-    fn take_completion_during(self, waiter: &mut Option<Waiter<'a>>) -> Result<Option<Completion>> {
-        let mut reader = LockedReader::new(self.notifier, self.lock(waiter)?);
+    fn completion_waiter(self, mode: Mode) -> Waiter<'a> {
+        Waiter::new(self.notifier, &self.endpoint().header().signals.readable, mode)
+    }
+
+    fn take_completion_during(
+        self,
+        mode: Mode,
+        waiter: &mut Option<Waiter<'a>>,
+    ) -> Result<Option<Completion>> {
+        let locked =
+            lock_during((self.notifier, Side::Receive), waiter, || self.completion_waiter(mode))?;
+        let mut reader = LockedReader::new(self.notifier, locked);
         let tickets = &self.endpoint().header().tickets;
         let completion = tickets.has_completion().then(|| tickets.take_completion()).flatten();
         // The completion already belongs to the caller, so a failure is left for the next call.
-        let _ = reader.ring.next_message_unless(true);
+        let _ = reader.next_message_unless(true);
         reader.finish();
         Ok(completion)
     }
 
     /// Waits as [`Receiver::receive`] does, but only for a completion.
     pub fn receive_completion(self, mode: Mode) -> Result<Completion> {
-        let (readable, mut waiter) = (&self.endpoint().header().signals.readable, None);
+        let mut waiter = None;
         loop {
-            if let Some(completion) = self.take_completion_during(&mut waiter)? {
+            if let Some(completion) = self.take_completion_during(mode, &mut waiter)? {
                 return Ok(completion);
             }
-            let waiter = waiter.get_or_insert_with(|| Waiter::new(self.notifier, readable, mode));
+            let waiter = waiter.get_or_insert_with(|| self.completion_waiter(mode));
             if !waiter.may_block()? {
                 return self.notifier.check_connection().and(Err(error::NO_COMPLETION));
             }
@@ -365,13 +405,14 @@ impl<'a> Receiver<'a> {
         let mapping = self.endpoint().mapping();
         let read = mapping.header.receiving.read.load(Relaxed);
         let (tail, _) = mapping.header.delivered.tail.load();
-        if let Ok(Some(head)) =
-            tail.check(read).and_then(|()| mapping.receive_ring.peek(read, tail))
-            && head.record.kind == Kind::Nudge
-            && let Ok(Some(locked)) = self.endpoint().lock_within(Side::Receive, Duration::ZERO)
+        let head = tail.check(read).and_then(|()| mapping.receive_ring.peek(read, tail));
+        if !matches!(
+            head,
+            Ok(None | Some(Entry { record: Record { kind: Kind::Message, .. }, .. }))
+        ) && let Ok(Some(locked)) = self.endpoint().try_lock(Side::Receive)
         {
             let mut reader = LockedReader::new(self.notifier, locked);
-            if reader.ring.next_message_unless(true).is_ok() {
+            if reader.next_message_unless(true).is_ok() {
                 reader.finish();
             }
         }
@@ -381,8 +422,8 @@ impl<'a> Receiver<'a> {
     fn find_message(self, mode: Mode) -> Result<(LockedReader<'a>, Entry<'a>)> {
         let mut waiter = None;
         loop {
-            let mut reader = LockedReader::new(self.notifier, self.lock(&mut waiter)?);
-            if let Some(entry) = reader.ring.next_message().map_err(read_error)? {
+            let mut reader = LockedReader::new(self.notifier, self.lock(mode, &mut waiter)?);
+            if let Some(entry) = reader.next_message_unless(false)? {
                 return Ok((reader, entry));
             }
             reader.finish();
@@ -400,7 +441,7 @@ impl<'a> Receiver<'a> {
                 return Err(error::READ_TIMED_OUT);
             }
         } else if !(self.has_backlog() && waiter.pause(Some(DAEMON_VISIT_TIMEOUT))?)
-            && self.park_before_failing()?
+            && self.park_before_failing(waiter)?
         {
             return Err(error::NO_MESSAGE);
         }
@@ -414,12 +455,11 @@ impl<'a> Receiver<'a> {
 
     /// Prepares for `EAGAIN`, by making sure that the next message raises `POLLIN`. Returns false
     /// if a message has come meanwhile.
-    fn park_before_failing(self) -> Result<bool> {
+    fn park_before_failing(self, waiter: &mut Waiter<'a>) -> Result<bool> {
         // The hang-up is looked for first, so that it hides nothing that was delivered before it.
         let connection = self.notifier.check_connection();
-        let reader = LockedReader::new(self.notifier, self.endpoint().lock(Side::Receive)?);
-        if !reader.ring.park_if_empty()? && reader.ring.next_record().map_err(read_error)?.is_some()
-        {
+        let reader = LockedReader::new(self.notifier, waiter.lock(Side::Receive)?);
+        if !reader.ring.park_if_empty()? && !matches!(reader.ring.next_record(), Ok(None)) {
             return Ok(false);
         }
         connection?;

@@ -7,16 +7,16 @@ use rds_proto::client::{
 };
 use rds_proto::{Host, Transport};
 
-use crate::error::{self, Result};
+use crate::error::{self, Error, Result};
+use crate::footprint::Footprint;
 use crate::notifier::Notifier;
 use crate::options::Options;
-use crate::requests::Requester;
+use crate::requests::{Patience, Requester};
 use crate::sys::{self, RegionMemory};
-use crate::wait::{Mode, Waiter};
+use crate::wait::{Mode, STOPPED_TIMEOUT, Waiter};
 
 /// How long an offer or a transfer waits to learn whether a new peer can take it.
 const REACH_TIMEOUT: Duration = Duration::from_secs(1);
-const NONBLOCKING_REACH_TIMEOUT: Duration = Duration::from_millis(50);
 const REACH_POLL_PERIOD: Duration = Duration::from_millis(1);
 
 /// The names of an offer that the daemon has made.
@@ -39,35 +39,55 @@ impl<'a> RemoteMemory<'a> {
     }
 
     /// Makes a region of zeros.
-    pub fn allocate(self, length: usize) -> Result<RegionMemory> {
+    pub fn allocate(self, length: usize, patience: Patience) -> Result<RegionMemory> {
         let length = Extent::within(0..length, MAX_REGION_BYTES).ok_or(error::REGION_SIZE)?.length;
-        let granules = &self.0.endpoint().header().granules;
-        let region = granules.take(length).ok_or(error::ARENA_FULL)?;
-        Requester::new(self.0)
-            .request(Request::Allocate { region })
-            .inspect_err(|_| granules.give_back(region))?;
-        self.0.endpoint().map_region(region).inspect_err(|_| _ = self.release(region))
+        let region =
+            Requester::new(self.0).allocate(length, patience).map_err(|it| self.refuse(it))?;
+        Footprint(self.0).map_region(region).inspect_err(|_| match patience {
+            Patience::Endless => _ = self.release(region),
+            Patience::OfSend(mode) => _ = self.release_soon(region, mode),
+        })
+    }
+
+    /// Makes sure that a send which gives `EAGAIN` is followed by `POLLOUT` once the daemon runs.
+    fn refuse(self, error: Error) -> Error {
+        if error.errno() == libc::EAGAIN {
+            self.0.plug_for_certain().err().unwrap_or(error)
+        } else {
+            error
+        }
     }
 
     /// Frees a region whose transfers have all ended. It fails if the region is still offered.
     pub fn release(self, region: Extent) -> Result<()> {
-        Requester::new(self.0).request(Request::Release { region })?;
-        self.0.endpoint().header().granules.give_back(region);
-        Ok(())
+        Requester::new(self.0).request(Request::Release { region })
+    }
+
+    /// Like [`RemoteMemory::release`], for a caller that cannot wait long. If it returns false,
+    /// nothing has been done.
+    pub fn release_soon(self, region: Extent, mode: Mode) -> bool {
+        Requester::new(self.0).tell(Request::Release { region }, mode)
     }
 
     /// Lets peers reach part of a region.
-    pub fn offer(self, terms: Terms) -> Result<OfferId> {
+    pub fn offer(self, terms: Terms, patience: Patience) -> Result<OfferId> {
         if terms.atomics {
             self.0.endpoint().require(ability::ATOMICS)?;
         }
-        let [cookie, serial] = Requester::new(self.0).ask(Request::Offer(terms))?;
+        let reply = Requester::new(self.0).ask(Request::Offer(terms), patience);
+        let [cookie, serial] = reply.map_err(|error| self.refuse(error))?;
         Ok(OfferId { cookie: Cookie::from_bits(cookie), serial })
     }
 
     /// Ends an offer. Once this succeeds, nothing reaches memory through it.
     pub fn revoke(self, serial: u64) -> Result<()> {
         Requester::new(self.0).request(Request::Revoke { serial })
+    }
+
+    /// Ends an offer that no peer has heard of, before any later request takes effect. If it returns
+    /// false, nothing has been done.
+    pub fn revoke_soon(self, serial: u64, mode: Mode) -> bool {
+        Requester::new(self.0).tell(Request::Revoke { serial }, mode)
     }
 
     /// Waits until a transfer has ended.
@@ -95,13 +115,17 @@ impl<'a> RemoteMemory<'a> {
         }
         let mut waiter = Waiter::new(self.0, &self.0.endpoint().header().signals.control, mode);
         let tos = Options::of(self.0.endpoint()).tos();
-        let deadline = sys::now()
-            + if waiter.may_block()? { REACH_TIMEOUT } else { NONBLOCKING_REACH_TIMEOUT };
-        while Requester::new(self.0).ask(Request::Reach { host, tos, atomics })?[0] == 0
-            && sys::now() < deadline
-        {
-            sys::pause(REACH_POLL_PERIOD);
+        let deadline =
+            sys::now() + if waiter.may_block()? { REACH_TIMEOUT } else { STOPPED_TIMEOUT };
+        loop {
+            match Requester::new(self.0)
+                .ask(Request::Reach { host, tos, atomics }, Patience::OfSend(mode))
+            {
+                Ok([0, _]) if sys::now() < deadline => sys::pause(REACH_POLL_PERIOD),
+                Err(error) if error.errno() != libc::EAGAIN => return Err(error),
+                // If the daemon would have refused, the transfer fails later.
+                _ => return Ok(()),
+            }
         }
-        Ok(())
     }
 }

@@ -1,22 +1,27 @@
 //! Requests through the mailbox: bind, cancel and their like.
+//!
+//! A call that may not wait for its reply *abandons* the request, which the daemon still carries
+//! out. The next caller takes that reply over if it wants the same, and otherwise undoes the request.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use rds_proto::client::{Refusal, Reply, Request};
+use rds_proto::client::{Extent, Refusal, Reply, Request};
 
-use crate::endpoint::Address;
-use crate::error::{self, Result};
+use crate::endpoint::{Address, Word};
+use crate::error::{self, Error, Result};
 use crate::notifier::Notifier;
 use crate::options::Options;
-use crate::sys::Lock;
-use crate::wait::Waiter;
+use crate::sys::{Lock, Locked};
+use crate::wait::{Mode, STOPPED_TIMEOUT, Waiter};
 
-/// How long a request may wait.
-#[derive(Clone, Copy)]
-pub(crate) struct RequestLimits {
-    pub timeout: Option<Duration>,
-    /// Whether to wait behind a request that somebody else already gave up on.
-    pub queues: bool,
+/// How long a request waits for the daemon.
+#[derive(Clone, Copy, Debug)]
+pub enum Patience {
+    /// Until it answers or hangs up, as for calls that never give `EINTR` or `EAGAIN` in the kernel.
+    Endless,
+    /// As long as a send in this mode may. One that may not block waits a moment, and gives `EAGAIN`.
+    OfSend(Mode),
 }
 
 /// The part of a socket that makes requests of the daemon, one at a time under the control lock.
@@ -44,55 +49,132 @@ impl<'a> Requester<'a> {
         self.request(Request::Cancel { host, port })
     }
 
-    /// Like [`Requester::ask`], for a reply with no values.
+    /// Like [`Requester::ask`], with no end to the wait and for a reply with no values.
     pub(crate) fn request(self, request: Request) -> Result<()> {
-        self.ask(request).map(drop)
+        self.ask(request, Patience::Endless).map(drop)
     }
 
     /// Asks, and waits for the reply or a hang-up.
-    pub(crate) fn ask(self, request: Request) -> Result<Reply> {
-        let mut waiter =
-            Waiter::uninterruptible(self.0, &self.0.endpoint().header().signals.control);
-        let limits = RequestLimits { timeout: None, queues: true };
-        self.request_within(request, &mut waiter, limits)?.ok_or(error::DAEMON_TIMED_OUT)
+    pub(crate) fn ask(self, request: Request, patience: Patience) -> Result<Reply> {
+        let mut turn = self.take_turn(patience)?;
+        // Any other reply may be out of date.
+        match turn.adopt(|left| left == request && matches!(left, Request::Offer(_)))? {
+            Some((_, reply)) => Ok(reply),
+            None => turn.exchange(request),
+        }
     }
 
-    /// Asks, and gives the reply if it came in time.
-    pub(crate) fn request_within(
-        self,
-        request: Request,
-        waiter: &mut Waiter<'a>,
-        RequestLimits { timeout, queues }: RequestLimits,
-    ) -> Result<Option<Reply>> {
+    /// Makes a request whose reply does not matter, and says whether the daemon has or will get it.
+    pub(crate) fn tell(self, request: Request, mode: Mode) -> bool {
+        self.take_turn(Patience::OfSend(mode))
+            .is_ok_and(|mut turn| turn.adopt(|_| false).map(|_| _ = turn.exchange(request)).is_ok())
+    }
+
+    /// Finds room for a region in the arena, and has the daemon allocate it.
+    pub(crate) fn allocate(self, length: u32, patience: Patience) -> Result<Extent> {
+        let mut turn = self.take_turn(patience)?;
+        let is_alike =
+            |left| matches!(left, Request::Allocate { region } if region.length == length);
+        if let Some((Request::Allocate { region }, _)) = turn.adopt(is_alike)? {
+            return Ok(region);
+        }
+        let region = self.0.endpoint().header().granules.take(length).ok_or(error::ARENA_FULL)?;
+        turn.exchange(Request::Allocate { region }).map(|_| region)
+    }
+
+    fn take_turn(self, patience: Patience) -> Result<Turn<'a>> {
         self.0.check_known_hang_up()?;
         let header = self.0.endpoint().header();
+        let mut waiter = match patience {
+            Patience::Endless => Waiter::uninterruptible(self.0, &header.signals.control),
+            Patience::OfSend(mode) => Waiter::new(self.0, &header.signals.control, mode),
+        };
+        let blocks = waiter.may_block()?;
+        let (timeout, too_late) = match patience {
+            Patience::Endless => (None, error::DAEMON_TIMED_OUT),
+            _ if blocks => {
+                (Options::of(self.0.endpoint()).write_timeout(), error::DAEMON_TIMED_OUT)
+            }
+            _ => (Some(STOPPED_TIMEOUT), error::DAEMON_BUSY),
+        };
         let lock = Lock(&header.control_lock);
-        let locked = match timeout {
-            Some(timeout) => lock.take_within(timeout, || false)?,
-            None => Some(lock.take(|| false)?),
+        let locked = waiter.await_lock(|until| lock.take_until(until, || false), timeout)?;
+        // A request that is still unanswered has been given up on already.
+        let Some(locked) = locked.filter(|_| blocks || header.mailbox.is_idle()) else {
+            return Err(too_late);
         };
-        if locked.is_none() || !(queues || header.mailbox.is_idle()) {
-            return Ok(None);
+        let mut turn = Turn { notifier: self.0, _locked: locked, waiter, timeout, too_late };
+        turn.await_answer().map(|()| turn)
+    }
+}
+
+/// The use of an idle mailbox. After an error that is not the daemon's refusal, it must be dropped.
+struct Turn<'a> {
+    notifier: Notifier<'a>,
+    /// It is dropped before the waiter lets signals in, so that their handlers find it free.
+    _locked: Locked<'a>,
+    waiter: Waiter<'a>,
+    timeout: Option<Duration>,
+    too_late: Error,
+}
+
+impl Turn<'_> {
+    fn await_answer(&mut self) -> Result<()> {
+        let mailbox = &self.notifier.endpoint().header().mailbox;
+        // Whoever posted the request may have died before ringing the doorbell.
+        if !mailbox.is_idle() {
+            self.notifier.ring_doorbell()?;
         }
-        let mut becomes_idle = || -> Result<bool> {
-            // Whoever posted the request may have died before ringing the doorbell.
-            if !header.mailbox.is_idle() {
-                self.0.ring_doorbell()?;
+        while !mailbox.is_idle() {
+            if !self.waiter.pause(self.timeout)? {
+                return Err(self.too_late.clone());
             }
-            while !header.mailbox.is_idle() {
-                if !waiter.pause(timeout)? {
-                    return Ok(false);
-                }
-            }
-            Ok(true)
+        }
+        Ok(())
+    }
+
+    fn exchange(&mut self, request: Request) -> Result<Reply> {
+        let endpoint = self.notifier.endpoint();
+        endpoint.header().mailbox.post(request);
+        self.await_answer().inspect_err(|_| {
+            endpoint.word(Word::AbandonedRequest).store(endpoint.header().mailbox.asked(), Relaxed);
+        })?;
+        self.take_reply(request)
+    }
+
+    /// Reads the reply, and frees the room of a region that does not exist after all.
+    fn take_reply(&self, request: Request) -> Result<Reply> {
+        let header = self.notifier.endpoint().header();
+        let reply = header.mailbox.reply();
+        if let (Request::Allocate { region }, Err(_)) | (Request::Release { region }, Ok(_)) =
+            (request, reply)
+        {
+            header.granules.give_back(region);
+        }
+        reply.map_err(error::refused)
+    }
+
+    /// If the last request was abandoned, gives its outcome if it `is_wanted`, or else undoes it.
+    fn adopt(
+        &mut self,
+        is_wanted: impl FnOnce(Request) -> bool,
+    ) -> Result<Option<(Request, Reply)>> {
+        let endpoint = self.notifier.endpoint();
+        let (mailbox, left) =
+            (&endpoint.header().mailbox, endpoint.word(Word::AbandonedRequest).swap(0, Relaxed));
+        let Some(request) = mailbox.request().ok().filter(|_| left != 0 && left == mailbox.asked())
+        else {
+            return Ok(None);
         };
-        if !becomes_idle()? {
-            return Ok(None);
+        let undoing = match (request, self.take_reply(request)) {
+            (_, reply) if is_wanted(request) => return reply.map(|reply| Some((request, reply))),
+            (Request::Offer(_), Ok([_, serial])) => Request::Revoke { serial },
+            (Request::Allocate { region }, Ok(_)) => Request::Release { region },
+            _ => return Ok(None),
+        };
+        match self.exchange(undoing) {
+            Err(error) if endpoint.word(Word::AbandonedRequest).load(Relaxed) != 0 => Err(error),
+            _ => Ok(None),
         }
-        header.mailbox.post(request);
-        if !becomes_idle()? {
-            return Ok(None);
-        }
-        header.mailbox.reply().map(Some).map_err(error::refused)
     }
 }

@@ -2,7 +2,6 @@
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use rds_proto::Host;
 use rds_proto::client::{Refusal, Request};
@@ -10,12 +9,9 @@ use rds_proto::client::{Refusal, Request};
 use crate::endpoint::Endpoint;
 use crate::error::{self, Result};
 use crate::notifier::Notifier;
-use crate::options::Options;
-use crate::requests::{RequestLimits, Requester};
-use crate::wait::{Mode, Waiter};
+use crate::requests::{Patience, Requester};
+use crate::wait::Mode;
 
-/// How long a non-blocking send waits for the daemon's reply before it goes ahead without one.
-const NONBLOCKING_TIMEOUT: Duration = Duration::from_millis(50);
 /// The cache is set-associative, with this many entries in a set.
 const WAYS: usize = 8;
 
@@ -99,21 +95,11 @@ impl<'a> Routes<'a> {
         if host.is_link_local() && local.is_link_local() && host.scope() != local.scope() {
             return Err(error::OTHER_LINK);
         }
-        let mut waiter = Waiter::new(self.0, &self.0.endpoint().header().signals.control, mode);
-        let blocks = waiter.may_block()?;
-        let timeout = if blocks {
-            Options::of(self.0.endpoint()).write_timeout()
-        } else {
-            Some(NONBLOCKING_TIMEOUT)
-        };
-        let limits = RequestLimits { timeout, queues: blocks };
-        if Requester::new(self.0)
-            .request_within(Request::Route { host, tos }, &mut waiter, limits)?
-            .is_some()
-        {
-            self.remember(host, tos);
-        } else if blocks {
-            return Err(error::DAEMON_TIMED_OUT);
+        match Requester::new(self.0).ask(Request::Route { host, tos }, Patience::OfSend(mode)) {
+            Ok(_) => self.remember(host, tos),
+            // A non-blocking send goes ahead unchecked.
+            Err(error) if error.errno() == libc::EAGAIN => {}
+            Err(error) => return Err(error),
         }
         Ok(())
     }

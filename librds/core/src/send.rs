@@ -14,6 +14,7 @@ use rds_proto::{Host, MAX_MESSAGE_BYTES};
 use crate::endpoint::{Address, Endpoint, Side, Word, flag};
 use crate::error::{self, Error, Result};
 use crate::flush::Flusher;
+use crate::footprint::Footprint;
 use crate::notifier::Notifier;
 use crate::options::Options;
 use crate::receive::Receiver;
@@ -140,14 +141,19 @@ impl<'a> Sender<'a> {
         Options::of(self.endpoint())
     }
 
+    fn waiter(self, mode: Mode) -> Waiter<'a> {
+        Waiter::new(self.notifier, &self.endpoint().header().signals.writable, mode)
+    }
+
     #[inline(always)]
-    fn lock(self, waiter: &mut Option<Waiter<'a>>) -> Result<Locked<'a>> {
-        lock_during(self.endpoint(), waiter, Side::Send)
+    pub(crate) fn lock(self, mode: Mode, waiter: &mut Option<Waiter<'a>>) -> Result<Locked<'a>> {
+        lock_during((self.notifier, Side::Send), waiter, || self.waiter(mode))
     }
 
     /// Whether a send to `address` would be held back by congestion.
     #[inline]
     pub fn is_congested(self, (host, port): Address) -> bool {
+        Footprint(self.notifier).cover_board();
         self.endpoint().board().check(host, port) != Verdict::Clear
     }
 
@@ -227,7 +233,7 @@ impl<'a> Sender<'a> {
         let mut waiter = None;
         loop {
             let obstacle = {
-                let mut writer = LockedWriter::new(self.endpoint(), self.lock(&mut waiter)?);
+                let mut writer = LockedWriter::new(self.endpoint(), self.lock(mode, &mut waiter)?);
                 match writer.ring.place(&record) {
                     Ok(placed) => {
                         if self.runs_callback {
@@ -240,7 +246,7 @@ impl<'a> Sender<'a> {
                     Err(obstacle) => Obstacle::Ring(obstacle),
                 }
             };
-            self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
+            self.wait_out(obstacle, &record, mode, &mut waiter)?;
         }
         self.announce_send()?;
         Ok(length)
@@ -272,7 +278,7 @@ impl<'a> Sender<'a> {
         }
         let (tickets, mut waiter) = (&self.endpoint().header().tickets, None);
         let (mut writer, placed, ticket) = loop {
-            let writer = LockedWriter::new(self.endpoint(), self.lock(&mut waiter)?);
+            let writer = LockedWriter::new(self.endpoint(), self.lock(mode, &mut waiter)?);
             let ticket = submission.and_then(|_| tickets.vacancy());
             let obstacle = match writer.ring.place(&record) {
                 Ok(placed) if ticket.is_some() == submission.is_some() => {
@@ -283,7 +289,7 @@ impl<'a> Sender<'a> {
                 Err(obstacle) => Obstacle::Ring(obstacle),
             };
             drop(writer);
-            self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
+            self.wait_out(obstacle, &record, mode, &mut waiter)?;
         };
         // The ticket is submitted before `fill` sees it, so that it already reads as under way.
         if let Some((Submission { token, notify, .. }, ticket)) = submission.zip(ticket) {
@@ -363,9 +369,9 @@ impl<'a> Sender<'a> {
         if throttle().is_ok() {
             return Ok(());
         }
-        let signals = &self.endpoint().header().signals;
-        if !Waiter::new(self.notifier, &signals.writable, mode).may_block()? {
-            self.await_end_of_limit(to, true)?;
+        let mut waiter = self.waiter(mode);
+        if !waiter.may_block()? {
+            self.await_end_of_limit(to, true, &mut waiter)?;
             self.notifier.plug_for_certain()?;
         }
         throttle()
@@ -385,9 +391,9 @@ impl<'a> Sender<'a> {
         let deadline = sys::now() + limit;
         // Any peer's answer ends the wait, so it may take several.
         loop {
-            let mut waiter = Waiter::new(self.notifier, &header.signals.writable, mode);
+            let mut waiter = self.waiter(mode);
             let blocks = waiter.may_block()?;
-            self.await_end_of_limit(to, !blocks)?;
+            self.await_end_of_limit(to, !blocks, &mut waiter)?;
             let outcome = look_up();
             let left = deadline.saturating_sub(sys::now());
             if !blocks || !is_limited(&outcome) || left.is_zero() {
@@ -405,9 +411,14 @@ impl<'a> Sender<'a> {
     /// A limit gives the same errno as congestion, so its end brings the same wake-up or nudge. The
     /// caller must then look again, since the limit may have ended just before.
     #[cold]
-    fn await_end_of_limit(self, to: Address, wants_notice: bool) -> Result<()> {
+    fn await_end_of_limit(
+        self,
+        to: Address,
+        wants_notice: bool,
+        waiter: &mut Waiter<'a>,
+    ) -> Result<()> {
         {
-            let _locked = self.endpoint().lock(Side::Send)?;
+            let _locked = waiter.lock(Side::Send)?;
             let reliefs = self.endpoint().board().reliefs[port_class(to.1)].load(Relaxed);
             self.register_interest(to, reliefs, wants_notice);
         }
@@ -434,6 +445,7 @@ impl<'a> Sender<'a> {
             return Err(error::OVER_SEND_BUFFER);
         }
         self.notifier.probe_connection()?;
+        Footprint(self.notifier).cover_board();
         self.check_not_throttled((host, port), mode)?;
         if !Routes(self.notifier).contains(local, host, tos) {
             self.look_up(local, (host, port), tos, mode)?;
@@ -446,6 +458,8 @@ impl<'a> Sender<'a> {
 
     #[inline(always)]
     fn announce_send(self) -> Result<()> {
+        // A sender that gave up on the lock has plugged, and gets its event that way.
+        self.endpoint().header().send_lock.end_refusal();
         self.notifier.ring_doorbell()?;
         self.notifier.plug_if_full()
     }
@@ -454,13 +468,13 @@ impl<'a> Sender<'a> {
     fn admit(self, record: &Record, mode: Mode) -> Result<(LockedWriter<'a>, Placed<'a>)> {
         let mut waiter = None;
         loop {
-            let writer = LockedWriter::new(self.endpoint(), self.lock(&mut waiter)?);
+            let writer = LockedWriter::new(self.endpoint(), self.lock(mode, &mut waiter)?);
             let obstacle = match writer.ring.place(record) {
                 Ok(placed) => return Ok((writer, placed)),
                 Err(obstacle) => Obstacle::Ring(obstacle),
             };
             drop(writer);
-            self.wait_out(obstacle, (record.host, record.port), mode, &mut waiter)?;
+            self.wait_out(obstacle, record, mode, &mut waiter)?;
         }
     }
 
@@ -469,13 +483,15 @@ impl<'a> Sender<'a> {
     fn wait_out(
         self,
         obstacle: Obstacle,
-        to: Address,
+        record: &Record,
         mode: Mode,
         waiter: &mut Option<Waiter<'a>>,
     ) -> Result<()> {
-        let header = self.endpoint().header();
-        let waiter = waiter
-            .get_or_insert_with(|| Waiter::new(self.notifier, &header.signals.writable, mode));
+        if obstacle == Obstacle::Ring(client::Obstacle::FullRing) && self.widen_ring(record)? {
+            return Ok(());
+        }
+        let (header, to) = (self.endpoint().header(), (record.host, record.port));
+        let waiter = waiter.get_or_insert_with(|| self.waiter(mode));
         let blocks = waiter.may_pause()?;
         let congested = obstacle == Obstacle::Ring(client::Obstacle::Congestion);
         if !blocks || waiter.is_about_to_sleep() {
@@ -507,6 +523,15 @@ impl<'a> Sender<'a> {
             return Err(error::SEND_BUFFER_FULL);
         }
         Ok(())
+    }
+
+    /// Maps more of the ring, and says whether it could. If there is no room for that, a message
+    /// that fits at the ring's start can wait for the ring to empty.
+    fn widen_ring(self, record: &Record) -> Result<bool> {
+        let fits = self.endpoint().mapping().send_ring.takes_when_empty(record);
+        Footprint(self.notifier)
+            .widen_ring(Side::Send)
+            .or_else(|error| fits.then_some(false).ok_or(error))
     }
 
     /// Asks to be woken, and perhaps nudged, when the destination is relieved. Returns false if it

@@ -7,9 +7,10 @@ use std::time::Duration;
 use rds_proto::client::{Sleeper, WakeWord, ability};
 use rds_proto::yielding::{Solitude, Yielding};
 
-use crate::endpoint::{Endpoint, Side, flag};
+use crate::endpoint::{Side, flag};
 use crate::error::{self, Result};
 use crate::notifier::Notifier;
+use crate::options::Options;
 use crate::sys::{self, HeldSignals, Locked, WakeReason};
 
 /// How long to poll before sleeping. A daemon that is polling answers within this time.
@@ -19,9 +20,12 @@ const POLLING: Duration = Duration::from_micros(100);
 const HANG_UP_CHECK: Duration = Duration::from_micros(173_300);
 /// How long a non-blocking call waits for something that only needs the daemon's next visit.
 pub const DAEMON_VISIT_TIMEOUT: Duration = Duration::from_millis(10);
-/// How long a waiter keeps signals blocked while it waits for a ring's lock. Copying the largest
+/// How long any call waits for a ring's lock, whatever its signals and flags. Copying the largest
 /// message takes less.
-const LOCK_TIMEOUT: Duration = Duration::from_millis(1);
+const COPY_TIMEOUT: Duration = Duration::from_millis(1);
+/// How long a non-blocking call waits for the daemon or a lock's holder, which may only be waiting
+/// for a core, before it takes them to be stopped.
+pub const STOPPED_TIMEOUT: Duration = Duration::from_millis(50);
 
 static YIELDING: Yielding = Yielding::new();
 
@@ -148,17 +152,65 @@ impl<'a> Waiter<'a> {
         if interrupted { Err(error::INTERRUPTED) } else { Ok(()) }
     }
 
-    /// Takes a ring's lock between two pauses. A thread that has a message in place may hold the
-    /// lock for ever, so signals are let in if the wait is long.
+    /// Takes a ring's lock, or fails as the call must. The holder may keep it for ever, if it is
+    /// stopped or has a message in place.
     #[cold]
     pub fn lock(&mut self, side: Side) -> Result<Locked<'a>> {
-        if self.signals.is_some()
-            && let Some(locked) = self.notifier.endpoint().lock_within(side, LOCK_TIMEOUT)?
-        {
+        let endpoint = self.notifier.endpoint();
+        if let Some(locked) = endpoint.lock_within(side, COPY_TIMEOUT)? {
             return Ok(locked);
         }
-        self.let_signals_in()?;
-        self.notifier.endpoint().lock(side)
+        if self.may_block()? {
+            let (limit, timed_out) = match side {
+                Side::Send => (Options::of(endpoint).write_timeout(), error::WRITE_TIMED_OUT),
+                Side::Receive => (Options::of(endpoint).read_timeout(), error::READ_TIMED_OUT),
+            };
+            return self
+                .await_lock(|until| endpoint.lock_until(side, until), limit)?
+                .ok_or(timed_out);
+        }
+        let room = endpoint.lock_room(side);
+        let patience = if room.has_refused() { Duration::ZERO } else { STOPPED_TIMEOUT };
+        if let Some(locked) = endpoint.lock_within(side, patience)? {
+            return Ok(locked);
+        }
+        room.note_refusal();
+        if let Some(locked) = endpoint.try_lock(side)? {
+            return Ok(locked);
+        }
+        if side == Side::Send {
+            self.notifier.plug_for_certain()?;
+        }
+        Err(error::RING_BUSY)
+    }
+
+    /// Waits for a lock, or gives `None` once the call has waited for `limit`. Even a shorter limit
+    /// leaves a holder that is running the time to finish.
+    pub fn await_lock(
+        &mut self,
+        take_until: impl Fn(Duration) -> Result<std::result::Result<Locked<'a>, WakeReason>>,
+        limit: Option<Duration>,
+    ) -> Result<Option<Locked<'a>>> {
+        let (interruptible, now) = (self.interruptible && self.may_block()?, sys::now());
+        let deadline = self.deadline(limit, interruptible, now).max(now + STOPPED_TIMEOUT);
+        loop {
+            self.notifier.check_not_closing()?;
+            self.let_signals_in()?;
+            match take_until(deadline.min(sys::now() + HANG_UP_CHECK))? {
+                Ok(locked) => return Ok(Some(locked)),
+                Err(WakeReason::Interrupted) if interruptible => return Err(error::INTERRUPTED),
+                Err(_) if sys::now() >= deadline => return Ok(None),
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn deadline(&mut self, limit: Option<Duration>, blocks: bool, now: Duration) -> Duration {
+        if blocks {
+            self.own_limit.get_or_insert(limit.unwrap_or(Duration::MAX));
+        }
+        let limit = self.own_limit.or(limit).unwrap_or(Duration::MAX).min(self.longest);
+        self.started.get_or_insert(now).saturating_add(limit)
     }
 
     /// Whether the next pause is a sleep, which only the daemon ends.
@@ -170,13 +222,9 @@ impl<'a> Waiter<'a> {
     pub fn pause(&mut self, limit: Option<Duration>) -> Result<bool> {
         self.notifier.check_not_closing()?;
         let interruptible = self.interruptible && self.may_pause()?;
-        if interruptible {
-            self.own_limit.get_or_insert(limit.unwrap_or(Duration::MAX));
-        }
         let now = sys::now();
-        let started = *self.started.get_or_insert(now);
-        let limit = self.own_limit.or(limit).unwrap_or(Duration::MAX).min(self.longest);
-        let deadline = started.saturating_add(limit);
+        let deadline = self.deadline(limit, interruptible, now);
+        let started = self.started.unwrap_or(now);
         if now >= deadline {
             self.notifier.check_connection()?;
             let was_presumed = self.stop_polling();
@@ -267,15 +315,16 @@ impl Drop for Waiter<'_> {
     }
 }
 
-/// Takes a ring's lock, for a call that may have begun to wait.
+/// Takes a ring's lock, for a call that may have begun to wait. If it must begin now, `begin` gives
+/// its waiter.
 #[inline(always)]
 pub fn lock_during<'a>(
-    endpoint: &'a Endpoint,
+    (notifier, side): (Notifier<'a>, Side),
     waiter: &mut Option<Waiter<'a>>,
-    side: Side,
+    begin: impl FnOnce() -> Waiter<'a>,
 ) -> Result<Locked<'a>> {
-    match waiter {
-        Some(waiter) => waiter.lock(side),
-        None => endpoint.lock(side),
+    match notifier.endpoint().try_lock(side)? {
+        Some(locked) => Ok(locked),
+        None => waiter.get_or_insert_with(begin).lock(side),
     }
 }

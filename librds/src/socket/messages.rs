@@ -255,11 +255,13 @@ impl Socket {
             return Ok(match self.receive(&mut [IoSliceMut::new(buffer)], false, true)? {
                 Arrival::Message(info) => Event::Message(Received::new(info, buffer.len())),
                 Arrival::Notice(classes) => Event::Relieved(PortSet(classes)),
-                Arrival::Completion => match self.handle().receiver().take_completion()? {
-                    Some(completion) => Event::Completed(completion),
-                    // Another thread took it.
-                    None => continue,
-                },
+                Arrival::Completion => {
+                    match self.handle().receiver().take_completion(self.mode())? {
+                        Some(completion) => Event::Completed(completion),
+                        // Another thread took it.
+                        None => continue,
+                    }
+                }
             });
         }
     }

@@ -89,7 +89,7 @@ impl SocketOptions {
     pub fn bind(&self, address: impl ToSocketAddrs) -> Result<Socket> {
         let candidates = resolve(address)?;
         let (fd, endpoint) =
-            rds_client::attach(&self.daemon.clone().unwrap_or_else(crate::daemon_path))?;
+            rds_client::attach(&self.daemon.clone().map_or_else(rds_client::find_daemon, Ok)?)?;
         Options::of(&endpoint).preset_buffer_bytes(MAX_MESSAGE_BYTES as u32);
         Options::of(&endpoint).request_transport(self.transport);
         let mut failure = error::NO_ADDRESS;
@@ -203,7 +203,7 @@ impl Socket {
     /// Sets the destination of [`send`](Self::send). Nothing is sent, and unlike a UDP socket this
     /// one still receives from anybody.
     pub fn connect(&self, address: impl ToSocketAddrs) -> Result<()> {
-        self.handle().options().connect(self.destination(address)?)
+        self.handle().connect(self.destination(address)?)
     }
 
     /// The address given to [`connect`](Self::connect), or `ENOTCONN`.
@@ -267,7 +267,7 @@ impl Socket {
     /// Sets the type of service. On RDMA each type has its own queue pair; other transports ignore
     /// it. After the first send this gives `EINVAL`.
     pub fn set_tos(&self, tos: u8) -> Result<()> {
-        self.handle().options().set_tos(tos)
+        self.handle().set_tos(tos)
     }
 
     /// The type of service.

@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use rds_client::{Endpoint, Handle, OfferId, RegionMemory, RemoteMemory, error, fork_generation};
+use rds_client::{
+    Endpoint, Handle, OfferId, Patience, RegionMemory, RemoteMemory, error, fork_generation,
+};
 use rds_proto::client::{Access, Cookie, Extent, Progress, Terms, Ticket};
 
 use super::Socket;
@@ -106,7 +108,7 @@ impl Socket {
                 || self.handle().remote_memory().release(*extent).is_err()
         });
         lock(&self.region_owner.pending_releases).append(&mut pending_releases);
-        let memory = self.handle().remote_memory().allocate(length)?;
+        let memory = self.handle().remote_memory().allocate(length, Patience::Endless)?;
         let allocation = Allocation {
             endpoint: Arc::clone(&self.endpoint),
             region_owner: Arc::clone(&self.region_owner),
@@ -217,7 +219,7 @@ impl Region {
     }
 
     fn make_offer(&self, terms: Terms) -> Result<Offer> {
-        let id = self.allocation.on_socket(|socket| socket.offer(terms))?;
+        let id = self.allocation.on_socket(|socket| socket.offer(terms, Patience::Endless))?;
         self.allocation.offers.fetch_add(1, Relaxed);
         Ok(Offer { allocation: Some(Arc::clone(&self.allocation)), id })
     }

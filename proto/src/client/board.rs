@@ -23,11 +23,17 @@ pub fn port_class(port: u16) -> usize {
     usize::from(port) % PORT_CLASSES
 }
 
+/// The congested ports of one host. Port `p` is bit `p % 64` of word `p / 64`.
+pub type PortMap = [AtomicU64; length(MAP_BYTES / 8, 1)];
+
+/// The start of a board, with as many of its maps as a client has mapped.
+pub type BoardPrefix = Board<[PortMap]>;
+
 /// The whole of the board's memfd. Its pages exist only once touched.
 #[repr(C)]
 #[cfg_attr(not(loom), repr(align(4096)))]
 #[cfg_attr(loom, derive(Default))]
-pub struct Board {
+pub struct Board<Maps: ?Sized = [PortMap; BOARD_HOSTS]> {
     /// [`BOARD_MAGIC`].
     pub magic: AtomicU64,
     /// How many ports are congested in all. While it is 0, a sender need look no further.
@@ -40,8 +46,8 @@ pub struct Board {
     pub hosts_by_port: [AtomicU16; length(1 << 16, 2)],
     /// The owner of each map, in the form of [`Host::to_words`].
     pub hosts: [[AtomicU64; 3]; BOARD_HOSTS],
-    /// Port `p` is bit `p % 64` of word `p / 64`.
-    pub maps: [[AtomicU64; length(MAP_BYTES / 8, 1)]; BOARD_HOSTS],
+    /// A [`PortMap`] for each of those.
+    pub maps: Maps,
 }
 
 /// What the board says of a destination.
@@ -56,7 +62,13 @@ pub enum Verdict {
     },
 }
 
-impl Board {
+impl<Maps: ?Sized + AsRef<[PortMap]>> Board<Maps> {
+    /// Whether it has every map that is in use. If not, [`Board::check`] can miss a congested port.
+    #[inline]
+    pub fn is_whole(&self) -> bool {
+        self.hosts_used.load(Relaxed) as usize <= self.maps.as_ref().len()
+    }
+
     /// Looks up a destination.
     #[inline]
     pub fn check(&self, host: Host, port: u16) -> Verdict {
@@ -74,13 +86,15 @@ impl Board {
         let reliefs = self.reliefs[port_class(port)].load(Relaxed);
         fence(Acquire);
         let used = self.hosts_used.load(Relaxed) as usize;
-        let congested = self.hosts.iter().zip(&self.maps).take(used).any(|(owner, map)| {
+        let congested = self.hosts.iter().zip(self.maps.as_ref()).take(used).any(|(owner, map)| {
             owner.each_ref().map(|word| word.load(Relaxed)) == wanted
                 && map[usize::from(port / 64)].load(Relaxed) & 1 << (port % 64) != 0
         });
         if congested { Verdict::Congested { reliefs } } else { Verdict::Clear }
     }
+}
 
+impl Board {
     /// Daemon: gives the map at `index`, which must have no congested port, to `host`.
     pub fn assign(&self, index: usize, host: Host) {
         let words = self.hosts[index].iter().zip(host.to_words());

@@ -8,13 +8,15 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::ring::{RESTART_BYTES, load_header, store_header};
 use super::{
-    Board, Header, Kind, Mapping, RING_BYTES, Readiness, Record, Tail, Verdict, ability, option,
+    BoardPrefix, Header, Kind, Mapping, RING_BYTES, Readiness, Record, Tail, Verdict, ability,
+    option,
 };
 use crate::Host;
 use crate::memory::{Span, View};
 
 const LAP: u64 = RING_BYTES as u64;
-const PAGE_BYTES: u64 = 4096;
+/// How much a stream sends between two looks at the clock.
+const PROBE_BYTES: u64 = 4096;
 
 /// Where a message goes, in the form that a ring holds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,15 +35,16 @@ impl From<(Host, u16)> for Destination {
 }
 
 #[inline(never)]
-fn is_congested(board: &Board, [first, second, scope]: [u64; 3], port: u16) -> bool {
-    board.check(Host::from_words([first, second, scope]), port) != Verdict::Clear
+fn may_be_congested(board: &BoardPrefix, [first, second, scope]: [u64; 3], port: u16) -> bool {
+    !board.is_whole()
+        || board.check(Host::from_words([first, second, scope]), port) != Verdict::Clear
 }
 
 /// A message that [`Mapping::send_briefly`] has committed.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "the daemon may be waiting for the doorbell"]
 pub struct SentBriefly {
-    /// Making sure that the daemon is alive reads a clock. So a stream does it once for each page.
+    /// Making sure that the daemon is alive reads a clock. So a stream does it only now and then.
     is_time_to_probe: bool,
 }
 
@@ -49,7 +52,10 @@ impl SentBriefly {
     /// Once the lock is released: whether to ring the doorbell, plug, and look for a hang-up.
     #[inline(always)]
     pub fn leaves_work(self, header: &Header) -> bool {
-        self.is_time_to_probe || header.signals.doorbell.is_due() || header.needs_plug()
+        self.is_time_to_probe
+            || header.signals.doorbell.is_due()
+            || header.needs_plug()
+            || header.send_lock.has_refused()
     }
 }
 
@@ -79,6 +85,7 @@ impl ReceivedBriefly {
     #[inline(always)]
     pub fn leaves_work(self, header: &Header) -> bool {
         header.delivered.watermarks.are_reached(self.read, self.read_bytes)
+            || header.receive_lock.has_refused()
             || header.options.has(option::WATCHED) && !header.has_unread_record()
     }
 }
@@ -88,7 +95,7 @@ impl<'a> Mapping<'a> {
     #[inline(always)]
     pub fn send_briefly(
         self,
-        board: &Board,
+        board: &BoardPrefix,
         (to, tos): (Destination, u8),
         length: usize,
         fill: impl FnOnce(Span<'a>),
@@ -99,7 +106,7 @@ impl<'a> Mapping<'a> {
         // As in `Writer::place`, the credit is read before the board.
         let unacknowledged_bytes = sent_bytes.wrapping_sub(drained.credited_bytes.load(Acquire));
         if unacknowledged_bytes >= options.send_buffer_bytes.load(Relaxed).into()
-            || board.congested_ports.load(Relaxed) != 0 && is_congested(board, to.host, to.port)
+            || board.congested_ports.load(Relaxed) != 0 && may_be_congested(board, to.host, to.port)
         {
             return None;
         }
@@ -108,7 +115,7 @@ impl<'a> Mapping<'a> {
         let oldest = if read == skip_from { read.wrapping_add(LAP - 1) & !(LAP - 1) } else { read };
         if position == skip_from
             || read == position && offset >= RESTART_BYTES
-            || offset + bytes as u64 > LAP
+            || offset as usize + bytes > self.send_ring.mapped_bytes()
             || end.wrapping_sub(oldest) > LAP
         {
             return None;
@@ -130,7 +137,7 @@ impl<'a> Mapping<'a> {
         if !is_watched {
             sending.gate.leave();
         }
-        Some(SentBriefly { is_time_to_probe: position ^ end >= PAGE_BYTES || read == position })
+        Some(SentBriefly { is_time_to_probe: position ^ end >= PROBE_BYTES || read == position })
     }
 
     /// Takes the next message, whose payload goes to `read`.

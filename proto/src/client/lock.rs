@@ -3,12 +3,16 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::atomic::{AtomicU32, AtomicU64, fence_after_exchange, fence_against_membarrier};
+use super::atomic::{AtomicU32, AtomicU64, fence, fence_after_exchange, fence_against_membarrier};
 use super::length;
 
 /// The bits of a robust futex, as the kernel defines them.
 const HAS_WAITERS: u32 = 1 << 31;
 const HOLDER: u32 = (1 << 30) - 1;
+
+/// Values of [`LockRoom::refusal`], which is otherwise 0.
+const REFUSED: u32 = 1;
+const RELEASED_SINCE: u32 = 2;
 
 /// Room for a robust, process-shared `pthread_mutex_t` of glibc. The daemon never takes it.
 ///
@@ -23,10 +27,15 @@ pub struct LockRoom {
     _count: AtomicU32,
     /// While the futex is 0, so is this, unless the mutex has been given up for good.
     owner: AtomicU32,
-    _rest: [AtomicU32; length(13, 0)],
+    _rest: [AtomicU32; length(12, 0)],
+    /// It lies beyond the mutex. See [`LockRoom::note_refusal`].
+    refusal: AtomicU32,
 }
 
 impl LockRoom {
+    /// How much of the room the mutex may take.
+    pub const MUTEX_BYTES: usize = 60;
+
     /// Takes the futex if it is free. This is also a full memory fence.
     #[inline(always)]
     pub fn take_briefly(&self, thread_id: u32) -> bool {
@@ -47,6 +56,42 @@ impl LockRoom {
         let held = self.futex.swap(0, SeqCst);
         fence_after_exchange();
         held & HAS_WAITERS != 0
+    }
+
+    /// Makes the holder wake a sleeper when it lets go, and gives the futex's value to sleep on. None
+    /// if there is no holder.
+    pub fn mark_contended(&self) -> Option<u32> {
+        let mark = |held| (held & HOLDER != 0).then_some(held | HAS_WAITERS);
+        self.futex.fetch_update(Relaxed, Relaxed, mark).ok().map(|held| held | HAS_WAITERS)
+    }
+
+    /// Says that a non-blocking call is giving up, because the holder is stopped or slow. It must
+    /// then try the lock once more.
+    pub fn note_refusal(&self) {
+        self.refusal.store(REFUSED, Relaxed);
+        // Pairs with the fence in `end_refusal`.
+        fence(SeqCst);
+    }
+
+    /// Whether a call has given up since the lock was last released.
+    #[inline(always)]
+    pub fn has_refused(&self) -> bool {
+        self.refusal.load(Relaxed) == REFUSED
+    }
+
+    /// Holder, just after it has released the lock: says whether a call has given up meanwhile. For
+    /// the receive lock it must then send a bell, even if the daemon is polling.
+    #[inline(always)]
+    pub fn end_refusal(&self) -> bool {
+        fence_after_exchange();
+        self.has_refused() && self.refusal.swap(RELEASED_SINCE, Release) == REFUSED
+    }
+
+    /// Daemon: whether a call that gave up may try again, and has not been told. The holder may have
+    /// been killed, or be a library that knows nothing of this.
+    pub fn take_ended_refusal(&self) -> bool {
+        let has_ended = |state| state == RELEASED_SINCE || state != 0 && !self.is_held();
+        has_ended(self.refusal.load(Acquire)) && self.refusal.swap(0, Acquire) != 0
     }
 
     pub(super) fn is_held(&self) -> bool {

@@ -119,13 +119,13 @@ impl Mailbox {
         Ok(std::array::from_fn(|index| self.values[index].load(Relaxed)))
     }
 
-    /// Daemon: the number of the latest request.
+    /// The number of the latest request.
     #[inline]
     pub fn asked(&self) -> u64 {
         self.asked.load(Acquire)
     }
 
-    /// Daemon: a copy of the latest request.
+    /// A copy of the latest request.
     pub fn request(&self) -> Result<Request, Refusal> {
         Request::decode(self.request.each_ref().map(|word| word.load(Relaxed)))
     }

@@ -5,6 +5,7 @@
 //! From then on the connection carries only wake-ups: bells and plugs to the daemon, and
 //! [`Token`]s from it. A client uses its rings through a [`Writer`] and a [`Reader`].
 
+mod beacon;
 mod board;
 mod brief;
 mod flush;
@@ -22,7 +23,10 @@ mod signal;
 mod tickets;
 mod writer;
 
-pub use board::{BOARD_HOSTS, BOARD_MAGIC, Board, PORT_CLASSES, Verdict, port_class};
+pub use beacon::Beacon;
+pub use board::{
+    BOARD_HOSTS, BOARD_MAGIC, Board, BoardPrefix, PORT_CLASSES, PortMap, Verdict, port_class,
+};
 pub use brief::{Destination, ReceivedBriefly, SentBriefly};
 pub use flush::{Flush, Flushed};
 pub use layout::*;
@@ -55,6 +59,9 @@ pub const CLIENT_NAME_PREFIX: &[u8] = b"\0rdsd-client:";
 
 /// The length of a bell, the packet that wakes the daemon.
 pub const BELL_BYTES: usize = 1;
+/// A bell with this content and one descriptor, a socket, asks for the mapping and the board. The
+/// [`Answer`] goes to that socket. The first release takes it for a plain bell, and closes the socket.
+pub const HANDOVER_BELL: [u8; BELL_BYTES] = *b"H";
 /// The length of a plug, a packet so large that the client's end is not writable (`POLLOUT`) until
 /// the daemon has read it. It also wakes the daemon.
 ///

@@ -252,27 +252,39 @@ impl Entry<'_> {
     }
 }
 
-/// The bytes of one ring.
+/// The bytes of one ring, or as many from its start as a client has mapped.
 #[derive(Clone, Copy, Debug)]
 pub struct Ring<'a>(Span<'a>);
 
 impl<'a> Ring<'a> {
-    /// Panics unless `bytes` is [`RING_BYTES`] long.
+    /// Panics if `bytes` is longer than [`RING_BYTES`]. If it is shorter, a record that would lie
+    /// beyond it finds no room, and one that does lie there reads as a [`RingError::Overrun`].
     #[inline(always)]
     pub fn new(bytes: Span<'a>) -> Self {
-        assert_eq!(bytes.len(), RING_BYTES);
+        assert!(bytes.len() <= RING_BYTES);
         Self(bytes)
+    }
+
+    /// How much of the ring this covers.
+    #[inline(always)]
+    pub fn mapped_bytes(self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether [`Ring::place`] finds room for `record` once the ring is empty.
+    pub fn takes_when_empty(self, record: &Record) -> bool {
+        RESTART_BYTES as usize + record.ring_bytes() <= self.mapped_bytes()
     }
 
     #[inline(always)]
     pub(super) fn rest_of_lap(self, position: u64) -> Span<'a> {
-        let offset = (position % LAP) as usize & !7;
-        self.0.slice(offset, RING_BYTES - offset)
+        let offset = ((position % LAP) as usize & !7).min(self.0.len());
+        self.0.slice(offset, self.0.len() - offset)
     }
 
     /// Writes `record`'s header after `tail`, or returns `None` if the ring is too full.
     ///
-    /// An empty ring takes any record. `read` must have passed [`Tail::check`].
+    /// An empty ring that is all mapped takes any record. `read` must have passed [`Tail::check`].
     #[inline(always)]
     pub fn place(self, mut tail: Tail, read: u64, record: &Record) -> Option<Placed<'a>> {
         let bytes = record.ring_bytes();
@@ -287,6 +299,9 @@ impl<'a> Ring<'a> {
             return None;
         }
         if !fits {
+            if self.mapped_bytes() < RING_BYTES {
+                return None;
+            }
             self.rest_of_lap(end).words(0, 1)[0].store(u64::from(PADDING) << 56, Relaxed);
         }
         Some(self.write_header(start, tail.skip_from, record))
@@ -320,7 +335,8 @@ impl<'a> Ring<'a> {
             return Ok(None);
         }
         let mut start = tail.resolve(read);
-        if (self.rest_of_lap(start).words(0, 1)[0].load(Relaxed) >> 56) as u8 == PADDING {
+        let first = self.rest_of_lap(start);
+        if !first.is_empty() && (first.words(0, 1)[0].load(Relaxed) >> 56) as u8 == PADDING {
             start = start.next_multiple_of(LAP);
         }
         let room = self.rest_of_lap(start);

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::{Board, Header, Mapping, Placed, Record, Ring, Tail, Verdict};
+use super::{BoardPrefix, Header, Mapping, Placed, Record, Ring, Tail, Verdict};
 
 /// Why a message cannot go into the send ring just now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,7 +11,8 @@ pub enum Obstacle {
     Congestion,
     /// A whole send buffer of payload is still unacknowledged.
     FullBuffer,
-    /// The ring has no room, or the daemon is trimming it. The daemon's next visit clears this.
+    /// The ring has no room, or the daemon is trimming it. The daemon's next visit clears this,
+    /// unless the room is beyond what the client has mapped.
     FullRing,
 }
 
@@ -24,7 +25,7 @@ pub enum Obstacle {
 pub struct Writer<'a> {
     header: &'a Header,
     ring: Ring<'a>,
-    board: &'a Board,
+    board: &'a BoardPrefix,
     tail: Tail,
     /// The payload bytes ever sent, without and with the messages that are not yet committed.
     committed_bytes: u64,
@@ -35,7 +36,7 @@ pub struct Writer<'a> {
 impl<'a> Writer<'a> {
     /// Starts at the ring's published tail. The daemon does not trim the ring while this lives.
     #[inline(always)]
-    pub fn new(mapping: Mapping<'a>, board: &'a Board) -> Self {
+    pub fn new(mapping: Mapping<'a>, board: &'a BoardPrefix) -> Self {
         let Mapping { header, send_ring: ring, .. } = mapping;
         let sending = &header.sending;
         let gate_open = sending.gate.enter();

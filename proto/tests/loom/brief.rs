@@ -165,3 +165,21 @@ fn a_close_waits_for_the_first_caller_or_keeps_it_out() {
         caller.join().unwrap();
     });
 }
+
+#[test]
+fn a_reader_that_gives_up_on_the_lock_takes_it_after_all_or_is_remembered() {
+    race(
+        |socket| assert!(socket.header.receive_lock.take_briefly(1)),
+        |socket| {
+            socket.header.receive_lock.release_briefly();
+            socket.header.receive_lock.end_refusal()
+        },
+        |socket| {
+            socket.header.receive_lock.note_refusal();
+            socket.header.receive_lock.take_briefly(2)
+        },
+        |socket, rings, has_taken| {
+            assert!(has_taken || rings && socket.header.receive_lock.take_ended_refusal());
+        },
+    );
+}

@@ -24,6 +24,10 @@ impl Channel {
         Self { fd: Some(fd), closer, is_answer_read: AtomicBool::new(false) }
     }
 
+    pub fn closer(&self) -> &Arc<Closer> {
+        &self.closer
+    }
+
     /// Whether the client has read the answer to its opening, or has closed its end. It must not be
     /// asked before that answer is sent, and must be before any later packet is.
     pub fn is_answer_read(&self) -> bool {

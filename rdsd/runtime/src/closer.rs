@@ -10,8 +10,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rdsd_store::Uid;
 use rdsd_sys::without_lingering;
+use socket2::SockRef;
 
-use crate::packets;
+use crate::{limits, packets};
 
 const MAX_SOCKET_THREADS: usize = 16;
 /// With this many sockets waiting for a thread, no new connection is accepted.
@@ -37,7 +38,11 @@ enum Doomed {
 }
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    std::thread::Builder::new().name("rdsd-closer".into()).spawn(work).map(drop)
+    std::thread::Builder::new()
+        .name("rdsd-closer".into())
+        .spawn(work)
+        .map(drop)
+        .map_err(limits::explain_thread)
 }
 
 impl Closer {
@@ -47,13 +52,16 @@ impl Closer {
         self.enqueue(Doomed::Connection(connection));
     }
 
-    /// Closes a socket that a client has passed.
-    pub fn close_socket(self: &Arc<Self>, socket: OwnedFd) {
-        self.enqueue(Doomed::Shown(socket));
+    /// Closes a descriptor that `user` has passed.
+    pub fn close_passed(self: &Arc<Self>, passed: OwnedFd, user: Uid) {
+        if SockRef::from(&passed).r#type().is_ok() {
+            self.enqueue(Doomed::Shown(passed));
+        } else {
+            self.close_file(passed, user);
+        }
     }
 
-    /// Closes anything else that `user` has passed.
-    pub fn close_file(self: &Arc<Self>, file: OwnedFd, user: Uid) {
+    fn close_file(self: &Arc<Self>, file: OwnedFd, user: Uid) {
         *self.0.lock().files_by_user.entry(user).or_default() += 1;
         let closer = Arc::clone(self);
         // Without a thread the file stays open, and counted: closing it here could stop the daemon.

@@ -5,10 +5,13 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use mio::Interest;
 use mio::unix::SourceFd;
-use mio::{Interest, Registry};
 use nix::sys::socket::{MsgFlags, send};
-use rds_proto::client::{ARENA_BYTES, FILE_BYTES, MAPPING_BYTES, Token, WakeWord};
+use parking_lot::Mutex;
+use rds_proto::client::{
+    ARENA_BYTES, BELL_BYTES, FILE_BYTES, HANDOVER_BELL, MAPPING_BYTES, Refusal, Token, WakeWord,
+};
 use rdsd_base::{Client, Connection, Sleepers};
 use rdsd_store::{Memory, SocketSlot, WorkerId};
 use rdsd_sys::{Mapped, SharedFile};
@@ -16,14 +19,18 @@ use rdsd_transport::Source;
 use rustix::thread::futex;
 
 use crate::channel::Channel;
+use crate::handover::{Handover, Untaken};
 use crate::packets;
+use crate::post::Post;
 
 /// The two descriptors of a socket.
 pub struct UnixConnection {
     /// None if the client hung up while no daemon was running.
     channel: Option<Arc<Channel>>,
     file: Arc<SharedFile>,
-    worker_registries: Arc<[Registry]>,
+    post: Arc<Post>,
+    /// What the packet that was last peeked at asks for.
+    handover: Mutex<Option<Handover>>,
 }
 
 impl UnixConnection {
@@ -35,26 +42,22 @@ impl UnixConnection {
     }
 
     /// For a new socket, with a `file` from [`UnixConnection::make_file`].
-    pub fn create(
-        channel: Arc<Channel>,
-        file: SharedFile,
-        worker_registries: Arc<[Registry]>,
-    ) -> Arc<Self> {
-        Arc::new(Self { channel: Some(channel), file: Arc::new(file), worker_registries })
+    pub fn create(channel: Arc<Channel>, file: SharedFile, post: Arc<Post>) -> Arc<Self> {
+        Self::new(Some(channel), file, post)
     }
 
     /// From what the descriptor store has kept.
     pub fn recover(
         channel: Option<Channel>,
         mapping: OwnedFd,
-        worker_registries: Arc<[Registry]>,
+        post: Arc<Post>,
     ) -> io::Result<Arc<Self>> {
         let file = SharedFile::open_partly_mapped(mapping, FILE_BYTES, MAPPING_BYTES)?;
-        Ok(Arc::new(Self {
-            channel: channel.map(Arc::new),
-            file: Arc::new(file),
-            worker_registries,
-        }))
+        Ok(Self::new(channel.map(Arc::new), file, post))
+    }
+
+    fn new(channel: Option<Arc<Channel>>, file: SharedFile, post: Arc<Post>) -> Arc<Self> {
+        Arc::new(Self { channel, file: Arc::new(file), post, handover: Mutex::default() })
     }
 
     /// What the engine is given.
@@ -74,25 +77,44 @@ impl UnixConnection {
 impl Connection for UnixConnection {
     fn watch(&self, worker: WorkerId, slot: SocketSlot) -> io::Result<bool> {
         let Some(fd) = self.fd() else { return Ok(false) };
-        let (registry, token) = (&self.worker_registries[worker.0], Source::Socket(slot).token());
+        let (registry, token) =
+            (&self.post.worker_registries[worker.0], Source::Socket(slot).token());
         registry.register(&mut SourceFd(&fd.as_raw_fd()), token, Interest::READABLE).map(|()| true)
     }
 
     fn unwatch(&self, worker: WorkerId) {
         // Closing ours would not do, since the descriptor store's copy keeps it in the epoll set.
         if let Some(fd) = self.fd() {
-            let _ = self.worker_registries[worker.0].deregister(&mut SourceFd(&fd.as_raw_fd()));
+            let _ =
+                self.post.worker_registries[worker.0].deregister(&mut SourceFd(&fd.as_raw_fd()));
         }
     }
 
     fn peek_packet(&self) -> Option<usize> {
-        let packet = packets::peek(self.fd()?, &mut []).ok()?;
-        // Skipping it would close its descriptors here. As an empty one, it costs the client its socket.
-        Some(if packet.has_descriptors { 0 } else { packet.bytes })
+        let (channel, mut content) = (self.channel.as_ref()?, [0; BELL_BYTES]);
+        let packet = packets::peek(channel.as_fd(), &mut content).ok()?;
+        if !packet.has_descriptors {
+            return Some(packet.bytes);
+        }
+        let is_handover = packet.bytes == BELL_BYTES && content == HANDOVER_BELL;
+        match is_handover.then(|| Handover::peek(channel, &self.file)) {
+            Some(Ok(request)) => {
+                *self.handover.lock() = Some(request);
+                Some(BELL_BYTES)
+            }
+            Some(Err(Untaken::Later)) => None,
+            // Skipping it would close its descriptors here. As an empty one, it costs the client its socket.
+            Some(Err(Untaken::Malformed)) | None => Some(0),
+        }
     }
 
     fn skip_packet(&self) {
         self.fd().into_iter().for_each(packets::skip);
+        let Some(request) = self.handover.lock().take() else { return };
+        match self.post.handovers.add(request) {
+            Ok(()) => self.post.conductor.wake(),
+            Err(request) => _ = packets::answer(request.channel.as_fd(), Err(Refusal::Resources)),
+        }
     }
 
     fn unread_bytes(&self) -> usize {

@@ -10,6 +10,7 @@ mod closer;
 mod conductor;
 mod connection;
 mod events;
+mod handover;
 mod inbox;
 mod interfaces;
 mod limits;

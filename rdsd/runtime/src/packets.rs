@@ -1,14 +1,16 @@
-//! Reads a client's packets with care for the descriptors that they may carry.
+//! Reads a client's packets with care for the descriptors that they may carry, and answers them.
 //!
 //! Removing a packet closes its descriptors on the calling thread, which may block. Peeking does not.
 
-use std::io::{self, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
+use rds_proto::client::{Answer, Refusal};
 use rustix::io::Errno;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, RecvMsg, ReturnFlags, recvmsg, sockopt,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, RecvMsg, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, recvmsg, sockopt,
 };
 
 /// A connection with more than this left in it is emptied elsewhere.
@@ -62,7 +64,7 @@ pub fn skip(connection: BorrowedFd<'_>) {
 }
 
 /// Whether any packet is queued, even an empty one. From now on each seems to have descriptors.
-fn has_any(connection: BorrowedFd<'_>) -> bool {
+pub fn has_any(connection: BorrowedFd<'_>) -> bool {
     // Only credentials tell an empty packet from the end of the connection.
     sockopt::set_socket_passcred(connection, true).is_ok()
         && peek(connection, &mut []).is_ok_and(|packet| packet.has_descriptors)
@@ -84,4 +86,16 @@ pub fn discard_all(connection: BorrowedFd<'_>) {
     while has_any(connection) {
         skip(connection);
     }
+}
+
+/// Sends the answer, and says whether it went. It does not if the client has gone.
+pub fn answer(connection: BorrowedFd<'_>, result: Result<&[BorrowedFd<'_>], Refusal>) -> bool {
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = SendAncillaryBuffer::new(&mut room);
+    if let Ok(descriptors) = result {
+        control.push(SendAncillaryMessage::ScmRights(descriptors));
+    }
+    let packet = Answer(result.map(drop)).encode();
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    rustix::net::sendmsg(connection, &[IoSlice::new(&packet)], &mut control, flags).is_ok()
 }

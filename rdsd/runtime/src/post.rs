@@ -14,6 +14,7 @@ use rdsd_store::WorkerId;
 use rdsd_transport::{Errands, Notifier, NotifierId};
 
 use crate::events::Events;
+use crate::handover::Handovers;
 use crate::inbox::Inbox;
 
 /// What a worker's thread is told.
@@ -40,6 +41,8 @@ pub struct Post {
     pub worker_registries: Arc<[Registry]>,
     /// The thread that registers and deregisters clients' memory.
     pub registrations: Errands,
+    /// Read by the conductor, which must be woken for them.
+    pub handovers: Handovers,
     pub events: Events,
     /// Counts what the engine does not see.
     pub counters: Counters,
@@ -54,6 +57,7 @@ impl Post {
             workers: workers.iter().map(Inbox::new).collect::<Result<_, _>>()?,
             worker_registries: registries.collect::<Result<_, _>>()?,
             registrations: Errands::start("rdsd-registrar")?,
+            handovers: Handovers::default(),
             events: Events::default(),
             counters: Counters::default(),
         })

@@ -23,6 +23,11 @@ pub fn silent_connections() -> usize {
     (descriptor_limit() / 64).clamp(8, 256)
 }
 
+/// How many requests for the mapping of a handed-over socket may wait.
+pub fn waiting_handovers() -> usize {
+    (descriptor_limit() / 256).clamp(2, 64)
+}
+
 /// How many answers one user may have outstanding.
 pub fn answers_per_user() -> usize {
     (descriptor_limit() / 128).clamp(4, 256)

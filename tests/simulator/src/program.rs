@@ -118,6 +118,21 @@ impl Program {
         self.socket.as_ref().is_some_and(Socket::is_throttled)
     }
 
+    /// Has the reader wait for edges alone, and find that a stopped process has the lock.
+    pub fn lock_reader_out(&mut self) {
+        let socket = self.socket.as_mut().expect("it is open");
+        socket.polls = true;
+        socket.header().options.flags.fetch_or(option::EDGE_TRIGGERED | option::WATCHED, Relaxed);
+        socket.connection.stop_a_reader();
+        socket.header().receive_lock.note_refusal();
+        socket.locked_out_at = Some(socket.header().delivered.tail.latest_serial());
+    }
+
+    /// Lets that process go on, or kills it.
+    pub fn end_stopped_reader(&self, is_killed: bool) {
+        self.socket.as_ref().expect("it is open").connection.end_stopped_reader(is_killed);
+    }
+
     /// Closes its socket, and returns the socket's number. It opens another after `pause`.
     pub fn close(&mut self, clock: &Clock, pause: Micros) -> Option<u64> {
         let socket = self.socket.take()?;
@@ -168,6 +183,11 @@ impl Program {
     pub fn is_reader_awake(&self, clock: &Clock) -> bool {
         let socket = self.socket.as_ref().filter(|_| self.reader_resumes_at <= clock.now());
         socket.is_some_and(|socket| match socket.polls {
+            true if socket.locked_out_at
+                == Some(socket.header().delivered.tail.latest_serial()) =>
+            {
+                false
+            }
             true => !socket.connection.wire().tokens.is_empty(),
             false => !socket.connection.is_asleep_on(&socket.header().signals.readers.word),
         })
@@ -218,6 +238,7 @@ impl Program {
             is_bound: false,
             wait: None,
             false_alarms: 0,
+            locked_out_at: None,
             used_cells: 0,
             used_offered_cells: Default::default(),
             awaited_receipts: 0,

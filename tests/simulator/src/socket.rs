@@ -54,6 +54,8 @@ pub struct Socket {
     pub is_bound: bool,
     pub wait: Option<Wait>,
     pub false_alarms: u32,
+    /// The last token before its edge-triggered reader gave up on the lock. Only a later one wakes it.
+    pub locked_out_at: Option<u64>,
     pub used_cells: u32,
     pub used_offered_cells: Rc<Cell<u32>>,
     /// How many of its messages have asked for a receipt and have had none.

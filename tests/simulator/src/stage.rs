@@ -259,6 +259,16 @@ impl Stage {
         self.0.programs[actor.0].is_throttled()
     }
 
+    /// The program's reader gives up on a lock that a stopped process holds.
+    pub fn lock_reader_out(&mut self, actor: Actor) {
+        self.0.programs[actor.0].lock_reader_out();
+    }
+
+    /// That process goes on, or is killed.
+    pub fn end_stopped_reader(&mut self, actor: Actor, is_killed: bool) {
+        self.0.programs[actor.0].end_stopped_reader(is_killed);
+    }
+
     /// How many flushes have reported a loss.
     pub fn failed_flushes(&self) -> u64 {
         self.0.oracle.failed_flushes

@@ -195,7 +195,7 @@ fn a_descriptor_alone_gets_its_mapping_back() {
     sender.send_to(b"queued", to).unwrap();
     let fd = receiver.as_fd().try_clone_to_owned().unwrap();
     drop(receiver);
-    let endpoint = rds_client::reattach(fd.as_fd()).unwrap();
+    let endpoint = rds_client::reattach(fd.as_fd(), rds_client::Mode::Wait).unwrap();
     let handle = Handle::new(&endpoint, fd.as_fd());
     let message = handle.receiver().borrow(Mode::Descriptor).unwrap();
     let (parts, source) = ([IoSlice::new(message.bytes())], message.info().source);

@@ -31,8 +31,8 @@ fn with_shared_library(source: &str) -> Program {
     Program::compile(source, &flags)
 }
 
-fn with_static_library(source: &str) -> Program {
-    let flags = pkg_config("--cflags --libs --static");
+pub fn with_static_library(source: &str, more_flags: &[String]) -> Program {
+    let flags = [&pkg_config("--cflags --libs --static"), more_flags].concat();
     let flags: Vec<_> = flags.iter().map(|flag| flag.replace("-lrds", "-l:librds.a")).collect();
     Program::compile(source, &flags)
 }
@@ -78,8 +78,8 @@ fn c_example_runs() {
 #[test]
 fn calls_work_linked_either_way_with_and_without_the_preload() {
     let daemon = Daemon::builder().start();
-    for link in [with_shared_library, with_static_library] {
-        let program = link("tests/programs/linked.c");
+    let source = "tests/programs/linked.c";
+    for program in [with_shared_library(source), with_static_library(source, &[])] {
         for scenario in SCENARIOS {
             run(limited(&daemon, program.path()).arg(scenario));
             run(preloaded(&daemon, program.path()).arg(scenario));

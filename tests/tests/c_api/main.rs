@@ -1,11 +1,14 @@
 //! Programs written in C or for `AF_RDS`, through `librds.h` and the preload library.
 
+mod confined;
 mod conformance;
 mod flush;
 mod library;
 mod oracle;
 mod preload;
 mod remote;
+mod stopped;
+mod tools;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -40,6 +43,16 @@ impl Program {
         cc.args(["-O2", "-D_FORTIFY_SOURCE=2", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]);
         run(cc.arg(program.path()).arg(repository().join(source)).args(flags));
         program
+    }
+
+    /// Runs each scenario under the preload library. `prepare` may add to its command.
+    fn pass(&self, daemon: &Daemon, scenarios: &[&str], prepare: impl Fn(&mut Command)) {
+        for scenario in scenarios {
+            let mut command = preloaded(daemon, self.path());
+            prepare(command.arg(scenario));
+            run(&mut command);
+        }
+        assert_eq!(daemon.counter("client_faults"), 0);
     }
 
     fn path(&self) -> PathBuf {

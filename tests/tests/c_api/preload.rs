@@ -1,19 +1,18 @@
 //! What preload libraries are known to get wrong.
 
+use std::collections::BTreeSet;
+use std::path::Path;
 use std::process::Command;
 
-use rds_tests::{Daemon, built, repository, run, scale};
+use rds_tests::{Daemon, built, repository, run, scale, sh};
 
-use crate::{PYTHON, Program, preloaded};
+use crate::{PYTHON, Program, build_directory, preloaded};
 
 /// Runs scenarios of `tests/programs/preloaded.c`.
 fn pass(scenarios: &[&str], rounds: u32) {
     let daemon = Daemon::builder().start();
     let program = Program::compile("tests/programs/preloaded.c", &[] as &[&str]);
-    for scenario in scenarios {
-        run(preloaded(&daemon, program.path()).arg(scenario).arg(rounds.to_string()));
-    }
-    assert_eq!(daemon.counter("client_faults"), 0);
+    program.pass(&daemon, scenarios, |command| _ = command.arg(rounds.to_string()));
 }
 
 #[test]
@@ -49,6 +48,38 @@ fn other_descriptors_are_safe_in_signal_handlers() {
 #[test]
 fn write_and_long_batches_are_accepted() {
     pass(&["writes_and_batches"], 1);
+}
+
+#[test]
+fn it_takes_only_libcs_names() {
+    let exports = |library: &Path| -> BTreeSet<String> {
+        let mut nm = Command::new("nm");
+        let names =
+            run(nm.args(["-Dj", "--defined-only", "--without-symbol-versions"]).arg(library));
+        names.lines().map(String::from).collect()
+    };
+    let libc = exports(sh("cc -print-file-name=libc.so.6").trim().as_ref());
+    let own = exports(&built("librds_preload.so"));
+    // A program's own copy of librds finds the preload's by this name.
+    assert_eq!(Vec::from_iter(own.difference(&libc)), ["rds_preload_extensions_v1"]);
+}
+
+#[test]
+fn code_that_binds_straight_to_libc_can_be_given_the_library_instead() {
+    let (daemon, directory) = (Daemon::builder().start(), tempfile::tempdir().unwrap());
+    let plugin = directory.path().join("plugin.so");
+    sh(&format!(
+        "echo 'int socket(int, int, int); int open_one(void) {{ return socket(21, 5, 0); }}' |
+         cc -shared -fPIC -xc - -o '{}' -L'{}' -lrds_preload",
+        plugin.display(),
+        build_directory().display()
+    ));
+    let program = "import ctypes, os, socket, sys
+for fd in (ctypes.CDLL(sys.argv[1], os.RTLD_DEEPBIND).open_one(), ctypes.CDLL(None).socket(21, 5, 0),
+           ctypes.CDLL('librds_preload.so').socket(21, 5, 0)):
+    socket.socket(21, 5, 0, fd).bind(('127.0.0.1', 0))";
+    run(preloaded(&daemon, PYTHON).args(["-c", program]).arg(plugin));
+    assert_eq!(daemon.counter("sockets_opened"), 3);
 }
 
 #[test]

@@ -115,6 +115,23 @@ fn both_libraries_share_a_socket_on_either_daemon() {
 }
 
 #[test]
+fn a_stranger_cannot_take_a_socket_of_the_releases_daemon_but_does_not_harm_it() {
+    let directory = tempfile::tempdir().unwrap();
+    let program = directory.path().join("confined");
+    let mut cc = Command::new("cc");
+    run(cc.arg("-o").arg(&program).arg(repository().join("tests/programs/confined.c")));
+    let daemon = released::daemon().on(&Host::isolated()).start();
+    for (heir, succeeds) in [("relative", true), ("stranger", false)] {
+        let mut command = limited(&daemon, &program);
+        command.env("LD_PRELOAD", built("librds_preload.so")).env("HEIR", heir);
+        let output =
+            command.env("EMPTY_DIRECTORY", directory.path()).arg("handed_by_exec").output();
+        assert_eq!(output.as_ref().unwrap().status.success(), succeeds, "{output:?}");
+    }
+    assert_eq!(daemon.counter("client_faults"), 0);
+}
+
+#[test]
 fn the_libraries_export_all_that_the_releases_did() {
     for library in ["librds.so", "librds_preload.so"] {
         let [old, new] = [released::path, built].map(|find| -> BTreeSet<String> {
@@ -122,7 +139,11 @@ fn the_libraries_export_all_that_the_releases_did() {
                 run(Command::new("nm").args(["-Dj", "--defined-only"]).arg(find(library)));
             symbols.lines().map(String::from).collect()
         });
-        let missing: Vec<_> = old.difference(&new).collect();
+        // The release's preload also had librds's names, and so replaced a program's own.
+        let is_promised = |name: &&String| {
+            library == "librds.so" || !name.starts_with("rds_") || name.starts_with("rds_preload")
+        };
+        let missing: Vec<_> = old.difference(&new).filter(is_promised).collect();
         assert!(old.len() > 30 && missing.is_empty(), "{library} lacks {missing:?}");
     }
 }

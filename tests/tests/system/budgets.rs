@@ -392,7 +392,7 @@ fn a_socket_out_of_tickets_is_not_writable_until_one_is_free() {
     socket.requester().bind((local.into(), local.port())).unwrap();
     socket.notifier().watch_edges();
     let readiness = Readiness::of(&descriptor);
-    let region = socket.remote_memory().allocate(8).unwrap();
+    let region = socket.remote_memory().allocate(8, rds_client::Patience::Endless).unwrap();
     let transfer = Some(Transfer {
         direction: Direction::Write,
         region: region.extent(),

@@ -10,7 +10,7 @@ use std::time::Duration;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use rds_proto::client::{Opening, Refusal, Role};
+use rds_proto::client::{HANDOVER_BELL, Opening, Refusal, Role};
 use rds_tests::raw_client::{RawClient, wait_for_end};
 use rds_tests::{
     Cluster, Daemon, DaemonBuilder, Host, Usage, admin, as_user, checks, ip, wait_for, wait_until,
@@ -129,6 +129,16 @@ fn send(connection: &Socket, packet: &[u8], descriptors: &[BorrowedFd]) {
 #[test]
 fn a_lingering_socket_on_a_bell() {
     survives(|attached, _, lingering| send(attached, &[0], &[lingering]));
+}
+
+#[test]
+fn a_lingering_socket_on_a_request_for_the_mapping() {
+    survives(|attached, _, lingering| send(attached, &HANDOVER_BELL, &[lingering]));
+    survives(|attached, _, lingering| {
+        let (ours, theirs) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+        send(&ours, &[0], &[lingering]);
+        send(attached, &HANDOVER_BELL, &[theirs.as_fd()]);
+    });
 }
 
 #[test]
@@ -322,6 +332,24 @@ fn unread_answers_to_reattach() {
     others_are_served_beside_unread_answers(&daemon, |connection| {
         send(connection, &Opening::prefix(Role::Reattach), &[socket.connection.as_fd()]);
     });
+}
+
+#[test]
+fn unread_answers_to_requests_for_the_mapping() {
+    let daemon = start_unprivileged(61104);
+    let socket = RawClient::attach(&daemon.socket_path());
+    let ask = || {
+        let (ours, theirs) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+        send(&socket.connection, &HANDOVER_BELL, &[theirs.as_fd()]);
+        wait_for_verdict(&ours);
+        ours
+    };
+    let unread: Vec<_> = as_user(NOBODY, 0, || (0..DESCRIPTOR_LIMIT + 8).map(|_| ask()).collect());
+    assert_serves(&daemon);
+    assert_eq!(admin::answer(&ask()).unwrap().len(), 2);
+    let refusal = admin::answer(unread.last().unwrap()).unwrap_err().downcast();
+    assert!(matches!(refusal, Ok(Refusal::Resources)));
+    assert_eq!(daemon.counter("client_faults"), 0);
 }
 
 #[test]

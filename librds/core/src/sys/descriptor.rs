@@ -2,7 +2,7 @@
 //! unless it takes a time-out.
 
 use std::mem::{self, offset_of};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use crate::error::{self, Result};
 const PATH_OFFSET: usize = offset_of!(sockaddr_un, sun_path);
 const PATH_BYTES: usize = size_of::<sockaddr_un>() - PATH_OFFSET;
 const QUIETLY: c_long = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as c_long;
+const PACKETS: c_int = libc::SOCK_SEQPACKET | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
 const NONE: usize = 0;
 /// The most descriptors that one packet brings.
 const MAX_PASSED: usize = 4;
@@ -29,10 +30,18 @@ pub(crate) struct Descriptor(RawFd);
 impl Descriptor {
     /// A non-blocking `SOCK_SEQPACKET` Unix socket that closes on exec.
     pub fn packet_socket() -> Result<Self> {
-        let kind = libc::SOCK_SEQPACKET | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
         // SAFETY: the call takes no pointer.
-        let fd = unsafe { syscall(libc::SYS_socket, libc::AF_UNIX, kind, 0) };
+        let fd = unsafe { syscall(libc::SYS_socket, libc::AF_UNIX, PACKETS, 0) };
         Ok(Self(checked("socket", fd)? as RawFd))
+    }
+
+    /// Two such sockets, connected to each other.
+    pub fn packet_pair() -> Result<[Self; 2]> {
+        let mut pair: [RawFd; 2] = [0; 2];
+        // SAFETY: the call writes two ints.
+        let returned =
+            unsafe { syscall(libc::SYS_socketpair, libc::AF_UNIX, PACKETS, 0, &raw mut pair) };
+        checked("socketpair", returned).map(|_| pair.map(Self))
     }
 
     pub fn borrow(&self) -> BorrowedFd<'_> {
@@ -43,6 +52,18 @@ impl Descriptor {
     pub fn into_owned(self) -> OwnedFd {
         // SAFETY: the descriptor is open, and its former owner is never dropped.
         unsafe { OwnedFd::from_raw_fd(mem::ManuallyDrop::new(self).0) }
+    }
+}
+
+impl From<OwnedFd> for Descriptor {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd.into_raw_fd())
+    }
+}
+
+impl AsFd for Descriptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.borrow()
     }
 }
 

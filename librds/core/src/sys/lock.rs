@@ -2,18 +2,16 @@
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::time::{Duration, SystemTime};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use libc::{c_int, pthread_mutex_t};
 use rds_proto::client::LockRoom;
 
-use super::{Thread, pause, timespec, wake};
+use super::{Thread, WakeReason, now, sleep_on, tools, wake};
 use crate::error::{self, Result};
 
-const _: () = assert!(size_of::<pthread_mutex_t>() <= size_of::<LockRoom>());
-
-/// How long to wait for a holder in another pid namespace that has the same thread id.
-const NAMESAKE_PAUSE: Duration = Duration::from_micros(50);
+const _: () = assert!(size_of::<pthread_mutex_t>() <= LockRoom::MUTEX_BYTES);
 
 /// A mutex whose holder may die. Every change that it guards is committed by one store, so a dead
 /// holder leaves nothing to repair.
@@ -33,7 +31,11 @@ pub(crate) struct BrieflyLocked<'a>(&'a LockRoom, Thread);
 fn through_libc(call: impl FnOnce() -> c_int) -> c_int {
     match Thread::current() {
         Some(thread) => thread.keeping_watch(call),
-        None => call(),
+        None => {
+            let code = call();
+            tools::note_ordering();
+            code
+        }
     }
 }
 
@@ -77,40 +79,43 @@ impl<'a> Lock<'a> {
         if self.0.is_sound() { Some(locked) } else { None }
     }
 
-    /// Takes the lock. If its holder has died, `is_lost` says whether to give it up for good.
+    /// Takes the lock unless another thread has it. If its holder has died, `is_lost` says whether to
+    /// give it up for good.
     #[inline]
-    pub fn take(self, is_lost: impl FnOnce() -> bool) -> Result<Locked<'a>> {
-        loop {
-            // SAFETY: the mutex was initialised at attach and stays mapped for 'a.
-            match through_libc(|| unsafe { libc::pthread_mutex_lock(self.mutex()) }) {
-                0 => return Ok(Locked(self, PhantomData)),
-                libc::EDEADLK if self.is_held_by_namesake() => pause(NAMESAKE_PAUSE),
-                code => return self.recover(code, is_lost),
-            }
+    pub fn try_take(self, is_lost: impl FnOnce() -> bool) -> Result<Option<Locked<'a>>> {
+        // SAFETY: the mutex was initialised at attach and stays mapped for 'a.
+        match through_libc(|| unsafe { libc::pthread_mutex_trylock(self.mutex()) }) {
+            0 => Ok(Some(Locked(self, PhantomData))),
+            libc::EBUSY => Ok(None),
+            libc::EDEADLK if self.is_held_by_namesake() => Ok(None),
+            code => self.recover(code, is_lost).map(Some),
         }
     }
 
-    /// Like [`Lock::take`], but `None` if another thread holds the lock for longer than `timeout`.
-    pub fn take_within(
+    /// Waits for the lock until `deadline`, or until a signal interrupts. libc's own wait would end
+    /// for no signal, and its deadline is on a clock that can be set.
+    pub fn take_until(
         self,
-        timeout: Duration,
-        is_lost: impl FnOnce() -> bool,
-    ) -> Result<Option<Locked<'a>>> {
-        let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let deadline = now().saturating_add(timeout);
-        // SAFETY: as in `take`.
-        let lock = || unsafe { libc::pthread_mutex_timedlock(self.mutex(), &timespec(deadline)) };
-        loop {
-            match through_libc(lock) {
-                0 => return Ok(Some(Locked(self, PhantomData))),
-                libc::ETIMEDOUT => return Ok(None),
-                libc::EDEADLK if self.is_held_by_namesake() => match now() < deadline {
-                    true => pause(NAMESAKE_PAUSE),
-                    false => return Ok(None),
-                },
-                code => return self.recover(code, is_lost).map(Some),
+        deadline: Duration,
+        is_lost: impl Fn() -> bool,
+    ) -> Result<std::result::Result<Locked<'a>, WakeReason>> {
+        let (mut has_slept, mut reason) = (false, WakeReason::Woken);
+        let outcome = loop {
+            match self.try_take(&is_lost).transpose() {
+                Some(taken) => break taken.map(Ok),
+                None if reason == WakeReason::Interrupted => break Ok(Err(reason)),
+                None if now() >= deadline => break Ok(Err(WakeReason::TimedOut)),
+                None => {}
             }
+            if let Some(value) = self.0.mark_contended() {
+                (has_slept, reason) = (true, sleep_on(&self.0.futex, value, deadline));
+            }
+        };
+        // A release wakes one sleeper, and leaves it to that one to see to the next.
+        if has_slept && self.0.mark_contended().is_none() {
+            wake(&self.0.futex, 1);
         }
+        outcome
     }
 
     /// For a mutex that libc takes for this thread's own.
@@ -132,7 +137,12 @@ impl<'a> Lock<'a> {
                 Ok(locked)
             }
             libc::EDEADLK => Err(error::LOCK_HELD),
-            libc::ENOTRECOVERABLE => Err(error::LOCK_LOST),
+            libc::ENOTRECOVERABLE => {
+                // glibc's `trylock` leaves the futex taken when it reports this.
+                self.0.futex.store(0, Relaxed);
+                wake(&self.0.futex, c_int::MAX);
+                Err(error::LOCK_LOST)
+            }
             _ => Err(error::DAMAGED),
         }
     }

@@ -1,57 +1,66 @@
-//! Mappings of the daemon's memfds.
+//! A socket's mapping: its header, and as much of each ring as this process has used.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::ptr::{self, NonNull};
+use std::mem::ManuallyDrop;
+use std::os::fd::BorrowedFd;
 use std::slice;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rds_proto::client::{Header, Mapping, RECEIVE_RING_OFFSET, RING_BYTES, Ring, SEND_RING_OFFSET};
 use rds_proto::memory::Span;
 
-use super::{Locked, fork_generation, last_error};
+use super::{Locked, Window, fork_generation};
 use crate::error::Result;
 
 const NOT_BORROWED: u32 = 0;
+/// Light traffic goes back to a ring's start before it gets this far.
+const FIRST_RING_BYTES: usize = 64 << 10;
 
-/// A shared mapping of a whole file that is sealed against shrinking. Its size is a constant, so
-/// that bounds checks on its parts cost nothing.
+/// The memory that a socket shares with the daemon, apart from its regions.
 #[derive(Debug)]
-pub(crate) struct SharedMemory<const BYTES: usize> {
-    start: NonNull<u8>,
+pub(crate) struct SocketMemory {
+    /// The header with the send ring, and the receive ring.
+    windows: ManuallyDrop<[Window; 2]>,
     /// For the send and the receive ring, the [`fork_generation`] that has or has leaked a
     /// [`BorrowedPayload`].
     borrowed: [AtomicU32; 2],
 }
 
-// SAFETY: the memory is reached only through `Span`, which is made for concurrent use, and
-// `BorrowedPayload`.
-unsafe impl<const BYTES: usize> Send for SharedMemory<BYTES> {}
-// SAFETY: as above.
-unsafe impl<const BYTES: usize> Sync for SharedMemory<BYTES> {}
-
-impl<const BYTES: usize> SharedMemory<BYTES> {
-    /// Maps the first `BYTES` of `file`. Storing into a mapping that is not `writable` faults.
-    pub fn map(file: BorrowedFd<'_>, writable: bool) -> Result<Self> {
-        let access = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
-        // SAFETY: a new mapping at an address of the kernel's choice disturbs no other memory.
-        let start = unsafe {
-            libc::mmap(ptr::null_mut(), BYTES, access, libc::MAP_SHARED, file.as_raw_fd(), 0)
+impl SocketMemory {
+    /// Maps the header and the start of each ring.
+    pub fn map(file: BorrowedFd<'_>) -> Result<Self> {
+        let window = |start: usize, ring_start: usize| {
+            let first_bytes = ring_start + FIRST_RING_BYTES - start;
+            Window::new(file, start..ring_start + RING_BYTES, first_bytes, true)
         };
-        let mapped = NonNull::new(start).filter(|_| start != libc::MAP_FAILED);
-        let mapped = mapped.ok_or_else(|| last_error("mmap"))?;
-        // A core dump would bring every page of these sparse files into being.
-        // SAFETY: the range is the new mapping, and the advice does not change its contents.
-        unsafe { libc::madvise(start, BYTES, libc::MADV_DONTDUMP) };
-        Ok(Self { start: mapped.cast(), borrowed: [NOT_BORROWED; 2].map(AtomicU32::new) })
+        let windows =
+            [window(0, SEND_RING_OFFSET)?, window(RECEIVE_RING_OFFSET, RECEIVE_RING_OFFSET)?];
+        let borrowed = [NOT_BORROWED; 2].map(AtomicU32::new);
+        Ok(Self { windows: ManuallyDrop::new(windows), borrowed })
     }
 
-    #[inline]
-    pub fn span(&self) -> Span<'_> {
-        // SAFETY: a mapping starts at a page.
-        unsafe { std::hint::assert_unchecked(self.start.addr().get().is_multiple_of(4096)) };
-        // SAFETY: the mapping lasts as long as `self`. The only plain references into it are those
-        // of a `BorrowedPayload`, whose lock keeps every other user away from those bytes.
-        unsafe { Span::from_raw(self.start, BYTES) }
+    /// The window that holds a ring.
+    pub fn window(&self, ring: usize) -> &Window {
+        &self.windows[ring]
+    }
+
+    /// It stays at one address, because libc keeps pointers to the locks that it holds.
+    #[inline(always)]
+    pub fn header(&self) -> &Header {
+        self.windows[0].first().overlay(0)
+    }
+
+    #[inline(always)]
+    pub fn mapping(&self) -> Mapping<'_> {
+        let [front, back] = [self.windows[0].widest(), self.windows[1].widest()];
+        // SAFETY: `map` has made each window at least this long, and none ever narrows.
+        unsafe { std::hint::assert_unchecked(front.len() >= SEND_RING_OFFSET) };
+        let send_bytes = (front.len() - SEND_RING_OFFSET).min(RING_BYTES);
+        Mapping {
+            header: self.header(),
+            send_ring: Ring::new(front.slice(SEND_RING_OFFSET, send_bytes)),
+            receive_ring: Ring::new(back.slice(0, back.len().min(RING_BYTES))),
+        }
     }
 
     /// Whether this process may still hold a reference into a ring, even if the thread that held
@@ -74,12 +83,12 @@ impl<const BYTES: usize> SharedMemory<BYTES> {
     }
 }
 
-impl<const BYTES: usize> Drop for SharedMemory<BYTES> {
+impl Drop for SocketMemory {
     fn drop(&mut self) {
         // A leaked guard leaves its mutex on the thread's robust list, which libc writes through.
         if !(self.has_leaked(0) || self.has_leaked(1)) {
-            // SAFETY: this is our own mapping, and whatever points into it borrows `self`.
-            unsafe { libc::munmap(self.start.as_ptr().cast(), BYTES) };
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.windows) };
         }
     }
 }
@@ -124,12 +133,14 @@ mod tests {
     fn a_leak_counts_only_in_the_process_that_made_it() {
         // SAFETY: the name ends in a NUL, and the new descriptor has no other owner.
         let file = unsafe { std::fs::File::from_raw_fd(libc::memfd_create(c"ring".as_ptr(), 0)) };
-        file.set_len(65536).unwrap();
-        let memory = SharedMemory::<65536>::map(file.as_fd(), true).unwrap();
-        let lock = Lock(&memory.span().overlay::<rds_proto::client::Header>(0).send_lock);
+        file.set_len(rds_proto::client::MAPPING_BYTES as u64).unwrap();
+        let memory = SocketMemory::map(file.as_fd()).unwrap();
+        let lock = Lock(&memory.header().send_lock);
         lock.initialise().unwrap();
-        let locked = lock.take(|| false).unwrap();
-        let leak = |ring| std::mem::forget(memory.borrow_payload(ring, memory.span(), &locked));
+        let locked = lock.try_take(|| false).unwrap().unwrap();
+        let leak = |ring| {
+            std::mem::forget(memory.borrow_payload(ring, memory.window(ring).first(), &locked))
+        };
         let leaks = || [0, 1].map(|ring| memory.has_leaked(ring));
         leak(0);
         let mut status = -1;

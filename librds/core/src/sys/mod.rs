@@ -4,18 +4,22 @@
 //! wrappers for them.
 #![allow(unsafe_code)]
 
-mod arena;
 mod descriptor;
+mod files;
 mod lock;
+mod map;
 mod memory;
+mod region;
 mod sleep;
 mod thread;
+mod tools;
 
-pub(crate) use arena::Arena;
-pub use arena::RegionMemory;
 pub(crate) use descriptor::*;
+pub(crate) use files::{PathStatus, has_changed_network, path_status, read_file};
 pub(crate) use lock::{BrieflyLocked, Lock, Locked};
-pub(crate) use memory::{BorrowedPayload, SharedMemory};
+pub(crate) use map::{Map, Window};
+pub(crate) use memory::{BorrowedPayload, SocketMemory};
+pub use region::RegionMemory;
 pub(crate) use sleep::*;
 pub use sleep::{now, pause};
 pub(crate) use thread::involuntary_switches;

@@ -67,7 +67,7 @@ impl WakeReason {
 /// Sleeps while `word` holds `value`, until `deadline` at the latest.
 pub(crate) fn sleep_on(word: &AtomicU32, value: u32, deadline: Duration) -> WakeReason {
     static LACKS_WAITV: AtomicBool = AtomicBool::new(false);
-    if !LACKS_WAITV.load(Relaxed) {
+    if !LACKS_WAITV.load(Relaxed) && !super::tools::has_valgrind() {
         let mut entry = futex::Wait::new();
         entry.uaddr = futex::WaitPtr::new(word.as_ptr().cast());
         (entry.val, entry.flags) = (value.into(), futex::WaitFlags::SIZE_U32);

@@ -94,7 +94,8 @@ pub struct Thread {
 }
 
 impl Thread {
-    /// None if libc is not glibc, or if a sandbox hides the thread's robust list.
+    /// None if libc is not glibc, if a sandbox hides the thread's robust list, or if ThreadSanitizer
+    /// must see every lock.
     #[inline(always)]
     pub fn current() -> Option<Self> {
         KNOWN.with(
@@ -184,7 +185,9 @@ impl Known {
             syscall(libc::SYS_get_robust_list, 0, &raw mut list, &raw mut bytes);
             syscall(libc::SYS_gettid) as u32
         };
-        let is_usable = cfg!(target_env = "gnu") && bytes == size_of::<RobustList>();
+        let is_usable = cfg!(target_env = "gnu")
+            && bytes == size_of::<RobustList>()
+            && !super::tools::has_thread_sanitizer();
         self.robust_list.set(NonNull::new(list).filter(|_| is_usable));
         self.id.set(id);
         // The child of `vfork` has no list, and shares these cells with a thread that has one.

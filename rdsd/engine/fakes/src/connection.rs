@@ -87,15 +87,15 @@ impl FakeConnection {
 
     /// Client: wakes the daemon if it is not polling this socket.
     pub fn ring(&self) {
-        let signals = &self.mapping().header.signals;
-        signals.doorbell.ring(|| {
-            self.send_packet(if signals.plugged.load(SeqCst) == 0 {
-                BELL_BYTES
-            } else {
-                PLUG_BYTES
-            });
+        self.mapping().header.signals.doorbell.ring(|| {
+            self.send_bell();
             true
         });
+    }
+
+    fn send_bell(&self) {
+        let is_plugged = self.mapping().header.signals.plugged.load(SeqCst) != 0;
+        self.send_packet(if is_plugged { PLUG_BYTES } else { BELL_BYTES });
     }
 
     /// Client: clears `POLLOUT` until the daemon finds that there is room to send.
@@ -143,6 +143,7 @@ impl FakeConnection {
     }
 
     fn finish_send(&self) {
+        self.mapping().header.send_lock.end_refusal();
         self.ring();
         if self.mapping().header.needs_plug() {
             self.plug();
@@ -158,6 +159,20 @@ impl FakeConnection {
         let outcome = call();
         lock.release_briefly();
         outcome
+    }
+
+    /// Client: another process takes the receive lock, and is stopped.
+    pub fn stop_a_reader(&self) {
+        assert!(self.mapping().header.receive_lock.take_briefly(2), "one is stopped already");
+    }
+
+    /// Client: that process goes on and lets go of the lock, or the kernel does so for it.
+    pub fn end_stopped_reader(&self, is_killed: bool) {
+        let lock = &self.mapping().header.receive_lock;
+        lock.release_briefly();
+        if !is_killed && lock.end_refusal() {
+            self.send_bell();
+        }
     }
 
     /// Client: takes the next message, if there is one.

@@ -181,14 +181,16 @@ impl ReceiveHalf {
     /// Recovery: tells the client what the crash may have hidden.
     pub(crate) fn republish(&self) {
         let queue = self.queue.lock();
-        let (position, header) = (queue.cursor.tail.position, queue.endpoint.header());
-        header.delivered.bytes.store(queue.cursor.delivered_bytes, Relaxed);
+        queue.endpoint.header().delivered.bytes.store(queue.cursor.delivered_bytes, Relaxed);
         queue.publish_tail();
         // The crash may have fallen between publishing a batch and sending its token.
-        if header.options.has(option::EDGE_TRIGGERED) && queue.claimed_read() != position {
-            queue.endpoint.notifier.send_token(header.delivered.tail.next_token(position));
-        }
+        queue.repeat_edge();
         self.flags.awaits_reader.store(true, SeqCst);
+    }
+
+    /// Makes an event for an edge-triggered reader that was refused because another held the lock.
+    pub(crate) fn repeat_edge(&self) {
+        self.queue.lock().repeat_edge();
     }
 
     /// Whether the port is congested.
@@ -501,6 +503,13 @@ impl Queue {
             .publish(self.visible_tail(), edge_triggered, |it| notifier.send_token(it));
         crash::step();
         notifier.wake_one_reader();
+    }
+
+    fn repeat_edge(&self) {
+        let (position, header) = (self.visible_tail().position, self.endpoint.header());
+        if header.options.has(option::EDGE_TRIGGERED) && self.claimed_read() != position {
+            self.endpoint.notifier.send_token(header.delivered.tail.next_token(position));
+        }
     }
 
     /// Marks the port as congested or relieves it, and tells the client how far it may read before

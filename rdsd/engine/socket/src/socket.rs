@@ -117,10 +117,17 @@ impl Socket {
     /// Reads bells and plugs from the connection, and says whether more may be waiting.
     pub fn read_connection(&self) -> bool {
         let read = self.endpoint.notifier.read_packets(|| self.send.has_room());
+        self.wake_refused_reader();
         read.unwrap_or_else(|StrangePacket(length)| {
             self.endpoint.cut_off(Fault::Packet(length));
             false
         })
+    }
+
+    fn wake_refused_reader(&self) {
+        if self.endpoint.header().receive_lock.take_ended_refusal() {
+            self.receive.repeat_edge();
+        }
     }
 
     /// Gives the client `POLLOUT` back if it was plugged and has room now.
@@ -157,8 +164,10 @@ impl Socket {
         self.endpoint.notifier.wake_requester();
     }
 
-    /// Gives back the pages of rings that have lain empty since the last call.
+    /// Gives back the pages of rings that have lain empty since the last call, and stands in for a
+    /// reader that was killed with the lock.
     pub fn trim(&self) {
+        self.wake_refused_reader();
         self.receive.trim();
         self.send.trim();
     }

@@ -4,15 +4,12 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path};
 
+use rds_proto::client;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::socket_file::FileId;
 
-const PREFIX: &str = "\0rdsd-at:";
-/// The size of `sun_path`.
-const MAX_NAME_BYTES: usize = 108;
-
-/// A socket that is bound to `PREFIX` and `DEV:INO:PATH` of the socket file. It never listens.
+/// A socket that is bound to the name of a [`client::Beacon`]. It never listens.
 pub(super) struct Beacon {
     pub file: FileId,
     _socket: Socket,
@@ -21,9 +18,9 @@ pub(super) struct Beacon {
 impl Beacon {
     /// The daemon works without one, so why it fails does not matter.
     pub fn light(file: FileId, path: &Path) -> Option<Self> {
-        let mut name = format!("{PREFIX}{}:{}:", file.device, file.inode).into_bytes();
-        name.extend(path::absolute(path).ok()?.as_os_str().as_bytes());
-        name.truncate(MAX_NAME_BYTES);
+        let path = &path::absolute(path).ok()?;
+        let beacon = client::Beacon { device: file.device, inode: file.inode, path };
+        let name = [&[0], &beacon.encode()[..]].concat();
         let socket = Socket::new(Domain::UNIX, Type::SEQPACKET, None).ok()?;
         socket.bind(&SockAddr::unix(OsStr::from_bytes(&name)).ok()?).ok()?;
         Some(Self { file, _socket: socket })

@@ -15,14 +15,16 @@ use rdsd_store::{SocketSlot, Uid, crash};
 use rdsd_sys::SharedFile;
 
 use super::descriptors;
-use super::openings::{Caller, answer};
+use super::openings::Caller;
 use super::shown::Identity;
 use crate::connection::UnixConnection;
+use crate::packets::answer;
 use crate::post::Post;
 use crate::{ServiceManager, shares};
 
 /// How long an attach that is over a limit waits for a closed socket to be retired.
 const RETIRING_TIMEOUT: Duration = Duration::from_millis(100);
+const RETIRING_CHECK_INTERVAL: Duration = Duration::from_micros(50);
 
 /// How long a process that opens one socket after another is taken to keep its name.
 const COMMAND_LIFETIME: Duration = Duration::from_millis(5);
@@ -73,10 +75,10 @@ impl Clients {
         let (uid, pid) = (caller.user, caller.pid);
         let slot = self.find_slot(uid, engine);
         let slot = slot.inspect_err(|&refusal| engine.note_refused_socket(pid, refusal))?;
-        let registries = self.post.worker_registries.clone();
         let file = self.spare_file.take().map_or_else(UnixConnection::make_file, Ok);
         let file = file.map_err(|error| short_of_resources(&self.post, error))?;
-        let connection = UnixConnection::create(Arc::clone(&caller.connection), file, registries);
+        let connection =
+            UnixConnection::create(Arc::clone(&caller.connection), file, self.post.clone());
         let owner = Owner { uid, pid, inode, cookie, command: self.command_of(pid) };
         let socket = engine.create_socket(slot, owner, connection.client());
         // It is lodged before it is answered, because a socket that a client has must outlive us.
@@ -86,7 +88,7 @@ impl Clients {
             return Err(short_of_resources(&self.post, error));
         }
         crash::step();
-        engine.adopt(socket, self.send_files(caller.connection.as_fd(), &connection));
+        engine.adopt(socket, self.send_files(caller.connection.as_fd(), connection.mapping_fd()));
         self.connections.insert(slot, connection);
         self.spare_file = UnixConnection::make_file().ok();
         Ok(())
@@ -119,12 +121,13 @@ impl Clients {
                 .flags
                 .fetch_and(!option::LONG_MESSAGES, SeqCst);
         }
-        self.send_files(caller.connection.as_fd(), known);
+        self.send_files(caller.connection.as_fd(), known.mapping_fd());
         Ok(())
     }
 
-    fn send_files(&self, to: BorrowedFd<'_>, socket: &UnixConnection) -> bool {
-        answer(to, Ok(&[socket.mapping_fd(), self.board.as_fd()]))
+    /// Answers with a socket's mapping and the board, and says whether that went.
+    pub fn send_files(&self, to: BorrowedFd<'_>, mapping: BorrowedFd<'_>) -> bool {
+        answer(to, Ok(&[mapping, self.board.as_fd()]))
     }
 
     /// How many sockets there are descriptors for. Each takes two here and two in the descriptor
@@ -147,7 +150,7 @@ impl Clients {
             {
                 return vacancy;
             }
-            std::thread::yield_now();
+            std::thread::sleep(RETIRING_CHECK_INTERVAL);
             self.read_reports(engine, Instant::now());
         }
     }

@@ -40,12 +40,14 @@ use self::clients::{Clients, short_of_resources};
 use self::descriptors::Inherited;
 use self::listener::Listener;
 use self::network::Network;
-use self::openings::{Caller, Openings, answer};
+use self::openings::{Caller, Openings};
 use self::recovery::Started;
 use self::reply::Reply;
 use crate::channel::Channel;
 use crate::closer::Closer;
+use crate::handover::Handover;
 use crate::inbox::INBOX_TOKEN;
+use crate::packets::answer;
 use crate::post::{Mail, Post};
 use crate::settings::Settings;
 use crate::{ServiceManager, limits, pinning, worker};
@@ -258,6 +260,7 @@ impl Daemon {
         if answers_changed {
             self.answers.settle();
         }
+        self.serve_handovers();
         if self.next_accept.is_some_and(|at| at <= now) {
             self.next_accept = self.accept_clients(now);
         }
@@ -305,6 +308,17 @@ impl Daemon {
         if let Err(refusal) = self.serve_caller(&caller) {
             answer(caller.connection.as_fd(), Err(refusal));
             caller.connection.hang_up();
+        }
+    }
+
+    fn serve_handovers(&mut self) {
+        for Handover { channel, user, mapping } in self.post.handovers.take() {
+            if self.answers.has_room_for(user) {
+                self.clients.send_files(channel.as_fd(), mapping.as_fd());
+                self.answers.add_final(user, channel, None, self.poll.registry());
+            } else {
+                answer(channel.as_fd(), Err(Refusal::Resources));
+            }
         }
     }
 

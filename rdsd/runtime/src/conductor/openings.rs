@@ -2,18 +2,16 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::io::{ErrorKind, IoSlice};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use nix::sys::socket::{getsockopt, sockopt};
-use rds_proto::client::{Answer, Opening, Refusal};
+use rds_proto::client::Opening;
 use rdsd_store::Uid;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use slab::Slab;
 
 use super::FIRST_CLIENT;
@@ -112,19 +110,4 @@ impl Openings {
             is_in_time
         });
     }
-}
-
-/// Sends the answer, and says whether it went. It does not if the client has gone.
-pub(super) fn answer(
-    connection: BorrowedFd<'_>,
-    result: Result<&[BorrowedFd<'_>], Refusal>,
-) -> bool {
-    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-    let mut control = SendAncillaryBuffer::new(&mut room);
-    if let Ok(descriptors) = result {
-        control.push(SendAncillaryMessage::ScmRights(descriptors));
-    }
-    let packet = Answer(result.map(drop)).encode();
-    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    rustix::net::sendmsg(connection, &[IoSlice::new(&packet)], &mut control, flags).is_ok()
 }

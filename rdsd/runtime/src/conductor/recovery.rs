@@ -92,8 +92,7 @@ fn recover(
         else {
             return Ok(None);
         };
-        let connection =
-            UnixConnection::recover(connection, mapping, post.worker_registries.clone())?;
+        let connection = UnixConnection::recover(connection, mapping, post.clone())?;
         Ok(Some(connections.entry(slot).or_insert(connection).client()))
     };
     let stored = (opened, Memory::new(board.clone()));

@@ -37,20 +37,14 @@ pub(super) fn identify(caller: &Caller, closer: &Arc<Closer>) -> Result<Identity
         _ => Err(Refusal::Malformed),
     };
     for copy in copies {
-        if !is_socket(&copy) {
-            closer.close_file(copy, caller.user);
-        } else if is_client_end(&copy, caller) {
+        if is_client_end(&copy, caller) {
             // Kept any longer, our copy would keep the client's own `close` from ending the connection.
             drop(copy);
         } else {
-            closer.close_socket(copy);
+            closer.close_passed(copy, caller.user);
         }
     }
     identity
-}
-
-fn is_socket(shown: &OwnedFd) -> bool {
-    SockRef::from(shown).r#type().is_ok()
 }
 
 fn identity_of(shown: &OwnedFd) -> Option<Identity> {

@@ -63,3 +63,22 @@ fn a_socket_that_is_out_of_tickets_is_woken_when_a_transfer_ends() {
         stage.run_until("it was not woken", 2 * SECOND, |it| it.unsent(sender) == 0);
     });
 }
+
+#[test]
+fn a_reader_that_a_stopped_process_has_locked_out_is_woken_once_that_lets_go() {
+    play(hosts(1), |stage| {
+        let [(sender, _), (reader, to)] =
+            [4000, 4001].map(|port| start(stage, 0, port, SMALL_BUFFER));
+        stage.set_reading(reader, false);
+        stage.send(sender, to, 3, 100);
+        stage.finish(sender, SECOND);
+        stage.lock_reader_out(reader);
+        stage.set_reading(reader, true);
+        stage.run_for(3 * SECOND);
+        assert_eq!(stage.arrivals(sender, reader), 0);
+        let is_killed = stage.random(2) == 0;
+        stage.end_stopped_reader(reader, is_killed);
+        let patience = if is_killed { 2 * SECOND } else { SECOND / 100 };
+        stage.run_until("it was not woken", patience, |it| it.arrivals(sender, reader) == 3);
+    });
+}

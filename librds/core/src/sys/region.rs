@@ -1,55 +1,22 @@
-//! The arena of a socket's memfd, where its regions lie.
+//! A region, which lies in the arena of a socket's memfd.
 
-use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use rds_proto::client::{ARENA_BYTES, Extent, FILE_BYTES, MAPPING_BYTES};
-use rds_proto::memory::Span;
+use rds_proto::client::Extent;
 
-use super::{SharedMemory, last_error};
+use super::Map;
 use crate::atomic_bytes;
-use crate::error::Result;
-
-/// A mapping of the whole file. Only sockets that have regions spend the address space.
-#[derive(Debug)]
-pub(crate) struct Arena(NonNull<u8>);
-
-// SAFETY: the memory is reached only through `RegionMemory`.
-unsafe impl Send for Arena {}
-// SAFETY: as above.
-unsafe impl Sync for Arena {}
-
-impl Arena {
-    /// Maps the whole file behind `mapping`, without its descriptor, which was closed long ago. The
-    /// daemon must have allocated a region, which shows that the file has an arena.
-    pub fn beside(mapping: &SharedMemory<MAPPING_BYTES>) -> Result<Self> {
-        let old = mapping.span().as_ptr().cast();
-        // SAFETY: with an old size of 0 this leaves the shared mapping as it is, and makes another
-        // of the same file at an address of the kernel's choice.
-        let start = unsafe { libc::mremap(old, 0, FILE_BYTES, libc::MREMAP_MAYMOVE) };
-        let mapped = NonNull::new(start).filter(|_| start != libc::MAP_FAILED);
-        mapped.map(|start| Self(start.cast())).ok_or_else(|| last_error("mremap"))
-    }
-}
-
-impl Drop for Arena {
-    fn drop(&mut self) {
-        // SAFETY: this is our own mapping, and every region keeps it alive.
-        unsafe { libc::munmap(self.0.as_ptr().cast(), FILE_BYTES) };
-    }
-}
 
 /// The memory of one region. No two overlap, because each has its granules to itself.
 #[derive(Debug)]
 pub struct RegionMemory {
-    arena: Arc<Arena>,
+    map: Map,
     extent: Extent,
 }
 
 impl RegionMemory {
-    pub(crate) fn new(arena: Arc<Arena>, extent: Extent) -> Self {
-        Self { arena, extent }
+    pub(crate) fn new(map: Map, extent: Extent) -> Self {
+        Self { map, extent }
     }
 
     /// Where it lies in the arena.
@@ -97,13 +64,9 @@ impl RegionMemory {
     }
 
     /// A shared reference reaches the bytes only as atomics, so threads cannot race on them. The
-    /// last word may reach past the region's end, but stays within the region's own granule.
+    /// last word may reach past the region's end, but stays within the region's own pages.
     fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping lasts as long as `self`. The only plain reference into this region is
-        // that of `idle_bytes`, which excludes this borrow.
-        let file = unsafe { Span::from_raw(self.arena.0, FILE_BYTES) };
-        let arena = file.slice(MAPPING_BYTES, ARENA_BYTES);
-        arena.words(self.extent.start as usize, self.length().div_ceil(size_of::<AtomicU64>()))
+        self.map.span().words(0, self.length().div_ceil(size_of::<AtomicU64>()))
     }
 
     /// Its bytes as a plain slice, if `is_idle` finds that no offer and no transfer has them. The
