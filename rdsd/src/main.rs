@@ -12,7 +12,7 @@ use clap::{CommandFactory, Parser};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use rdsd::config::{Config, DEFAULT_PATH, Flags, MAX_SHUTDOWN};
-use rdsd::service::{self, Manager};
+use rdsd::service::{self, Manager, Takeover};
 use rdsd_runtime::{Daemon, ServiceManager};
 
 /// `EX_CONFIG`, after which `rdsd.service` does not restart.
@@ -40,10 +40,12 @@ fn main() -> ExitCode {
     } else {
         serve(&flags)
     };
-    outcome.unwrap_or_else(|error| {
+    let status = outcome.unwrap_or_else(|error| {
         tracing::error!("{error:#}");
         ExitCode::FAILURE
-    })
+    });
+    service::flush_log();
+    status
 }
 
 fn check(flags: &Flags) -> io::Result<ExitCode> {
@@ -75,9 +77,13 @@ fn serve(flags: &Flags) -> anyhow::Result<ExitCode> {
     rds_verbs::allow_destroy_after_unplug();
     #[cfg(feature = "crash-points")]
     rdsd_store::crash::set_hook(service::die_at_chosen_step);
-    let (manager, inherited) = Manager::from_environment();
-    let paces_itself = manager.has_store() && env::var_os(service::RUN_VARIABLE).is_none();
-    let (daemon, mut config) = match start(flags, manager, inherited) {
+    let (manager, mut inherited) = Manager::from_environment();
+    let paces_itself = manager.has_store() && !manager.is_supervisor();
+    let manager = Arc::new(manager);
+    let Some(mut takeover) = Takeover::begin(manager.clone(), &mut inherited)? else {
+        return Ok(ExitCode::SUCCESS);
+    };
+    let (daemon, mut config) = match start(flags, manager, &mut takeover, inherited) {
         Ok(started) => started,
         Err(status) => {
             if paces_itself && status != BAD_CONFIGURATION {
@@ -90,6 +96,7 @@ fn serve(flags: &Flags) -> anyhow::Result<ExitCode> {
         let socket = config.settings.socket.clone();
         service::serve_metrics(address, move || Ok(rds_client::admin::status(&socket)?))?;
     }
+    takeover.finish(&config.settings.socket)?;
     daemon.run(|running| {
         config.settings.clone_from(running);
         config.reload(flags)
@@ -100,8 +107,9 @@ fn serve(flags: &Flags) -> anyhow::Result<ExitCode> {
 /// Logs why it cannot start, and gives the status to exit with.
 fn start(
     flags: &Flags,
-    manager: Manager,
-    inherited: Vec<(String, OwnedFd)>,
+    manager: Arc<Manager>,
+    takeover: &mut Takeover,
+    mut inherited: Vec<(String, OwnedFd)>,
 ) -> Result<(Daemon, Config), u8> {
     let config = Config::load(flags).map_err(|mistakes| {
         mistakes.lines().for_each(|line| tracing::error!("{line}"));
@@ -109,7 +117,8 @@ fn start(
         if inherited.is_empty() { BAD_CONFIGURATION } else { 1 }
     })?;
     config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-    match Daemon::start(config.settings.clone(), Arc::new(manager), inherited) {
+    let claimed = takeover.claim(&config.settings.socket, &mut inherited);
+    match claimed.and_then(|()| Daemon::start(config.settings.clone(), manager, inherited)) {
         Ok(daemon) => Ok((daemon, config)),
         Err(error) => {
             tracing::error!("{error:#}");

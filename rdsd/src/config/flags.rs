@@ -39,7 +39,8 @@ pub struct Flags {
     #[arg(long)]
     pub check: bool,
 
-    /// Run under a small parent that restarts the daemon with nothing lost, as systemd would
+    /// Run under a small parent that restarts the daemon with nothing lost, as systemd would. It
+    /// takes over from one that is running on the same socket
     #[arg(long)]
     pub supervise: bool,
 

@@ -2,13 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use nix::sys::socket::{UnixAddr, getsockname, getsockopt, sockopt};
 use nix::sys::stat::fstat;
 use rdsd_sys::without_lingering;
 use slab::Slab;
@@ -122,14 +120,8 @@ impl DescriptorStore {
         self.entries.iter().map(|(_, entry)| (entry.name.as_str(), entry.fd.as_fd())).collect()
     }
 
-    /// Where the stored Unix listeners are bound.
-    pub fn listener_paths(&self) -> Vec<PathBuf> {
-        self.entries
-            .iter()
-            .filter(|(_, entry)| getsockopt(&entry.fd, sockopt::AcceptConn) == Ok(true))
-            .filter_map(|(_, entry)| getsockname::<UnixAddr>(entry.fd.as_raw_fd()).ok())
-            .filter_map(|address| address.path().map(PathBuf::from))
-            .collect()
+    pub fn contains(&self, name: &str) -> bool {
+        self.by_name.contains_key(name)
     }
 }
 

@@ -5,6 +5,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixDatagram;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -15,6 +16,7 @@ use rdsd_runtime::ServiceManager;
 use super::handover::{self, MAX_PACKET_DESCRIPTORS};
 use super::notification::is_valid_name;
 use super::{CAPACITY_VARIABLE, NOTIFY_VARIABLE, WATCHDOG_PID_VARIABLE, WATCHDOG_VARIABLE};
+use super::{RUN_VARIABLE, STATE_NAME, takeover};
 
 /// A manager that has stopped reading must not hang the daemon.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,6 +29,8 @@ pub struct Manager {
     channel: Option<(UnixDatagram, UnixAddr)>,
     capacity: Option<usize>,
     watchdog: Option<Duration>,
+    counts_runs: bool,
+    has_removed_state: AtomicBool,
 }
 
 impl Manager {
@@ -48,8 +52,25 @@ impl Manager {
             watchdog: number(WATCHDOG_VARIABLE)
                 .filter(|&micros| watched && micros > 0)
                 .map(Duration::from_micros),
+            counts_runs: env::var_os(RUN_VARIABLE).is_some(),
+            has_removed_state: AtomicBool::new(false),
         };
         (manager, inherited)
+    }
+
+    /// Whether it is `rdsd --supervise`, of any version.
+    pub fn is_supervisor(&self) -> bool {
+        self.counts_runs && self.has_store()
+    }
+
+    /// The capacity of the descriptor store, with the room that is kept for takeovers.
+    pub(super) fn whole_capacity(&self) -> Option<usize> {
+        self.capacity.filter(|_| self.has_store())
+    }
+
+    /// Whether the daemon has given up the state that it inherited.
+    pub(super) fn has_removed_state(&self) -> bool {
+        self.has_removed_state.load(Ordering::Relaxed)
     }
 
     pub(super) fn watchdog_timeout(&self) -> Option<Duration> {
@@ -57,19 +78,19 @@ impl Manager {
     }
 
     fn notify(&self, text: &str) {
-        if let Err(error) = self.send(text, &[]) {
+        if let Err(error) = self.send(text, &[], MsgFlags::empty()) {
             tracing::warn!("cannot tell the service manager {text:?}: {error}");
         }
     }
 
-    fn send(&self, text: &str, fds: &[BorrowedFd]) -> io::Result<()> {
+    fn send(&self, text: &str, fds: &[BorrowedFd], flags: MsgFlags) -> io::Result<()> {
         let Some((socket, address)) = &self.channel else { return Ok(()) };
         let numbers: Vec<RawFd> = fds.iter().map(AsRawFd::as_raw_fd).collect();
         let rights = [ControlMessage::ScmRights(&numbers)];
         let control = if fds.is_empty() { &[][..] } else { &rights };
         let parts = [IoSlice::new(text.as_bytes())];
         loop {
-            match sendmsg(socket.as_raw_fd(), &parts, control, MsgFlags::empty(), Some(address)) {
+            match sendmsg(socket.as_raw_fd(), &parts, control, flags, Some(address)) {
                 Err(Errno::EINTR) => {}
                 result => return Ok(result.map(drop)?),
             }
@@ -83,7 +104,8 @@ impl ServiceManager for Manager {
     }
 
     fn store_capacity(&self) -> Option<usize> {
-        self.capacity.filter(|_| self.has_store())
+        let kept = if self.is_supervisor() { takeover::DESCRIPTORS } else { 0 };
+        self.whole_capacity().map(|capacity| capacity.saturating_sub(kept))
     }
 
     fn lodge(&self, name: &str, fds: &[BorrowedFd]) -> io::Result<()> {
@@ -95,10 +117,12 @@ impl ServiceManager for Manager {
             return Ok(());
         }
         let text = format!("FDSTORE=1\nFDNAME={name}");
-        fds.chunks(MAX_PACKET_DESCRIPTORS).try_for_each(|fds| self.send(&text, fds))
+        fds.chunks(MAX_PACKET_DESCRIPTORS)
+            .try_for_each(|fds| self.send(&text, fds, MsgFlags::empty()))
     }
 
     fn remove(&self, name: &str) {
+        self.has_removed_state.fetch_or(name == STATE_NAME, Ordering::Relaxed);
         if self.has_store() && is_valid_name(name) {
             self.notify(&format!("FDSTOREREMOVE=1\nFDNAME={name}"));
         }
@@ -122,7 +146,13 @@ impl ServiceManager for Manager {
     }
 
     fn feed_watchdog(&self) {
-        self.notify("WATCHDOG=1");
+        // A manager that is stopped must not stop the daemon too, and a full queue feeds it anyway.
+        match self.send("WATCHDOG=1", &[], MsgFlags::MSG_DONTWAIT) {
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
+                tracing::warn!("cannot feed the service manager's watchdog: {error}");
+            }
+            _ => {}
+        }
     }
 }
 

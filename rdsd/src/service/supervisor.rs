@@ -1,12 +1,12 @@
 //! `rdsd --supervise`: a parent that keeps the daemon's descriptors and restarts it.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::FileTypeExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
-use std::{env, fs, io};
+use std::{env, io};
 
 use anyhow::Context;
 use nix::errno::Errno;
@@ -23,12 +23,13 @@ use rdsd_runtime::ServiceManager;
 use rdsd_sys::without_lingering;
 
 use super::descriptor_store::DescriptorStore;
+use super::handover::{self, Spawner};
 use super::notification::Notification;
+use super::takeover::{PREDECESSOR, SUCCESSOR};
+use super::watchdog::Watchdog;
 use super::{CAPACITY_VARIABLE, NOTIFY_VARIABLE, WATCHDOG_PID_VARIABLE, WATCHDOG_VARIABLE};
-use super::{Manager, STORE_CAPACITY, handover};
+use super::{Manager, RUN_VARIABLE, STORE_CAPACITY, socket_files};
 
-/// Counts the supervisor's children from 0, in each one's environment.
-pub const RUN_VARIABLE: &str = "RDSD_RUN";
 /// The supervisor's own descriptors, with room to spare.
 const OWN_DESCRIPTORS: u64 = 16;
 /// This is more than the socket's queue holds, so one turn reads all that a dead child sent. There
@@ -41,13 +42,18 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// Runs this program with `arguments`, again and again, until SIGTERM or SIGINT. The child then has
-/// `stop_timeout` to exit. The process must have one thread.
+/// `stop_timeout` to exit. Any other thread must have blocked all signals.
 pub fn supervise(arguments: Vec<OsString>, stop_timeout: Duration) -> anyhow::Result<ExitCode> {
     let mut supervisor = Supervisor::new(arguments, stop_timeout).context("cannot supervise")?;
     let status = supervisor.run().context("the supervisor failed")?;
-    let paths = supervisor.store.listener_paths();
-    without_lingering(|| drop(supervisor));
-    paths.iter().for_each(|path| remove_if_stale(path));
+    without_lingering(|| {
+        // After a takeover, or during one, the listeners are another supervisor's too.
+        if ![PREDECESSOR, SUCCESSOR].iter().any(|name| supervisor.store.contains(name)) {
+            let stored = supervisor.store.descriptors();
+            stored.into_iter().for_each(|(_, fd)| socket_files::remove_own(fd));
+        }
+        drop(supervisor);
+    });
     Ok(status)
 }
 
@@ -59,12 +65,16 @@ struct Child {
 
 #[derive(Debug)]
 struct Supervisor {
-    program: PathBuf,
-    arguments: Vec<OsString>,
+    /// The program's path, and its arguments.
+    command: Vec<OsString>,
+    spawner: Spawner,
     stop_timeout: Duration,
-    /// The supervisor's own service manager. The child's readiness and watchdog notifications are
-    /// passed on to it.
+    /// The supervisor's own service manager. The child's readiness is passed on to it.
     manager: Manager,
+    /// When to feed that manager's watchdog. The supervisor answers for itself alone: if a child's
+    /// trouble had it killed, the descriptor store would be lost.
+    next_feed: Option<Instant>,
+    watchdog: Option<Watchdog>,
     signals: SignalFd,
     notifications: OwnedFd,
     notify_address: String,
@@ -86,13 +96,14 @@ impl Supervisor {
         let handled = [Signal::SIGCHLD, Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM];
         let handled = SigSet::from_iter(handled);
         handled.thread_block()?;
-        handover::keep_exit_statuses()?;
         let (notifications, notify_address) = open_notify_socket()?;
         let room = getrlimit(Resource::RLIMIT_NOFILE)?.0.saturating_sub(OWN_DESCRIPTORS);
         Ok(Self {
-            program: program_path()?,
-            arguments,
+            command: [program_path()?.into()].into_iter().chain(arguments).collect(),
+            spawner: Spawner::new()?,
             stop_timeout,
+            next_feed: manager.watchdog_interval().map(|_| Instant::now()),
+            watchdog: Watchdog::from_environment(manager.watchdog_timeout()),
             manager,
             signals: SignalFd::with_flags(
                 &handled,
@@ -125,6 +136,11 @@ impl Supervisor {
             if self.stopping && self.child.is_none() {
                 return Ok(ExitCode::SUCCESS);
             }
+            if self.stopping && self.is_taking_over() {
+                // It would finish its start first, and so dismiss the supervisor that could go on.
+                self.signal_child(Signal::SIGKILL);
+            }
+            self.tend_watchdogs(Instant::now());
             if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
                 if self.stopping {
                     tracing::warn!("the daemon has not stopped; killing it");
@@ -136,9 +152,28 @@ impl Supervisor {
         }
     }
 
+    /// Whether another supervisor has lent its state, and will go on if this one ends.
+    fn is_taking_over(&self) -> bool {
+        !self.ever_ready && self.store.contains(PREDECESSOR)
+    }
+
+    fn tend_watchdogs(&mut self, now: Instant) {
+        if self.next_feed.is_some_and(|time| time <= now) {
+            self.manager.feed_watchdog();
+            self.next_feed = self.manager.watchdog_interval().map(|interval| now + interval);
+        }
+        if let Some(allowed) = self.watchdog.as_mut().and_then(|watchdog| watchdog.expired(now)) {
+            tracing::error!("watchdog: no sign of life from the daemon in {allowed:?}; killing it");
+            // No other signal ends a stopped process, and this one never counts as a failed recovery.
+            self.signal_child(Signal::SIGKILL);
+        }
+    }
+
     fn wait(&self) -> io::Result<()> {
         let sources = [self.signals.as_fd(), self.notifications.as_fd(), self.store.as_fd()];
-        let timeout = self.deadline.map_or(PollTimeout::NONE, |deadline| {
+        let watchdog = self.watchdog.as_ref().and_then(Watchdog::deadline);
+        let earliest = [self.deadline, self.next_feed, watchdog].into_iter().flatten().min();
+        let timeout = earliest.map_or(PollTimeout::NONE, |deadline| {
             let micros = deadline.saturating_duration_since(Instant::now()).as_micros();
             PollTimeout::try_from(micros.div_ceil(1000)).unwrap_or(PollTimeout::MAX)
         });
@@ -213,8 +248,13 @@ impl Supervisor {
                 (child.ready, self.ever_ready, self.failed_starts) = (true, true, 0);
                 self.manager.ready();
             }
-            if notification.watchdog {
-                self.manager.feed_watchdog();
+            match &mut self.watchdog {
+                Some(watchdog) if notification.ready => watchdog.child_ready(Instant::now()),
+                // A daemon that takes over lodges for a while before it starts.
+                Some(watchdog) if notification.watchdog || !child.ready => {
+                    watchdog.feed(Instant::now());
+                }
+                _ => {}
             }
             if let (true, Some(name)) = (notification.remove_descriptors, notification.name) {
                 self.store.remove(name);
@@ -245,8 +285,18 @@ impl Supervisor {
     /// Plans the next start, or gives the status to exit with.
     fn child_ended(&mut self, exit: ChildExit) -> Option<ExitCode> {
         let child = self.child.take()?;
+        if let Some(watchdog) = &mut self.watchdog {
+            watchdog.child_ended();
+        }
+        if let Some(error) = self.spawner.exec_error() {
+            tracing::error!("cannot run {}: {error}", self.command[0].display());
+        }
         if self.stopping {
             return None;
+        }
+        if self.is_taking_over() {
+            tracing::error!("the daemon {exit} before it served, so the old supervisor goes on");
+            return Some(exit.status().max(1).into());
         }
         if !child.ready && exit.is_failure() {
             if !self.ever_ready {
@@ -265,18 +315,25 @@ impl Supervisor {
     }
 
     fn start_child(&mut self) -> io::Result<()> {
-        let mut command = Command::new(&self.program);
-        command
-            .args(&self.arguments)
-            .env(NOTIFY_VARIABLE, &self.notify_address)
-            .env(CAPACITY_VARIABLE, self.store.capacity().to_string())
-            .env(RUN_VARIABLE, self.runs.to_string())
-            .env_remove(WATCHDOG_PID_VARIABLE);
-        if self.manager.watchdog_timeout().is_none() {
-            command.env_remove(WATCHDOG_VARIABLE);
+        let mut environment = BTreeMap::from_iter(env::vars_os());
+        let timeout = self.watchdog.as_ref().map(Watchdog::timeout);
+        for (name, value) in [
+            (NOTIFY_VARIABLE, Some(self.notify_address.clone())),
+            (CAPACITY_VARIABLE, Some(self.store.capacity().to_string())),
+            (RUN_VARIABLE, Some(self.runs.to_string())),
+            (WATCHDOG_VARIABLE, timeout.map(|timeout| timeout.as_micros().to_string())),
+            (WATCHDOG_PID_VARIABLE, None),
+        ] {
+            match value {
+                Some(value) => environment.insert(name.into(), value.into()),
+                None => environment.remove(&OsString::from(name)),
+            };
         }
-        match handover::spawn(command, self.store.descriptors()) {
+        match self.spawner.spawn(&self.command, environment, self.store.descriptors()) {
             Ok(pid) => {
+                if let Some(watchdog) = &mut self.watchdog {
+                    watchdog.child_started(Instant::now());
+                }
                 self.child = Some(Child { pid, ready: false });
                 self.runs += 1;
             }
@@ -345,20 +402,6 @@ fn program_path() -> io::Result<PathBuf> {
     };
     let found = candidates.iter().find(|path| path.canonicalize().is_ok_and(|to| to == running));
     found.map_or(Ok(running), std::path::absolute)
-}
-
-/// Removes a socket file, unless another daemon has come to listen there.
-fn remove_if_stale(path: &Path) {
-    let connect = || {
-        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-        let fd = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)?;
-        socket::connect(fd.as_raw_fd(), &UnixAddr::new(path)?)
-    };
-    let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
-    if is_socket && connect() == Err(Errno::ECONNREFUSED) {
-        // The next daemon replaces a stale file, so failing here harms nothing.
-        let _ = fs::remove_file(path);
-    }
 }
 
 #[cfg(test)]

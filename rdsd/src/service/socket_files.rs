@@ -1,0 +1,42 @@
+//! Removes the socket files of a supervisor that ends, and no others.
+
+use std::fs;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+
+use nix::sys::socket::{getsockopt, sockopt};
+use socket2::{Domain, SockAddr, SockRef, Socket, Type};
+
+/// More than a backlog holds. There must be a limit, because clients may keep coming.
+const MAX_TURNED_AWAY: usize = 16_384;
+
+/// Connects to a daemon's socket without waiting.
+pub fn connect(path: &Path) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
+    socket.connect(&SockAddr::unix(path)?)?;
+    Ok(socket)
+}
+
+/// If `fd` is a listener, hangs up on its backlog and removes its file.
+///
+/// The file may have been replaced, so a connection to it must arrive at this listener. No daemon
+/// replaces a file while it is listened on, so that stays true until the removal.
+pub fn remove_own(fd: BorrowedFd) {
+    let listener = SockRef::from(&fd);
+    if getsockopt(&fd, sockopt::AcceptConn) != Ok(true) || listener.set_nonblocking(true).is_err() {
+        return;
+    }
+    let address = listener.local_addr();
+    let Some(path) = address.as_ref().ok().and_then(SockAddr::as_pathname) else { return };
+    let backlog = || (0..MAX_TURNED_AWAY).map_while(|_| Some(listener.accept().ok()?.0));
+    let is_from_here = |connection: Socket| {
+        let peer = getsockopt(&connection, sockopt::PeerCredentials);
+        peer.is_ok_and(|peer| peer.pid() as u32 == std::process::id())
+    };
+    backlog().for_each(drop);
+    if connect(path).is_ok() && backlog().any(is_from_here) {
+        // The next daemon replaces a stale file, so failing here harms nothing.
+        let _ = fs::remove_file(path);
+    }
+}

@@ -1,0 +1,177 @@
+//! The socket at which a supervised daemon waits for a successor.
+//!
+//! It is stored and handed over with the rest. So a second successor waits in its backlog, and is
+//! answered by whichever daemon serves once the first has succeeded or failed.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::bail;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, geteuid};
+use rdsd_runtime::ServiceManager;
+use rdsd_sys::without_lingering;
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use super::wire::{Message, Wire};
+use super::{DOOR, SUCCESSOR};
+use crate::service::{Manager, socket_files};
+
+const SUFFIX: &str = ".takeover";
+const MODE: u32 = 0o600;
+const BACKLOG: i32 = 128;
+const HELLO_PATIENCE: Duration = Duration::from_secs(1);
+/// How often to see whether the file has been deleted.
+const CHECK_INTERVAL_MILLIS: u16 = 2000;
+const NOT_PERMITTED: &str = "only root or its own user may do that";
+
+/// Where the door of the daemon at `socket` is.
+pub fn path(socket: &Path) -> PathBuf {
+    let mut path = socket.as_os_str().to_owned();
+    path.push(SUFFIX);
+    path.into()
+}
+
+/// Gives `work` a name for `path` that fits in an address, which the suffix may have outgrown.
+fn with_short_name<T>(path: &Path, work: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    match (SockAddr::unix(path), path.parent(), path.file_name()) {
+        (Err(_), Some(parent), Some(name)) => {
+            let directory = File::options().read(true).custom_flags(libc::O_PATH).open(parent)?;
+            work(&Path::new("/proc/self/fd").join(directory.as_raw_fd().to_string()).join(name))
+        }
+        _ => work(path),
+    }
+}
+
+fn connect(path: &Path) -> io::Result<Socket> {
+    with_short_name(path, socket_files::connect)
+}
+
+/// Connects to the door of the daemon at `socket`, if it has one.
+pub fn knock(socket: &Path) -> anyhow::Result<Option<Wire>> {
+    let path = path(socket);
+    match connect(&path) {
+        Ok(connection) => Ok(Some(OwnedFd::from(connection).into())),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("too many others wait for it"),
+        // Another user's stale file is no reason to stay down.
+        Err(error)
+            if error.kind() == ErrorKind::PermissionDenied
+                && path.exists()
+                && socket_files::connect(socket)
+                    .err()
+                    .is_none_or(|error| error.kind() == ErrorKind::PermissionDenied) =>
+        {
+            bail!(NOT_PERMITTED)
+        }
+        Err(_) => Ok(None),
+    }
+}
+
+#[derive(Debug)]
+pub struct Door(Socket);
+
+impl From<OwnedFd> for Door {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd.into())
+    }
+}
+
+impl Door {
+    /// Makes and lodges one, in place of any that is stored.
+    fn open(path: &Path, manager: &Manager) -> io::Result<Self> {
+        let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+        if is_socket && connect(path).is_err_and(|why| why.kind() == ErrorKind::ConnectionRefused) {
+            fs::remove_file(path)?;
+        }
+        let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
+        with_short_name(path, |name| socket.bind(&SockAddr::unix(name)?))?;
+        // Nobody can connect before `listen`, so the wider mode that `bind` gave lets nobody in.
+        fs::set_permissions(path, Permissions::from_mode(MODE))?;
+        socket.listen(BACKLOG)?;
+        manager.remove(DOOR);
+        manager.lodge(DOOR, &[socket.as_fd()])?;
+        Ok(Self(socket))
+    }
+
+    /// Whether `path` leads here. The name that it was bound to may be another mount namespace's.
+    fn is_at(&self, path: &Path) -> bool {
+        let reached = connect(path).and_then(|connection| connection.peer_addr());
+        reached.ok() == self.0.local_addr().ok() && self.has_caller(0)
+    }
+
+    fn has_caller(&self, within_millis: u16) -> bool {
+        poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], within_millis) == Ok(1)
+    }
+
+    /// Lodges the first successor that waits, and says whether there was one.
+    pub fn admit(&self, manager: &Manager) -> bool {
+        for _ in 0..BACKLOG {
+            let Ok((connection, _)) = self.0.accept() else { break };
+            let caller = Wire::from(OwnedFd::from(connection));
+            match vet(&caller).and_then(|()| manager.lodge(SUCCESSOR, &[caller.as_fd()])) {
+                Ok(()) => {
+                    tracing::info!("a new supervisor asks to take over");
+                    return true;
+                }
+                Err(error) => {
+                    tracing::debug!("turned away a successor: {error}");
+                    let _ = caller.send(&Message::Refused(error.to_string()), &[]);
+                    // Its queue may hold descriptors.
+                    without_lingering(|| drop(caller));
+                }
+            }
+        }
+        false
+    }
+}
+
+fn vet(caller: &Wire) -> io::Result<()> {
+    if ![0, geteuid().as_raw()].contains(&caller.peer_user()?) {
+        return Err(io::Error::other(NOT_PERMITTED));
+    }
+    // This thread must not feed the watchdog.
+    caller.wait(HELLO_PATIENCE, &Manager::default())?;
+    match caller.receive()?.0 {
+        _ if caller.has_ended() => Err(ErrorKind::ConnectionReset.into()),
+        Message::Hello => Ok(()),
+        _ => Err(io::Error::other("it does not know this version's way to take over")),
+    }
+}
+
+/// Has a door beside `socket` from now on, and stops the daemon once a successor has come. If that
+/// cannot be done, the daemon still serves.
+pub fn keep(stored: Option<Door>, socket: &Path, manager: Arc<Manager>) {
+    let path = path(socket);
+    // Listening again makes this daemon's user the one that callers see.
+    let stored = stored.filter(|door| door.is_at(&path) && door.0.listen(BACKLOG).is_ok());
+    let door = stored.map_or_else(|| Door::open(&path, &manager), Ok).inspect_err(|error| {
+        tracing::warn!("no supervisor can take over: cannot listen at {}: {error}", path.display());
+    });
+    let keeper = thread::Builder::new().name("rdsd-door".into());
+    if let Err(error) = keeper.spawn(move || wait_for_successor(door.ok(), &path, &manager)) {
+        tracing::warn!("no supervisor can take over: cannot start a thread: {error}");
+    }
+}
+
+fn wait_for_successor(mut door: Option<Door>, path: &Path, manager: &Manager) {
+    loop {
+        match &door {
+            Some(door) if !door.has_caller(CHECK_INTERVAL_MILLIS) => {}
+            Some(door) if door.admit(manager) => break,
+            // If `accept` has failed, the caller is still there.
+            Some(door) if !door.has_caller(0) => {}
+            _ => thread::sleep(Duration::from_millis(CHECK_INTERVAL_MILLIS.into())),
+        }
+        if door.is_none() || !path.exists() {
+            door = Door::open(path, manager).ok().or(door);
+        }
+    }
+    kill(Pid::this(), Signal::SIGTERM).expect("a process may signal itself");
+}
