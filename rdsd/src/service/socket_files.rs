@@ -1,4 +1,4 @@
-//! Removes the socket files of a supervisor that ends, and no others.
+//! Finds out whose a socket file is, so that a supervisor that ends removes only its own.
 
 use std::fs;
 use std::io;
@@ -18,6 +18,12 @@ pub fn connect(path: &Path) -> io::Result<Socket> {
     Ok(socket)
 }
 
+/// Whether this process connected, or listened, at the other end.
+pub fn has_this_process_as_peer(connection: &Socket) -> bool {
+    let peer = getsockopt(connection, sockopt::PeerCredentials);
+    peer.is_ok_and(|peer| peer.pid() as u32 == std::process::id())
+}
+
 /// If `fd` is a listener, hangs up on its backlog and removes its file.
 ///
 /// The file may have been replaced, so a connection to it must arrive at this listener. No daemon
@@ -30,12 +36,8 @@ pub fn remove_own(fd: BorrowedFd) {
     let address = listener.local_addr();
     let Some(path) = address.as_ref().ok().and_then(SockAddr::as_pathname) else { return };
     let backlog = || (0..MAX_TURNED_AWAY).map_while(|_| Some(listener.accept().ok()?.0));
-    let is_from_here = |connection: Socket| {
-        let peer = getsockopt(&connection, sockopt::PeerCredentials);
-        peer.is_ok_and(|peer| peer.pid() as u32 == std::process::id())
-    };
     backlog().for_each(drop);
-    if connect(path).is_ok() && backlog().any(is_from_here) {
+    if connect(path).is_ok() && backlog().any(|caller| has_this_process_as_peer(&caller)) {
         // The next daemon replaces a stale file, so failing here harms nothing.
         let _ = fs::remove_file(path);
     }

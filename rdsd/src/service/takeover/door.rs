@@ -3,10 +3,10 @@
 //! It is stored and handed over with the rest. So a second successor waits in its backlog, and is
 //! answered by whichever daemon serves once the first has succeeded or failed.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
@@ -15,6 +15,7 @@ use std::time::Duration;
 use anyhow::bail;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::stat::{Mode, fchmod};
 use nix::unistd::{Pid, geteuid};
 use rdsd_runtime::ServiceManager;
 use rdsd_sys::without_lingering;
@@ -25,7 +26,6 @@ use super::{DOOR, SUCCESSOR};
 use crate::service::{Manager, socket_files};
 
 const SUFFIX: &str = ".takeover";
-const MODE: u32 = 0o600;
 const BACKLOG: i32 = 128;
 const HELLO_PATIENCE: Duration = Duration::from_secs(1);
 /// How often to see whether the file has been deleted.
@@ -54,22 +54,25 @@ fn connect(path: &Path) -> io::Result<Socket> {
     with_short_name(path, socket_files::connect)
 }
 
+/// Whether `path` is the file of a socket that has been closed.
+fn is_stale(path: &Path) -> bool {
+    // A socket of the right type would also be refused by one that has yet to listen.
+    let probe =
+        |name: &Path| Socket::new(Domain::UNIX, Type::DGRAM, None)?.connect(&SockAddr::unix(name)?);
+    fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
+        && with_short_name(path, probe).is_err_and(|why| why.kind() == ErrorKind::ConnectionRefused)
+}
+
 /// Connects to the door of the daemon at `socket`, if it has one.
 pub fn knock(socket: &Path) -> anyhow::Result<Option<Wire>> {
     let path = path(socket);
+    let is_denied = |error: &io::Error| error.kind() == ErrorKind::PermissionDenied;
+    // Another user's stale file is no reason to stay down.
+    let may_be_live = || socket_files::connect(socket).err().as_ref().is_none_or(is_denied);
     match connect(&path) {
         Ok(connection) => Ok(Some(OwnedFd::from(connection).into())),
         Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("too many others wait for it"),
-        // Another user's stale file is no reason to stay down.
-        Err(error)
-            if error.kind() == ErrorKind::PermissionDenied
-                && path.exists()
-                && socket_files::connect(socket)
-                    .err()
-                    .is_none_or(|error| error.kind() == ErrorKind::PermissionDenied) =>
-        {
-            bail!(NOT_PERMITTED)
-        }
+        Err(error) if is_denied(&error) && path.exists() && may_be_live() => bail!(NOT_PERMITTED),
         Err(_) => Ok(None),
     }
 }
@@ -86,14 +89,13 @@ impl From<OwnedFd> for Door {
 impl Door {
     /// Makes and lodges one, in place of any that is stored.
     fn open(path: &Path, manager: &Manager) -> io::Result<Self> {
-        let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
-        if is_socket && connect(path).is_err_and(|why| why.kind() == ErrorKind::ConnectionRefused) {
+        if is_stale(path) {
             fs::remove_file(path)?;
         }
         let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
+        // The file takes this mode. Setting it by its path could follow a link that someone put there.
+        fchmod(&socket, Mode::S_IRUSR | Mode::S_IWUSR)?;
         with_short_name(path, |name| socket.bind(&SockAddr::unix(name)?))?;
-        // Nobody can connect before `listen`, so the wider mode that `bind` gave lets nobody in.
-        fs::set_permissions(path, Permissions::from_mode(MODE))?;
         socket.listen(BACKLOG)?;
         manager.remove(DOOR);
         manager.lodge(DOOR, &[socket.as_fd()])?;
@@ -102,8 +104,9 @@ impl Door {
 
     /// Whether `path` leads here. The name that it was bound to may be another mount namespace's.
     fn is_at(&self, path: &Path) -> bool {
-        let reached = connect(path).and_then(|connection| connection.peer_addr());
-        reached.ok() == self.0.local_addr().ok() && self.has_caller(0)
+        // Listening again makes this process, and its user, the one that callers see.
+        let probe = self.0.listen(BACKLOG).and_then(|()| connect(path));
+        probe.is_ok_and(|probe| socket_files::has_this_process_as_peer(&probe))
     }
 
     fn has_caller(&self, within_millis: u16) -> bool {
@@ -122,7 +125,10 @@ impl Door {
                 }
                 Err(error) => {
                     tracing::debug!("turned away a successor: {error}");
-                    let _ = caller.send(&Message::Refused(error.to_string()), &[]);
+                    // Without a refusal it calls again, which suits one that was only slow.
+                    if error.kind() == ErrorKind::Other {
+                        let _ = caller.send(&Message::Refused(error.to_string()), &[]);
+                    }
                     // Its queue may hold descriptors.
                     without_lingering(|| drop(caller));
                 }
@@ -149,8 +155,7 @@ fn vet(caller: &Wire) -> io::Result<()> {
 /// cannot be done, the daemon still serves.
 pub fn keep(stored: Option<Door>, socket: &Path, manager: Arc<Manager>) {
     let path = path(socket);
-    // Listening again makes this daemon's user the one that callers see.
-    let stored = stored.filter(|door| door.is_at(&path) && door.0.listen(BACKLOG).is_ok());
+    let stored = stored.filter(|door| door.is_at(&path));
     let door = stored.map_or_else(|| Door::open(&path, &manager), Ok).inspect_err(|error| {
         tracing::warn!("no supervisor can take over: cannot listen at {}: {error}", path.display());
     });
