@@ -3,8 +3,11 @@
 mod commands;
 mod configuration;
 mod doctor;
+mod logging;
 mod metrics;
 mod packages;
 mod supervision;
 mod support;
 mod systemd;
+mod takeover;
+mod watchdog;

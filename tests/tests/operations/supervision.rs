@@ -1,21 +1,33 @@
 //! `--supervise`, and what the daemon tells its manager.
 
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 use std::{fs, iter};
 
 use nix::sys::ptrace;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use rds_tests::{Daemon, PATIENCE, Usage, built, ip, wait_until};
+use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::support::public_copy;
 
-fn run_number(daemon: &Daemon) -> String {
+/// A variable of the serving process's environment.
+pub fn variable(daemon: &Daemon, name: &str) -> Option<String> {
     let environment = fs::read_to_string(format!("/proc/{}/environ", daemon.status().pid)).unwrap();
-    environment.split('\0').find_map(|entry| entry.strip_prefix("RDSD_RUN=")).unwrap().into()
+    environment
+        .split('\0')
+        .find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.into()))
+}
+
+pub fn is_stopped(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).unwrap().contains(") T ")
+}
+
+fn run_number(daemon: &Daemon) -> String {
+    variable(daemon, "RDSD_RUN").unwrap()
 }
 
 fn end_child(daemon: &Daemon, signal: Signal) {
@@ -72,7 +84,41 @@ fn the_supervisor_takes_its_child_along_however_it_ends() {
         wait_until("the child to end", || fs::read_link(format!("/proc/{pid}/exe")).is_err());
         assert_eq!(socket.rds().recv(&mut []).unwrap_err().errno(), libc::ECONNRESET);
         assert_eq!(daemon.socket_path().exists(), !orderly);
+        assert_eq!(daemon.directory().join("rdsd.sock.takeover").exists(), !orderly);
     }
+}
+
+#[test]
+fn the_supervisor_leaves_a_socket_file_that_is_not_its_own() {
+    let mut daemon = Daemon::builder().supervised().start();
+    // Another daemon has bound this, and is about to listen. Until then it looks like a stale file.
+    let (other, staged) = (Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap(), "other");
+    other.bind(&SockAddr::unix(daemon.directory().join(staged)).unwrap()).unwrap();
+    let child = daemon.stop();
+    fs::rename(daemon.directory().join(staged), daemon.socket_path()).unwrap();
+    let file = fs::File::options().read(true).custom_flags(libc::O_PATH).open(daemon.socket_path());
+    // The supervisor alone is on trial, so the child gets no chance to act.
+    daemon.process.signal(Signal::SIGSTOP);
+    wait_until("the supervisor to stop", || is_stopped(daemon.process.pid()));
+    kill(Pid::from_raw(child as i32), Signal::SIGKILL).unwrap();
+    daemon.process.signal(Signal::SIGTERM);
+    daemon.process.signal(Signal::SIGCONT);
+    assert!(daemon.process.wait().success());
+    assert_eq!(file.unwrap().metadata().unwrap().nlink(), 1);
+}
+
+#[test]
+fn a_program_that_is_gone_is_named_and_tried_again() {
+    let directory = tempfile::tempdir().unwrap();
+    let link = directory.path().join("current");
+    symlink(built("rdsd"), &link).unwrap();
+    let daemon = Daemon::builder().program(&link).supervised().start();
+    fs::remove_file(&link).unwrap();
+    daemon.crash();
+    let complaint = format!("cannot run {}: No such file", link.display());
+    wait_until("the complaint", || daemon.log().contains(&complaint));
+    symlink(built("rdsd"), &link).unwrap();
+    daemon.status();
 }
 
 #[test]

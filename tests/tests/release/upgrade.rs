@@ -11,7 +11,10 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use rds_tests::released::{self, Clients, Counterpart};
 use rds_tests::traffic::{Plan, Sizes};
-use rds_tests::{Daemon, DaemonBuilder, Load, Member, Network, built, remote, run, wait_until};
+use rds_tests::{
+    Daemon, DaemonBuilder, Load, Member, Network, Process, built, ip, remote, run, wait_for,
+    wait_until,
+};
 use tempfile::TempDir;
 
 /// A path at which the release's rdsd is installed, until this code's takes its place.
@@ -111,6 +114,66 @@ fn two_hosts_in_turn_by_sigterm() {
 #[test]
 fn two_hosts_in_turn_by_kill_9() {
     upgrade_two_hosts_in_turn(Signal::SIGKILL, 3);
+}
+
+/// Starts `supervisor` on the member's socket, to log where its daemon does.
+fn start_beside(member: &Member, supervisor: DaemonBuilder) -> Process {
+    let log = fs::File::options().append(true).open(member.daemon.directory().join("log")).unwrap();
+    let supervisor = supervisor.supervised().on(&member.host).tcp(member.ip());
+    let mut command = supervisor.command(&member.daemon.socket_path());
+    Process::spawn(command.arg("--config").arg(member.daemon.config_path()).stderr(log))
+}
+
+#[test]
+fn a_new_supervisor_takes_over_from_the_releases_once_its_child_is_upgraded() {
+    let (installation, (_network, [here, there])) =
+        (Installation::of_the_release(), Network::with_hosts());
+    let mut subject = Member::start(here, installation.supervised_daemon());
+    let other = Member::start(there, Daemon::builder());
+    let load = Load::start(&subject, &other, Duration::ZERO);
+    let mut counterpart = Counterpart::bind(&other.daemon.stack(), other.ip(), subject.ip());
+    let clients = Clients::start(&subject.daemon.socket_path(), subject.ip(), other.ip());
+    counterpart.exchange_a_third();
+
+    assert!(!start_beside(&subject, Daemon::builder()).wait().success());
+    assert!(subject.daemon.log().contains("send it SIGTERM first"), "{}", subject.daemon.log());
+    installation.upgrade(&subject.daemon, Signal::SIGTERM);
+    // One that fails after it has been given the state, and then one that serves.
+    let dying = Daemon::builder().program(built("rdsd-crash-points"));
+    assert!(!start_beside(&subject, dying.env("RDSD_CRASH_AFTER_STEPS", "1")).wait().success());
+    load.wait_for_progress();
+    let newcomer = start_beside(&subject, Daemon::builder());
+    counterpart.exchange_a_third();
+    assert!(subject.daemon.process.wait().success());
+    subject.daemon.process = newcomer;
+    load.wait_for_progress();
+
+    // The new supervisor has it all.
+    subject.daemon.crash();
+    counterpart.finish();
+    clients.finish();
+    load.wait_for_progress();
+    println!("{}", load.finish());
+}
+
+#[test]
+fn the_releases_daemon_feeds_this_supervisors_watchdog() {
+    let installation = Installation::of_the_release();
+    installation.install(built("rdsd"));
+    let daemon = installation.supervised_daemon().env("WATCHDOG_USEC", "1500000").start();
+    installation.install(released::path("rdsd"));
+    let released_program = fs::metadata(installation.path()).unwrap().ino();
+    daemon.crash();
+    let status = wait_for("an age beyond the time-out", || {
+        Some(daemon.status()).filter(|status| status.uptime_seconds >= 2)
+    });
+    assert_eq!(fs::metadata(format!("/proc/{}/exe", status.pid)).unwrap().ino(), released_program);
+
+    let own = (ip("127.0.0.1"), 7).into();
+    let (socket, stopped) = (daemon.stack().bind(own), daemon.stop());
+    socket.send_to(b"kept", own).unwrap();
+    assert_eq!(socket.recv_from(&mut [0; 8]).unwrap().0, 4);
+    assert_ne!(daemon.status().pid, stopped);
 }
 
 #[test]
