@@ -177,14 +177,14 @@ fn a_newcomer_that_cannot_read_the_state_does_not_start_empty() {
 /// Starts a newcomer whose supervisor is stopped, so that its child has been given the state and
 /// is held up in lodging it. The daemon must have [`many_sockets`].
 fn held_after_the_handover(daemon: &Daemon, newcomer: DaemonBuilder) -> (Background, usize) {
-    let start = daemon.log().len();
     // A new network namespace lets only ten notifications wait.
     let (host, mut held) = (Host::isolated(), None);
-    daemon.while_stopped(|| {
+    let start = daemon.while_stopped(|| {
         let newcomer = held.insert(Background::spawn(&mut beside(daemon, newcomer.on(&host))));
         newcomer.wait_for("to hand over");
         newcomer.process.signal(Signal::SIGSTOP);
         wait_until("the newcomer to stop", || is_stopped(newcomer.process.pid()));
+        daemon.log().len()
     });
     wait_for_line(daemon, start, "the new supervisor has the state");
     (held.unwrap(), start)
