@@ -96,7 +96,7 @@ fn serve(flags: &Flags) -> anyhow::Result<ExitCode> {
         let socket = config.settings.socket.clone();
         service::serve_metrics(address, move || Ok(rds_client::admin::status(&socket)?))?;
     }
-    takeover.finish(&config.settings.socket)?;
+    takeover.finish(&config.settings.socket);
     daemon.run(|running| {
         config.settings.clone_from(running);
         config.reload(flags)

@@ -14,6 +14,10 @@ pub trait ServiceManager {
     /// drops further descriptors without telling the daemon.
     fn store_capacity(&self) -> Option<usize>;
 
+    /// Whether the stored state has just come from another supervisor, which goes on with it if this
+    /// start fails.
+    fn is_state_lent(&self) -> bool;
+
     /// Has the descriptor store keep copies of `fds` under `name`. It ignores one that it already
     /// holds, and drops a connection that hangs up.
     ///

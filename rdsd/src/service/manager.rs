@@ -16,7 +16,7 @@ use rdsd_runtime::ServiceManager;
 use super::handover::{self, MAX_PACKET_DESCRIPTORS};
 use super::notification::is_valid_name;
 use super::{CAPACITY_VARIABLE, NOTIFY_VARIABLE, WATCHDOG_PID_VARIABLE, WATCHDOG_VARIABLE};
-use super::{RUN_VARIABLE, STATE_NAME, takeover};
+use super::{RUN_VARIABLE, takeover};
 
 /// A manager that has stopped reading must not hang the daemon.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,7 +30,7 @@ pub struct Manager {
     capacity: Option<usize>,
     watchdog: Option<Duration>,
     counts_runs: bool,
-    has_removed_state: AtomicBool,
+    is_state_lent: AtomicBool,
 }
 
 impl Manager {
@@ -53,7 +53,7 @@ impl Manager {
                 .filter(|&micros| watched && micros > 0)
                 .map(Duration::from_micros),
             counts_runs: env::var_os(RUN_VARIABLE).is_some(),
-            has_removed_state: AtomicBool::new(false),
+            is_state_lent: AtomicBool::new(false),
         };
         (manager, inherited)
     }
@@ -68,9 +68,8 @@ impl Manager {
         self.capacity.filter(|_| self.has_store())
     }
 
-    /// Whether the daemon has given up the state that it inherited.
-    pub(super) fn has_removed_state(&self) -> bool {
-        self.has_removed_state.load(Ordering::Relaxed)
+    pub(super) fn note_state_is_lent(&self) {
+        self.is_state_lent.store(true, Ordering::Relaxed);
     }
 
     pub(super) fn watchdog_timeout(&self) -> Option<Duration> {
@@ -108,6 +107,10 @@ impl ServiceManager for Manager {
         self.whole_capacity().map(|capacity| capacity.saturating_sub(kept))
     }
 
+    fn is_state_lent(&self) -> bool {
+        self.is_state_lent.load(Ordering::Relaxed)
+    }
+
     fn lodge(&self, name: &str, fds: &[BorrowedFd]) -> io::Result<()> {
         if !is_valid_name(name) {
             let cause = format!("{name:?} cannot name a stored descriptor");
@@ -122,7 +125,6 @@ impl ServiceManager for Manager {
     }
 
     fn remove(&self, name: &str) {
-        self.has_removed_state.fetch_or(name == STATE_NAME, Ordering::Relaxed);
         if self.has_store() && is_valid_name(name) {
             self.notify(&format!("FDSTOREREMOVE=1\nFDNAME={name}"));
         }

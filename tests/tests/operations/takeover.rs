@@ -2,7 +2,8 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::Read;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::net::TcpListener;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::process::Command;
@@ -100,6 +101,34 @@ fn traffic_goes_on_through_takeovers_into_and_out_of_a_container() {
     println!("{}", load.finish());
     assert!(a.daemon.terminate().success());
     assert!(!a.daemon.socket_path().exists() && !door(&a.daemon).exists());
+}
+
+#[test]
+fn the_sockets_directory_may_have_another_path_in_the_new_container() {
+    let (mut daemon, inside) = (supervised().start(), tempfile::tempdir().unwrap());
+    let (traffic, file) = (traffic(&daemon), fs::metadata(daemon.socket_path()).unwrap().ino());
+    let (old, new) = (daemon.directory().display(), inside.path().display());
+    let script = format!("mount --bind {old} {new}; mount -t tmpfs none {old}; exec \"$@\"");
+    let newcomer = supervised().through(&["unshare", "--mount", "sh", "-ec", &script, "-"]);
+    let socket = inside.path().join("rdsd.sock");
+    let newcomer = Background::spawn(&mut newcomer.arg("--config=/dev/null").command(&socket));
+    assert!(daemon.process.wait().success());
+    assert_eq!(newcomer.process.children(), [daemon.status().pid]);
+    assert_eq!(fs::metadata(daemon.socket_path()).unwrap().ino(), file);
+    // And back, through the same door.
+    let _third = start_beside(&daemon, supervised());
+    assert_eq!(newcomer.finish().0, 0);
+    traffic.wait_for_progress();
+    traffic.finish();
+}
+
+#[test]
+fn a_newcomer_that_cannot_listen_on_tcp_leaves_the_old_one_serving() {
+    let host = Host::isolated();
+    let daemon = supervised().on(&host).start();
+    let _squatter = host.enter(|| TcpListener::bind("127.0.0.2:16385")).unwrap();
+    assert_fails(&mut beside(&daemon, supervised().on(&host).tcp("127.0.0.2")), 1, "127.0.0.2");
+    assert_eq!([daemon.status().pid], *daemon.process.children());
 }
 
 #[test]

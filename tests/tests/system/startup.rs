@@ -47,10 +47,11 @@ fn starts_over_a_stale_socket_file() {
 
 #[test]
 fn refuses_a_path_where_a_daemon_is_live() {
-    for live in [Daemon::builder(), Daemon::builder().supervised()] {
+    // One supervisor takes over from another, as `operations::takeover` shows.
+    for (live, rivals) in [(Daemon::builder(), 2), (Daemon::builder().supervised(), 1)] {
         let live = live.start();
         let (pid, path) = (live.status().pid, live.socket_path());
-        for rival in [Daemon::builder(), Daemon::builder().supervised()] {
+        for rival in [Daemon::builder(), Daemon::builder().supervised()].into_iter().take(rivals) {
             let reason = refusal(rival, &path);
             assert!(reason.contains(path.to_str().unwrap()), "{reason}");
         }

@@ -120,7 +120,7 @@ impl Daemon {
     /// Recovers whatever the descriptor store kept, opens devices and listeners, and starts the
     /// workers.
     ///
-    /// It blocks the signals that the daemon handles, so no thread may have been started before.
+    /// It blocks the signals that the daemon handles, so any earlier thread must have done so too.
     pub fn start(
         settings: Settings,
         manager: Arc<dyn ServiceManager>,
@@ -161,12 +161,15 @@ impl Daemon {
 
         let network = Network::open(&settings, &post, poll.registry(), &mut engine)?;
         // A mistake in the settings should stop a first start, so that it is noticed. After a
-        // recovery there are clients to serve, and any service is better than none.
-        if !recovered {
+        // recovery there are clients to serve, and any service is better than none, unless the
+        // daemon that lent the state can go on.
+        if !recovered || manager.is_state_lent() {
             claimed?;
             if let Some(problem) = network.tcp_problems().into_iter().next() {
                 anyhow::bail!(problem);
             }
+        }
+        if !recovered {
             descriptors::lodge_state(&*manager, state.as_fd(), board.as_fd())?;
         }
         listener.keep(&*manager, poll.registry())?;

@@ -45,6 +45,7 @@ pub(super) fn start(
         Some(Ok(started)) => return Ok(started),
         // The state may be sound and the host short of memory, so the next start tries again.
         Some(Err(Unusable::Io(error))) if is_shortage(&error) => return Err(error),
+        Some(Err(why)) if manager.is_state_lent() => return Err(io::Error::other(why)),
         Some(Err(why)) => {
             post.warn(format!("discarding the stored state and hanging up on its clients: {why}"));
             rdsd_sys::stop_counting_fatal_signals();
@@ -82,8 +83,11 @@ fn recover(
     (state, board): (Arc<SharedFile>, Option<OwnedFd>),
     mut sockets: BTreeMap<SocketSlot, StoredSocket>,
 ) -> Result<Started, Unusable> {
-    rdsd_sys::count_fatal_signals(&state, State::FAILED_RECOVERIES_OFFSET)
-        .map_err(io::Error::from)?;
+    // A newcomer's crashes must not make the daemon that lent the state give it up.
+    if !manager.is_state_lent() {
+        rdsd_sys::count_fatal_signals(&state, State::FAILED_RECOVERIES_OFFSET)
+            .map_err(io::Error::from)?;
+    }
     let opened = State::open(Memory::new(state.clone()))?;
     let board = Arc::new(SharedFile::open(board.ok_or(Damage::NoBoard)?, size_of::<Board>())?);
     let (mut connections, slots) = (BTreeMap::new(), Vec::from_iter(sockets.keys().copied()));

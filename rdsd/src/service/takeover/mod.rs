@@ -80,23 +80,17 @@ impl Takeover {
 
     /// The daemon has started, and is about to take clients. Lets any predecessor go, and waits for
     /// a successor on a thread of its own.
-    pub fn finish(self, socket: &Path) -> anyhow::Result<()> {
+    pub fn finish(self, socket: &Path) {
         if !self.manager.is_supervisor() {
-            return Ok(());
+            return;
         }
         if !self.predecessors.is_empty() {
-            anyhow::ensure!(
-                !self.manager.has_removed_state(),
-                "cannot take over at {}: this rdsd cannot use the running one's state",
-                socket.display()
-            );
             // From here on the supervisor restarts a daemon that ends, so it must hear this first.
             self.manager.ready();
             self.predecessors.iter().for_each(|predecessor| predecessor.say_serving());
             tracing::info!("took over at {}", socket.display());
         }
         door::keep(self.door, socket, self.manager);
-        Ok(())
     }
 
     fn adopt(&mut self, inherited: &mut Named) {

@@ -118,6 +118,7 @@ fn lodge_all(predecessor: Wire, mut received: Named, manager: &Manager) -> anyho
     for group in received.chunk_by(|(a, _), (b, _)| a == b) {
         manager.lodge(&group[0].0, &Vec::from_iter(group.iter().map(|(_, fd)| fd.as_fd())))?;
     }
+    manager.note_state_is_lent();
     received.push((PREDECESSOR.into(), predecessor.into()));
     Ok(received)
 }
