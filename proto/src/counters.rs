@@ -91,6 +91,7 @@ counters! {
     Socket Recalls "loan_recalls" "Times that late acks filled a ring, so that its lent messages were copied after all.",
     Session Placed "messages_placed" "Messages read from TCP straight into their ring.",
     Socket Oversized "oversize_dropped" "Messages over 1 MiB dropped because the socket's library is too old to read them.",
+    Daemon LogLinesDropped "log_lines_dropped" "Lines that the log did not take in time.",
 }
 
 /// A value for each counter.

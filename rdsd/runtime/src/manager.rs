@@ -41,6 +41,9 @@ pub trait ServiceManager {
     /// manager would kill the daemon.
     fn watchdog_interval(&self) -> Option<Duration>;
 
+    /// How many lines the log that it gave the daemon has not taken.
+    fn dropped_log_lines(&self) -> u64;
+
     /// The daemon is alive.
     fn feed_watchdog(&self);
 }

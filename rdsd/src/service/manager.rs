@@ -147,6 +147,10 @@ impl ServiceManager for Manager {
         self.watchdog_timeout().map(|timeout| timeout / 3)
     }
 
+    fn dropped_log_lines(&self) -> u64 {
+        super::logging::dropped_log_lines()
+    }
+
     fn feed_watchdog(&self) {
         // A manager that is stopped must not stop the daemon too, and a full queue feeds it anyway.
         match self.send("WATCHDOG=1", &[], MsgFlags::MSG_DONTWAIT) {

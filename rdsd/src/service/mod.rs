@@ -27,7 +27,7 @@ mod watchdog;
 #[cfg(feature = "crash-points")]
 pub use crash_points::die_at_chosen_step;
 pub use exporter::serve_metrics;
-pub use logging::{dropped_log_lines, flush_log, start_logging};
+pub use logging::{flush_log, start_logging};
 pub use manager::Manager;
 pub use supervisor::supervise;
 pub use takeover::Takeover;

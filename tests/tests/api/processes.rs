@@ -195,7 +195,7 @@ fn a_descriptor_alone_gets_its_mapping_back() {
     sender.send_to(b"queued", to).unwrap();
     let fd = receiver.as_fd().try_clone_to_owned().unwrap();
     drop(receiver);
-    let endpoint = rds_client::reattach(fd.as_fd(), rds_client::Mode::Wait).unwrap();
+    let endpoint = rds_client::reattach(fd.as_fd(), Mode::Wait).unwrap();
     let handle = Handle::new(&endpoint, fd.as_fd());
     let message = handle.receiver().borrow(Mode::Descriptor).unwrap();
     let (parts, source) = ([IoSlice::new(message.bytes())], message.info().source);
@@ -220,7 +220,8 @@ fn sockets_share_one_board_and_keep_no_other_descriptor() {
     };
     let files = memfds(&daemon.process.pid().to_string(), " r");
     let mapped = |access| memfds("self", access).iter().filter(|file| files.contains(file)).count();
-    assert_eq!((mapped(" rw-s "), mapped(" r--s ")), (3, 1));
+    // A socket has a mapping for each ring.
+    assert_eq!((mapped(" rw-s "), mapped(" r--s ")), (2 * sockets.len(), 1));
     let open = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
     let is_memfd = |link: &std::path::Path| link.to_string_lossy().starts_with("/memfd:");
     let memfds_open =

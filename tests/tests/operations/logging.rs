@@ -33,10 +33,14 @@ impl Logger {
         Self { supervisor, directory }
     }
 
-    fn daemon(&self) -> Pid {
+    fn status(&self) -> Status {
         let socket = self.directory.path().join("rdsd.sock");
         let ask = || admin::request::<Status>(&socket, &Request::Status).ok();
-        Pid::from_raw(wait_for("rdsd's status", ask).pid as i32)
+        wait_for("rdsd's status", ask)
+    }
+
+    fn daemon(&self) -> Pid {
+        Pid::from_raw(self.status().pid as i32)
     }
 
     /// Has both processes log, and sees that they go on, and then that they can end.
@@ -121,4 +125,5 @@ fn a_log_that_flows_again_is_told_how_many_lines_it_missed() {
     let kept = lines.iter().filter(|line| line.contains("ERROR")).count();
     assert!(dropped.len() == 1 && kept < 8 * 21, "{dropped:?} dropped, {kept} kept");
     assert!(dropped[0] + kept >= 8 * 21, "{dropped:?} dropped, {kept} kept");
+    assert_eq!(logger.status().counters["log_lines_dropped"], dropped[0] as u64);
 }

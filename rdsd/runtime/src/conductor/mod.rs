@@ -30,6 +30,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rds_proto::admin::{Request, STATUS_FORMAT, Status};
 use rds_proto::client::{Opening, Refusal, Role};
+use rds_proto::counters::{Counter, Counters};
 use rdsd_engine::{ACK_DELAY, Conductor, Options};
 use rdsd_store::layout::{BLOCKS_OFFSET, STATE_BYTES};
 use rdsd_store::{SessionKey, Uid, WorkerId};
@@ -399,7 +400,10 @@ impl Daemon {
             memlock_limit_bytes: memlock.ok().filter(|&limit| limit != RLIM_INFINITY),
             ..Status::default()
         };
-        self.engine.report(&self.post.counters, &mut status);
+        let counters = Counters::default();
+        counters.absorb(&self.post.counters);
+        counters.add(Counter::LogLinesDropped, self.manager.dropped_log_lines());
+        self.engine.report(&counters, &mut status);
         self.network.report(self.engine.addresses(), &mut status);
         status.problems.extend(self.listener.problem());
         status.problems.extend(self.reached_limits.problems());
