@@ -2,12 +2,9 @@
 #include "ends.h"
 
 #include <grp.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <sched.h>
-#include <stddef.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/un.h>
 
 enum { MIB = 1 << 20, NOBODY = 65534, CROWD_USER = 61414 };
 
@@ -67,6 +64,8 @@ static void locked_first(void)
     limit_locked_memory();
     CHECK(mlockall(MCL_CURRENT | MCL_FUTURE) == 0);
     long before = status_bytes("VmRSS:");
+    errno = 0;
+    CHECK(socket(AF_RDS, SOCK_SEQPACKET, 0) >= 0 && errno == 0);
     many_sockets();
     check_offer(4096);
     CHECK(status_bytes("VmRSS:") - before < 100 * 16 * sysconf(_SC_PAGESIZE));
@@ -120,17 +119,6 @@ static void congestion_on_many_hosts(void)
         CHECK(recv(far.fd, message, 1, MSG_PEEK) == 1);
         FAILS(sendto(near.fd, "x", 1, MSG_DONTWAIT, NAME(far.name)), ENOBUFS);
     }
-}
-
-static void refuse(long call, int errno_given)
-{
-    struct sock_filter steps[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, (unsigned)call, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | (unsigned)errno_given),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
-    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
-    CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, steps}) == 0);
 }
 
 static long sleeps(void)
@@ -276,6 +264,10 @@ static void moved(void)
     open_both();
     CHECK(setns(open(getenv("NETWORK"), O_RDONLY), CLONE_NEWNET) == 0);
     check_delivery(near, far);
+    /* As a container's program would, which puts the old daemon's path in this network's table. */
+    struct sockaddr_un old = {.sun_family = AF_UNIX};
+    strncpy(old.sun_path, getenv("RDSD_SOCKET"), sizeof old.sun_path - 1);
+    CHECK(connect(socket(AF_UNIX, SOCK_SEQPACKET, 0), NAME(old)) == 0);
     for (char *word = strtok(getenv("ADDRESSES"), " "); word; word = strtok(NULL, " ")) {
         struct sockaddr_in name = {AF_INET, 0, {inet_addr(word)}, {0}};
         int fd = socket(AF_RDS, SOCK_SEQPACKET, 0);

@@ -1,8 +1,12 @@
 /* Two sockets of an ordinary AF_RDS program, and what its scenarios do with them. */
 #include "check.h"
 
+#include <linux/filter.h>
 #include <linux/rds.h>
+#include <linux/seccomp.h>
+#include <stddef.h>
 #include <stdint.h>
+#include <sys/prctl.h>
 
 struct end {
     int fd;
@@ -52,6 +56,17 @@ static inline int reap(pid_t child)
     int status;
     CHECK(waitpid(child, &status, 0) == child);
     return status;
+}
+
+static inline void refuse(long call, int errno_given)
+{
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, (unsigned)call, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | (unsigned)errno_given),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, steps}) == 0);
 }
 
 static inline void set_timeout(struct end end, int option, long millis)

@@ -196,13 +196,31 @@ static void beside_a_thread_that_waits(void)
     check_read(offered, sizeof offered, later);
 }
 
-enum { INHERITED = 100 };
+/* Without mremap, a process needs the daemon in order to map more of a ring. */
+static void in_a_sandbox(void)
+{
+    static char message[100000];
+    refuse(SYS_mremap, EPERM);
+    open_both();
+    CHECK(sendto(near.fd, message, sizeof message, 0, NAME(far.name)) == sizeof message);
+    CHECK(!setsockopt(near.fd, SOL_SOCKET, SO_SNDBUF, &(int){1 << 20}, sizeof(int)));
+    int epoll = watch_edges(far, EPOLLIN);
+    pause_daemon();
+    FAILS(recv(far.fd, message, sizeof message, MSG_DONTWAIT), EAGAIN);
+    FAILS(sendto(far.fd, message, sizeof message, MSG_DONTWAIT, NAME(near.name)), EAGAIN);
+    resume_daemon();
+    await_edge(epoll);
+    CHECK(recv(far.fd, message, sizeof message, 0) == sizeof message);
+}
+
+enum { INHERITED = 100, INHERITED_EPOLL };
 
 static void inherited(void)
 {
     open_both();
     CHECK(dup2(far.fd, INHERITED) == INHERITED && sendto(near.fd, "x", 1, 0, NAME(far.name)) == 1);
     CHECK(!setsockopt(near.fd, SOL_SOCKET, SO_SNDBUF, &(int){65536}, sizeof(int)));
+    CHECK(dup2(watch_edges(far, EPOLLIN), INHERITED_EPOLL) == INHERITED_EPOLL);
     pause_daemon();
     CHECK(execl("/proc/self/exe", "stopped", "heir", NULL) == 0);
 }
@@ -213,7 +231,11 @@ static void heir(void)
     struct pollfd entry = {INHERITED, POLLIN, 0};
     CHECK(poll(&entry, 1, 0) == 1);
     FAILS(recv(INHERITED, &byte, 1, MSG_DONTWAIT), EAGAIN);
+    interrupt_every(20000);
+    FAILS(recv(INHERITED, &byte, 1, 0), EINTR);
+    interrupt_every(0);
     resume_daemon();
+    await_edge(INHERITED_EPOLL);
     CHECK(recv(INHERITED, &byte, 1, 0) == 1 && poll(&entry, 1, 0) == 0);
 }
 
@@ -222,6 +244,6 @@ int main(int argc, char **argv)
     static const struct scenario scenarios[] = {
         SCENARIO(stopped_sender),  SCENARIO(stopped_reader), SCENARIO(offer_made_again),
         SCENARIO(offers_given_up), SCENARIO(inherited),      SCENARIO(heir),
-        SCENARIO(beside_a_thread_that_waits), {0}};
+        SCENARIO(beside_a_thread_that_waits), SCENARIO(in_a_sandbox), {0}};
     return run_scenario(scenarios, argc, argv);
 }

@@ -1,33 +1,62 @@
 //! `poll`, `select` and `epoll_ctl`. The kernel does the waiting, on the real descriptor. These
 //! only tell each socket that its readiness must be true from now on.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use libc::{POLLIN, POLLRDNORM, c_int, c_ulong, epoll_event, fd_set, nfds_t, pollfd};
 use rds_client::{Handle, Mode};
 
 use crate::call::{self, Trust};
-use crate::errno::Errno;
-use crate::{table, user};
+use crate::errno::{Errno, Result};
+use crate::table::{self, CallGuard};
+use crate::user;
 
-/// A failure is left for the wait itself to report, as a hang-up.
+/// After the daemon has failed to map an inherited socket in time, `poll` goes ahead without it for
+/// this long. Otherwise it would wait again for each such socket.
+const DAEMON_RETRY_MILLIS: u64 = 1000;
+
+/// A hang-up is left for the wait itself to report.
 #[inline]
-fn tell(fd: c_int, mode: Mode, news: impl FnOnce(Handle<'_>)) {
-    call::on_socket(fd, Trust::Table, |held| Errno::preserved(|| held.handle(mode).map(news)));
+fn tell(fd: c_int, news: impl FnOnce(Handle<'_>)) -> Result<()> {
+    let tell = |held: &CallGuard| Errno::preserved(|| held.handle(Mode::Wait).map(news));
+    match call::on_socket(fd, Trust::Table, tell) {
+        Some(Err(errno)) if errno != Errno(libc::ECONNRESET) => Err(errno),
+        _ => Ok(()),
+    }
 }
 
 #[inline]
 pub(crate) fn watch(fd: c_int) {
-    tell(fd, Mode::Wait, |socket| socket.notifier().watch());
+    let _ = tell(fd, |socket| socket.notifier().watch());
+}
+
+#[inline]
+pub(crate) fn watch_edges(fd: c_int) {
+    let _ = tell(fd, |socket| socket.notifier().watch_edges());
 }
 
 /// For a call that has a time-out of its own, and comes again if this has failed.
 #[inline]
 fn watch_for_now(fd: c_int) {
-    tell(fd, Mode::DontWait, |socket| socket.notifier().watch());
+    call::on_socket(fd, Trust::Table, |held| {
+        let socket = || held.mapped_handle().or_else(|| map_unless_daemon_is_paused(held));
+        Errno::preserved(|| Ok(socket().map(|it| it.notifier().watch())))
+    });
 }
 
-#[inline]
-pub(crate) fn watch_edges(fd: c_int) {
-    tell(fd, Mode::Wait, |socket| socket.notifier().watch_edges());
+#[cold]
+fn map_unless_daemon_is_paused(held: &CallGuard) -> Option<Handle<'_>> {
+    static RETRY_AT_MILLIS: AtomicU64 = AtomicU64::new(0);
+    let now_millis = rds_client::now().as_millis() as u64;
+    if now_millis < RETRY_AT_MILLIS.load(Relaxed) {
+        return None;
+    }
+    let socket = held.handle(Mode::DontWait);
+    if matches!(socket, Err(Errno(libc::EAGAIN))) {
+        RETRY_AT_MILLIS.store(now_millis + DAEMON_RETRY_MILLIS, Relaxed);
+    }
+    socket.ok()
 }
 
 #[inline]
@@ -104,9 +133,14 @@ pub unsafe fn epoll_ctl(
 ) -> c_int {
     if operation != libc::EPOLL_CTL_DEL && table::contains(fd) {
         // SAFETY: the caller's promise.
-        match unsafe { user::read(event) } {
-            Ok(event) if event.events & libc::EPOLLET as u32 != 0 => watch_edges(fd),
-            _ => watch(fd),
+        let event = unsafe { user::read(event) };
+        let wants_edges = event.is_ok_and(|event| event.events & libc::EPOLLET as u32 != 0);
+        let watch = |it: Handle<'_>| {
+            if wants_edges { it.notifier().watch_edges() } else { it.notifier().watch() }
+        };
+        // There is no later call in which to make up for a failure.
+        if let Err(errno) = tell(fd, watch) {
+            return errno.report();
         }
     }
     next()

@@ -3,20 +3,16 @@
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
 use rds_proto::client::{Answer, CLIENT_NAME_PREFIX, Role, ability, option};
 
 use crate::endpoint::Endpoint;
-use crate::error::{self, Result};
+use crate::error::Result;
 use crate::handle::Handle;
 use crate::handover::fetch_files;
 use crate::opening::{RESTART_TIMEOUT, open};
 use crate::sys::{self, Lock, UnixName};
 use crate::wait::Mode;
-
-/// How long a call that may not block waits for the mapping of a socket that it has been handed.
-const NONBLOCKING_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Makes an unbound socket at the daemon at `path`. The descriptor blocks, and closes on exec.
 pub fn attach(path: &Path) -> Result<(OwnedFd, Endpoint)> {
@@ -42,16 +38,7 @@ fn take_answer(fd: BorrowedFd<'_>) -> Result<()> {
 
 /// Gets the mapping of a socket that came through `exec` or from another process.
 pub fn reattach(fd: BorrowedFd<'_>, mode: Mode) -> Result<Endpoint> {
-    let blocks = match mode {
-        Mode::Descriptor | Mode::DescriptorFor { .. } => !sys::is_nonblocking(fd)?,
-        Mode::DontWait | Mode::WaitFor { micros: 0 } => false,
-        Mode::Wait | Mode::WaitFor { .. } => true,
-    };
-    let timeout = if blocks { RESTART_TIMEOUT } else { NONBLOCKING_TIMEOUT };
-    let endpoint = match fetch_files(fd, sys::now() + timeout) {
-        Err(error) if error.errno() == libc::ETIMEDOUT && !blocks => Err(error::DAEMON_BUSY),
-        files => Endpoint::map(files?),
-    }?;
+    let endpoint = Endpoint::map(fetch_files(fd, mode)?)?;
     Handle::new(&endpoint, fd).notifier().restore_plug();
     Ok(endpoint)
 }

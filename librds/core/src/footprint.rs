@@ -6,12 +6,13 @@ use crate::endpoint::Side;
 use crate::error::Result;
 use crate::handover::fetch_files;
 use crate::notifier::Notifier;
-use crate::opening::RESTART_TIMEOUT;
-use crate::sys::{self, Descriptor, RegionMemory};
+use crate::sys::{Descriptor, RegionMemory};
+use crate::wait::Mode;
 
-/// The part of a socket that maps its rings, its regions and the board.
+/// The part of a socket that maps its rings, its regions and the board. Where that takes a
+/// descriptor from the daemon, the mode limits the wait for it.
 #[derive(Clone, Copy)]
-pub(crate) struct Footprint<'a>(pub Notifier<'a>);
+pub(crate) struct Footprint<'a>(pub Notifier<'a>, pub Mode);
 
 impl Footprint<'_> {
     /// Maps more of a ring, and says whether there was more.
@@ -50,6 +51,6 @@ impl Footprint<'_> {
     }
 
     fn files(self) -> Result<[Descriptor; 2]> {
-        fetch_files(self.0.fd()?, sys::now() + RESTART_TIMEOUT).inspect(|_| self.0.restore_plug())
+        fetch_files(self.0.fd()?, self.1).inspect(|_| self.0.restore_plug())
     }
 }

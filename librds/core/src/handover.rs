@@ -6,15 +6,50 @@ use std::time::Duration;
 use rds_proto::client::{Answer, HANDOVER_BELL, Refusal, Role, option};
 
 use crate::error::{self, Result};
-use crate::opening::{Backoff, ask_daemon_of, await_answer, open};
-use crate::sys::{self, Descriptor};
+use crate::opening::{Backoff, RESTART_TIMEOUT, ask_daemon_of, await_answer, open};
+use crate::sys::{self, Descriptor, HeldSignals};
+use crate::wait::Mode;
 
 /// A restart can swallow one request, but a daemon that ignores this many is the first release's.
 const MAX_IGNORED_REQUESTS: u32 = 3;
+const NONBLOCKING_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long signals are held back at a time, to tell whether one of them interrupts the call.
+const SIGNAL_CHECK: Duration = Duration::from_millis(20);
 
 /// Gets the socket's mapping and the board. It asks on the socket's own connection, because this
 /// process may have no way to the daemon's path, or no right to use it.
-pub(crate) fn fetch_files(fd: BorrowedFd<'_>, deadline: Duration) -> Result<[Descriptor; 2]> {
+///
+/// No signal ends a [`Mode::Wait`], which is for calls that never give `EINTR`.
+pub(crate) fn fetch_files(fd: BorrowedFd<'_>, mode: Mode) -> Result<[Descriptor; 2]> {
+    let blocks = match mode {
+        Mode::Descriptor | Mode::DescriptorFor { .. } => !sys::is_nonblocking(fd)?,
+        Mode::DontWait | Mode::WaitFor { micros: 0 } => false,
+        Mode::Wait | Mode::WaitFor { .. } => true,
+    };
+    let deadline = sys::now() + if blocks { RESTART_TIMEOUT } else { NONBLOCKING_TIMEOUT };
+    match fetch_until(fd, deadline, blocks && !matches!(mode, Mode::Wait)) {
+        Err(error) if error.errno() == libc::ETIMEDOUT && !blocks => Err(error::DAEMON_BUSY),
+        outcome => outcome,
+    }
+}
+
+fn await_packet_or_signal(fd: BorrowedFd<'_>, deadline: Duration) -> Result<()> {
+    loop {
+        let held = HeldSignals::all();
+        if sys::poll(fd, libc::POLLIN, SIGNAL_CHECK)? != 0 || sys::now() >= deadline {
+            return Ok(());
+        }
+        if held.release() {
+            return Err(error::INTERRUPTED);
+        }
+    }
+}
+
+fn fetch_until(
+    fd: BorrowedFd<'_>,
+    deadline: Duration,
+    is_interruptible: bool,
+) -> Result<[Descriptor; 2]> {
     let (mut backoff, mut ignored) = (Backoff::default(), 0);
     while sys::now() < deadline {
         let Ok([ours, theirs]) = Descriptor::packet_pair() else {
@@ -23,6 +58,9 @@ pub(crate) fn fetch_files(fd: BorrowedFd<'_>, deadline: Duration) -> Result<[Des
         let sent = sys::send_passing(fd, &HANDOVER_BELL, theirs.borrow());
         drop(theirs);
         let is_sent = sent.is_ok();
+        if is_sent && is_interruptible {
+            await_packet_or_signal(ours.borrow(), deadline)?;
+        }
         match sent.and_then(|()| await_answer(ours.borrow(), deadline)) {
             Ok((Answer(Err(Refusal::Resources)), _)) => {}
             Ok((Answer(verdict), files)) => {

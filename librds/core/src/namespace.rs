@@ -13,6 +13,10 @@ use crate::error::{self, Result};
 use crate::opening::daemon_path;
 use crate::sys::{self, PathStatus};
 
+const FLAGS_COLUMN: usize = 3;
+const NAME_COLUMN: usize = 7;
+const LISTENING: &[u8] = b"00010000";
+
 /// The daemon for a new socket of this thread: the one at [`daemon_path`], unless that serves a network
 /// namespace which the thread has left.
 pub fn find_daemon() -> Result<PathBuf> {
@@ -33,9 +37,9 @@ pub fn find_daemon() -> Result<PathBuf> {
     })
 }
 
-/// The name in a line of the table. It follows seven columns, and may have spaces.
-fn name_in(line: &[u8]) -> Option<&[u8]> {
-    (0..7).try_fold(line, |rest, _| rest.trim_ascii_start().splitn(2, |&byte| byte == b' ').nth(1))
+/// What follows the first columns of a line of the table. The last one may have spaces.
+fn from_column(line: &[u8], index: usize) -> Option<&[u8]> {
+    (0..index).try_fold(line, |rest, _| rest.trim_ascii_start().splitn(2, |&it| it == b' ').nth(1))
 }
 
 /// `table` lists the Unix sockets of the namespace, as `/proc/net/unix` does.
@@ -45,14 +49,21 @@ fn choose(
     own_user: u32,
     status: impl Fn(&Path) -> Option<PathStatus>,
 ) -> Option<PathBuf> {
-    let names = table.split(|&byte| byte == b'\n').filter_map(name_in);
-    let beacons: Vec<_> =
-        names.clone().filter_map(|it| Beacon::decode(it.strip_prefix(b"@")?)).collect();
+    let lines = table.split(|&byte| byte == b'\n');
+    let name_in = |line| from_column(line, NAME_COLUMN);
+    let beacons: Vec<_> = lines
+        .clone()
+        .filter_map(|line| Beacon::decode(name_in(line)?.strip_prefix(b"@")?))
+        .collect();
+    // The daemon's end of a connection has its path too, and is listed where the client is.
+    let listens =
+        |line: &&[u8]| from_column(line, FLAGS_COLUMN).is_some_and(|it| it.starts_with(LISTENING));
+    let mut listeners = lines.filter(listens).filter_map(name_in);
     let expected = status(configured);
     let is_of = |beacon: &Beacon<'_>, file: PathStatus| (beacon.device, beacon.inode) == file.id;
     // The first release has no beacon, and nor has a daemon that is restarting. A beacon with the same
     // path and another file belongs to a daemon in another mount namespace.
-    let is_listed = names.clone().any(|name| Path::new(OsStr::from_bytes(name)) == configured)
+    let is_listed = listeners.any(|name| Path::new(OsStr::from_bytes(name)) == configured)
         && beacons.iter().all(|beacon| beacon.path != configured);
     if is_listed || beacons.iter().any(|it| expected.is_some_and(|file| is_of(it, file))) {
         return Some(configured.to_owned());
@@ -99,5 +110,7 @@ mod tests {
             let chosen = choose(files[0].0.as_ref(), table.as_bytes(), 1000, status);
             assert_eq!(chosen.as_deref(), expected.map(Path::new), "{names:?}");
         }
+        let accepted = b"0000000000000000: 00000003 00000000 00000000 0005 03   123 /run/rdsd.sock";
+        assert_eq!(choose(files[0].0.as_ref(), accepted, 1000, status), None);
     }
 }

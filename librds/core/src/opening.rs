@@ -73,6 +73,8 @@ pub(crate) fn open<const FILES: usize>(
                     drop(connection);
                     backoff.pause(deadline);
                 }
+                // A reattach may be part of a call that must not block.
+                libc::ETOOMANYREFS if role == Role::Reattach => backoff.pause(deadline),
                 libc::ETOOMANYREFS => {
                     drop(connection);
                     let began = sys::now();

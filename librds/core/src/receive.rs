@@ -100,14 +100,20 @@ impl<'a> LockedReader<'a> {
 
     /// See [`client::Reader::next_message_unless`]. All that was passed must have been committed.
     #[inline(always)]
-    fn next_message_unless(&mut self, heeds_completions: bool) -> Result<Option<Entry<'a>>> {
+    fn next_message_unless(
+        &mut self,
+        heeds_completions: bool,
+        mode: Mode,
+    ) -> Result<Option<Entry<'a>>> {
         let notifier = self.ring.tokens();
         loop {
             match self.ring.next_message_unless(heeds_completions) {
                 Ok(found) => return Ok(found),
                 Err(ReadError::Connection(error)) => return Err(error),
                 // The record may only lie beyond what is mapped.
-                Err(ReadError::Ring(_)) if Footprint(notifier).widen_ring(Side::Receive)? => {
+                Err(ReadError::Ring(_))
+                    if Footprint(notifier, mode).widen_ring(Side::Receive)? =>
+                {
                     self.ring = client::Reader::new(notifier.endpoint().mapping(), notifier);
                 }
                 Err(ReadError::Ring(_)) => return Err(error::DAMAGED),
@@ -280,7 +286,7 @@ impl<'a> Receiver<'a> {
                     LockedReader::new(self.notifier, self.lock(flags.mode, &mut waiter)?);
                 // Nudges are consumed before notices are looked for. The daemon sets a notice
                 // before it writes the nudge, so none is missed.
-                let message = reader.next_message_unless(flags.notices)?;
+                let message = reader.next_message_unless(flags.notices, flags.mode)?;
                 if flags.notices && self.endpoint().header().tickets.has_completion() {
                     reader.finish();
                     return Ok(Arrival::Completion);
@@ -368,7 +374,7 @@ impl<'a> Receiver<'a> {
         let tickets = &self.endpoint().header().tickets;
         let completion = tickets.has_completion().then(|| tickets.take_completion()).flatten();
         // The completion already belongs to the caller, so a failure is left for the next call.
-        let _ = reader.next_message_unless(true);
+        let _ = reader.next_message_unless(true, mode);
         reader.finish();
         Ok(completion)
     }
@@ -412,7 +418,7 @@ impl<'a> Receiver<'a> {
         ) && let Ok(Some(locked)) = self.endpoint().try_lock(Side::Receive)
         {
             let mut reader = LockedReader::new(self.notifier, locked);
-            if reader.next_message_unless(true).is_ok() {
+            if reader.next_message_unless(true, Mode::DontWait).is_ok() {
                 reader.finish();
             }
         }
@@ -423,7 +429,7 @@ impl<'a> Receiver<'a> {
         let mut waiter = None;
         loop {
             let mut reader = LockedReader::new(self.notifier, self.lock(mode, &mut waiter)?);
-            if let Some(entry) = reader.next_message_unless(false)? {
+            if let Some(entry) = reader.next_message_unless(false, mode)? {
                 return Ok((reader, entry));
             }
             reader.finish();

@@ -43,13 +43,14 @@ impl<'a> RemoteMemory<'a> {
         let length = Extent::within(0..length, MAX_REGION_BYTES).ok_or(error::REGION_SIZE)?.length;
         let region =
             Requester::new(self.0).allocate(length, patience).map_err(|it| self.refuse(it))?;
-        Footprint(self.0).map_region(region).inspect_err(|_| match patience {
+        let mode = if let Patience::OfSend(mode) = patience { mode } else { Mode::Wait };
+        Footprint(self.0, mode).map_region(region).inspect_err(|_| match patience {
             Patience::Endless => _ = self.release(region),
-            Patience::OfSend(mode) => _ = self.release_soon(region, mode),
+            Patience::OfSend(_) => _ = self.release_soon(region, mode),
         })
     }
 
-    /// Makes sure that a send which gives `EAGAIN` is followed by `POLLOUT` once the daemon runs.
+    /// Makes sure that a send which gives `EAGAIN` is followed by an event for `POLLOUT`.
     fn refuse(self, error: Error) -> Error {
         if error.errno() == libc::EAGAIN {
             self.0.plug_for_certain().err().unwrap_or(error)
@@ -95,7 +96,7 @@ impl<'a> RemoteMemory<'a> {
         let mut waiter = Waiter::new(self.0, &self.0.endpoint().header().signals.writable, mode);
         while self.0.endpoint().progress(ticket) == Progress::UnderWay {
             if !waiter.may_block()? {
-                return self.0.check_connection().and(Err(error::TRANSFERS_UNDER_WAY));
+                return self.0.check_connection().and(Err(self.refuse(error::TRANSFERS_UNDER_WAY)));
             }
             if !waiter.pause(Options::of(self.0.endpoint()).write_timeout())? {
                 return Err(error::WRITE_TIMED_OUT);

@@ -12,8 +12,8 @@ use crate::endpoint::{Address, Word};
 use crate::error::{self, Error, Result};
 use crate::notifier::Notifier;
 use crate::options::Options;
-use crate::sys::{Lock, Locked};
-use crate::wait::{Mode, STOPPED_TIMEOUT, Waiter};
+use crate::sys::{self, Lock, Locked};
+use crate::wait::{COPY_TIMEOUT, Mode, STOPPED_TIMEOUT, Waiter};
 
 /// How long a request waits for the daemon.
 #[derive(Clone, Copy, Debug)]
@@ -98,11 +98,20 @@ impl<'a> Requester<'a> {
             _ => (Some(STOPPED_TIMEOUT), error::DAEMON_BUSY),
         };
         let lock = Lock(&header.control_lock);
-        let locked = waiter.await_lock(|until| lock.take_until(until, || false), timeout)?;
-        // A request that is still unanswered has been given up on already.
-        let Some(locked) = locked.filter(|_| blocks || header.mailbox.is_idle()) else {
+        let take_until = |deadline| lock.take_until(deadline, || false);
+        let locked = match !blocks && lock.0.has_refused() {
+            true => take_until(sys::now() + COPY_TIMEOUT)?.ok(),
+            false => waiter.await_lock(take_until, timeout)?,
+        };
+        let Some(locked) = locked else {
+            lock.0.note_refusal();
             return Err(too_late);
         };
+        lock.0.end_refusal();
+        // A request that is still unanswered has been given up on already.
+        if !(blocks || header.mailbox.is_idle()) {
+            return Err(too_late);
+        }
         let mut turn = Turn { notifier: self.0, _locked: locked, waiter, timeout, too_late };
         turn.await_answer().map(|()| turn)
     }

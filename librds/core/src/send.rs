@@ -153,7 +153,7 @@ impl<'a> Sender<'a> {
     /// Whether a send to `address` would be held back by congestion.
     #[inline]
     pub fn is_congested(self, (host, port): Address) -> bool {
-        Footprint(self.notifier).cover_board();
+        Footprint(self.notifier, Mode::DontWait).cover_board();
         self.endpoint().board().check(host, port) != Verdict::Clear
     }
 
@@ -445,7 +445,7 @@ impl<'a> Sender<'a> {
             return Err(error::OVER_SEND_BUFFER);
         }
         self.notifier.probe_connection()?;
-        Footprint(self.notifier).cover_board();
+        Footprint(self.notifier, Mode::DontWait).cover_board();
         self.check_not_throttled((host, port), mode)?;
         if !Routes(self.notifier).contains(local, host, tos) {
             self.look_up(local, (host, port), tos, mode)?;
@@ -487,7 +487,9 @@ impl<'a> Sender<'a> {
         mode: Mode,
         waiter: &mut Option<Waiter<'a>>,
     ) -> Result<()> {
-        if obstacle == Obstacle::Ring(client::Obstacle::FullRing) && self.widen_ring(record)? {
+        if obstacle == Obstacle::Ring(client::Obstacle::FullRing)
+            && self.widen_ring(record, mode)?
+        {
             return Ok(());
         }
         let (header, to) = (self.endpoint().header(), (record.host, record.port));
@@ -527,9 +529,9 @@ impl<'a> Sender<'a> {
 
     /// Maps more of the ring, and says whether it could. If there is no room for that, a message
     /// that fits at the ring's start can wait for the ring to empty.
-    fn widen_ring(self, record: &Record) -> Result<bool> {
+    fn widen_ring(self, record: &Record, mode: Mode) -> Result<bool> {
         let fits = self.endpoint().mapping().send_ring.takes_when_empty(record);
-        Footprint(self.notifier)
+        Footprint(self.notifier, mode)
             .widen_ring(Side::Send)
             .or_else(|error| fits.then_some(false).ok_or(error))
     }

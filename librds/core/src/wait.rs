@@ -22,7 +22,7 @@ const HANG_UP_CHECK: Duration = Duration::from_micros(173_300);
 pub const DAEMON_VISIT_TIMEOUT: Duration = Duration::from_millis(10);
 /// How long any call waits for a ring's lock, whatever its signals and flags. Copying the largest
 /// message takes less.
-const COPY_TIMEOUT: Duration = Duration::from_millis(1);
+pub const COPY_TIMEOUT: Duration = Duration::from_millis(1);
 /// How long a non-blocking call waits for the daemon or a lock's holder, which may only be waiting
 /// for a core, before it takes them to be stopped.
 pub const STOPPED_TIMEOUT: Duration = Duration::from_millis(50);

@@ -87,6 +87,11 @@ impl LockRoom {
         self.has_refused() && self.refusal.swap(RELEASED_SINCE, Release) == REFUSED
     }
 
+    /// Daemon: notes that a call may have given up for another reason, and can try again now.
+    pub fn ask_for_event(&self) {
+        let _ = self.refusal.compare_exchange(0, RELEASED_SINCE, Relaxed, Relaxed);
+    }
+
     /// Daemon: whether a call that gave up may try again, and has not been told. The holder may have
     /// been killed, or be a library that knows nothing of this.
     pub fn take_ended_refusal(&self) -> bool {

@@ -17,11 +17,20 @@ pub struct Channel {
     fd: Option<OwnedFd>,
     closer: Arc<Closer>,
     is_answer_read: AtomicBool,
+    /// The client made this end too, and can set options that hide what is queued in it.
+    is_passed: bool,
 }
 
 impl Channel {
     pub fn new(fd: OwnedFd, closer: Arc<Closer>) -> Self {
-        Self { fd: Some(fd), closer, is_answer_read: AtomicBool::new(false) }
+        Self { fd: Some(fd), closer, is_answer_read: AtomicBool::new(false), is_passed: false }
+    }
+
+    /// For a socket that a client has passed.
+    pub fn passed(fd: OwnedFd, closer: Arc<Closer>) -> Self {
+        let mut channel = Self::new(fd, closer);
+        channel.is_passed = true;
+        channel
     }
 
     pub fn closer(&self) -> &Arc<Closer> {
@@ -72,7 +81,9 @@ impl Drop for Channel {
     fn drop(&mut self) {
         let has_input_ended = self.has_input_ended();
         let Some(fd) = self.fd.take() else { return };
-        if !has_input_ended {
+        if self.is_passed {
+            self.closer.close_socket(fd);
+        } else if !has_input_ended {
             // The daemon is starting or stopping. What is queued may be the next one's to read.
             rdsd_sys::without_lingering(|| drop(fd));
         } else if !packets::discard_harmless(fd.as_fd()) {

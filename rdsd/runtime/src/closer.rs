@@ -55,10 +55,15 @@ impl Closer {
     /// Closes a descriptor that `user` has passed.
     pub fn close_passed(self: &Arc<Self>, passed: OwnedFd, user: Uid) {
         if SockRef::from(&passed).r#type().is_ok() {
-            self.enqueue(Doomed::Shown(passed));
+            self.close_socket(passed);
         } else {
             self.close_file(passed, user);
         }
+    }
+
+    /// Closes a socket that a client has passed.
+    pub fn close_socket(self: &Arc<Self>, socket: OwnedFd) {
+        self.enqueue(Doomed::Shown(socket));
     }
 
     fn close_file(self: &Arc<Self>, file: OwnedFd, user: Uid) {

@@ -4,13 +4,16 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use mio::Interest;
 use mio::unix::SourceFd;
 use nix::sys::socket::{MsgFlags, send};
 use parking_lot::Mutex;
 use rds_proto::client::{
-    ARENA_BYTES, BELL_BYTES, FILE_BYTES, HANDOVER_BELL, MAPPING_BYTES, Refusal, Token, WakeWord,
+    ARENA_BYTES, BELL_BYTES, FILE_BYTES, HANDOVER_BELL, MAPPING_BYTES, Mapping, Refusal, Token,
+    WakeWord,
 };
 use rdsd_base::{Client, Connection, Sleepers};
 use rdsd_store::{Memory, SocketSlot, WorkerId};
@@ -31,6 +34,9 @@ pub struct UnixConnection {
     post: Arc<Post>,
     /// What the packet that was last peeked at asks for.
     handover: Mutex<Option<Handover>>,
+    /// Whether such a packet had to be left unread.
+    is_held_up: AtomicBool,
+    watcher: Mutex<Option<(WorkerId, SocketSlot)>>,
 }
 
 impl UnixConnection {
@@ -57,7 +63,8 @@ impl UnixConnection {
     }
 
     fn new(channel: Option<Arc<Channel>>, file: SharedFile, post: Arc<Post>) -> Arc<Self> {
-        Arc::new(Self { channel, file: Arc::new(file), post, handover: Mutex::default() })
+        let (handover, is_held_up, watcher) = Default::default();
+        Arc::new(Self { channel, file: Arc::new(file), post, handover, is_held_up, watcher })
     }
 
     /// What the engine is given.
@@ -69,6 +76,17 @@ impl UnixConnection {
         self.channel.as_ref().map(AsFd::as_fd)
     }
 
+    /// Gives the worker another event for a connection that it could not read.
+    pub fn retry_if_held_up(&self) {
+        if self.is_held_up.swap(false, Relaxed)
+            && let (Some(fd), Some((worker, slot))) = (self.fd(), *self.watcher.lock())
+        {
+            let (source, token) = (&mut SourceFd(&fd.as_raw_fd()), Source::Socket(slot).token());
+            let _ =
+                self.post.worker_registries[worker.0].reregister(source, token, Interest::READABLE);
+        }
+    }
+
     pub fn mapping_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
@@ -77,6 +95,7 @@ impl UnixConnection {
 impl Connection for UnixConnection {
     fn watch(&self, worker: WorkerId, slot: SocketSlot) -> io::Result<bool> {
         let Some(fd) = self.fd() else { return Ok(false) };
+        *self.watcher.lock() = Some((worker, slot));
         let (registry, token) =
             (&self.post.worker_registries[worker.0], Source::Socket(slot).token());
         registry.register(&mut SourceFd(&fd.as_raw_fd()), token, Interest::READABLE).map(|()| true)
@@ -102,7 +121,10 @@ impl Connection for UnixConnection {
                 *self.handover.lock() = Some(request);
                 Some(BELL_BYTES)
             }
-            Some(Err(Untaken::Later)) => None,
+            Some(Err(Untaken::Later)) => {
+                self.is_held_up.store(true, Relaxed);
+                None
+            }
             // Skipping it would close its descriptors here. As an empty one, it costs the client its socket.
             Some(Err(Untaken::Malformed)) | None => Some(0),
         }
@@ -111,6 +133,8 @@ impl Connection for UnixConnection {
     fn skip_packet(&self) {
         self.fd().into_iter().for_each(packets::skip);
         let Some(request) = self.handover.lock().take() else { return };
+        // A non-blocking receive may have given up on the answer.
+        Mapping::new(self.file.bytes()).header.receive_lock.ask_for_event();
         match self.post.handovers.add(request) {
             Ok(()) => self.post.conductor.wake(),
             Err(request) => _ = packets::answer(request.channel.as_fd(), Err(Refusal::Resources)),

@@ -28,7 +28,7 @@ pub struct Handover {
 pub enum Untaken {
     /// Its descriptor cannot be taken just now.
     Later,
-    /// It does not bring exactly one connected and empty `SOCK_SEQPACKET` Unix socket.
+    /// It does not bring exactly one connected `SOCK_SEQPACKET` Unix socket.
     Malformed,
 }
 
@@ -48,7 +48,7 @@ impl Handover {
     /// it cannot block.
     pub fn peek(connection: &Channel, mapping: &Arc<SharedFile>) -> Result<Self, Untaken> {
         let (closer, owner) = (connection.closer(), user_of(connection).ok_or(Untaken::Malformed)?);
-        if !closer.has_room_for(owner) {
+        if closer.is_behind() || !closer.has_room_for(owner) {
             return Err(Untaken::Later);
         }
         let (mut copies, are_all) =
@@ -59,15 +59,9 @@ impl Handover {
             copies.into_iter().for_each(|copy| closer.close_passed(copy, owner));
             return Err(why);
         };
-        let channel = Channel::new(passed, Arc::clone(closer));
-        // Whatever is queued in it may carry descriptors that are slow to close.
-        channel.end_input();
-        match user_of(&channel) {
-            Some(user) if !packets::has_any(channel.as_fd()) => {
-                Ok(Self { channel: Arc::new(channel), user, mapping: Arc::clone(mapping) })
-            }
-            _ => Err(Untaken::Malformed),
-        }
+        let channel = Arc::new(Channel::passed(passed, Arc::clone(closer)));
+        let user = user_of(&*channel).ok_or(Untaken::Malformed)?;
+        Ok(Self { channel, user, mapping: Arc::clone(mapping) })
     }
 }
 

@@ -64,7 +64,7 @@ pub fn skip(connection: BorrowedFd<'_>) {
 }
 
 /// Whether any packet is queued, even an empty one. From now on each seems to have descriptors.
-pub fn has_any(connection: BorrowedFd<'_>) -> bool {
+fn has_any(connection: BorrowedFd<'_>) -> bool {
     // Only credentials tell an empty packet from the end of the connection.
     sockopt::set_socket_passcred(connection, true).is_ok()
         && peek(connection, &mut []).is_ok_and(|packet| packet.has_descriptors)

@@ -20,7 +20,7 @@ fn a_process_that_is_stopped_in_mid_call_holds_up_no_call_that_may_not_wait() {
 
 #[test]
 fn a_paused_daemon_holds_up_no_call_that_may_not_wait() {
-    let scenarios = ["offer_made_again", "beside_a_thread_that_waits", "inherited"];
+    let scenarios = ["offer_made_again", "beside_a_thread_that_waits", "inherited", "in_a_sandbox"];
     pass(Daemon::builder().tcp("127.0.0.1"), &scenarios);
 }
 

@@ -10,10 +10,11 @@ use std::time::Duration;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use rds_proto::client::{HANDOVER_BELL, Opening, Refusal, Role};
-use rds_tests::raw_client::{RawClient, wait_for_end};
+use rds_proto::client::{HANDOVER_BELL, Opening, Refusal, Request, Role};
+use rds_tests::raw_client::{RawClient, hide_from_peeks, wait_for_end};
 use rds_tests::{
-    Cluster, Daemon, DaemonBuilder, Host, Usage, admin, as_user, checks, ip, wait_for, wait_until,
+    Cluster, Daemon, DaemonBuilder, Host, PATIENCE, Usage, admin, as_user, checks, ip, sh,
+    wait_for, wait_until,
 };
 use rustix::mount::{
     MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount,
@@ -137,6 +138,7 @@ fn a_lingering_socket_on_a_request_for_the_mapping() {
     survives(|attached, _, lingering| {
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None).unwrap();
         send(&ours, &[0], &[lingering]);
+        hide_from_peeks(&theirs);
         send(attached, &HANDOVER_BELL, &[theirs.as_fd()]);
     });
 }
@@ -350,6 +352,21 @@ fn unread_answers_to_requests_for_the_mapping() {
     let refusal = admin::answer(unread.last().unwrap()).unwrap_err().downcast();
     assert!(matches!(refusal, Ok(Refusal::Resources)));
     assert_eq!(daemon.counter("client_faults"), 0);
+}
+
+#[test]
+fn a_request_for_the_mapping_is_answered_once_the_daemon_has_descriptors_again() {
+    let daemon = with_few_descriptors().start();
+    let (socket, pid) = (RawClient::attach(&daemon.socket_path()), daemon.status().pid);
+    let limit = |soft: usize| sh(&format!("prlimit --pid {pid} --nofile={soft}:"));
+    limit(3);
+    let (ours, theirs) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+    send(&socket.connection, &HANDOVER_BELL, &[theirs.as_fd()]);
+    // The worker has seen the packet by the time that it has answered this.
+    socket.request(Request::Sync).unwrap();
+    limit(DESCRIPTOR_LIMIT);
+    ours.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(admin::answer(&ours).unwrap().len(), 2);
 }
 
 #[test]

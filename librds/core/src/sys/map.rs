@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use libc::c_void;
 use rds_proto::memory::Span;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::param::page_size;
 
 use super::last_error;
@@ -51,6 +52,15 @@ fn mapped(call: &'static str, start: *mut c_void, bytes: usize) -> Result<Map> {
     }
 }
 
+fn has_room_for_page() -> bool {
+    // SAFETY: the mapping is new, and nothing else knows of it.
+    unsafe {
+        mm::mmap_anonymous(null_mut(), page_size(), ProtFlags::empty(), MapFlags::PRIVATE)
+            .and_then(|page| mm::munmap(page, page_size()))
+            .is_ok()
+    }
+}
+
 impl Map {
     /// Maps `range` of `file`. Storing into a mapping that is not `writable` faults.
     pub fn of_file(file: BorrowedFd<'_>, range: Range<usize>, writable: bool) -> Result<Self> {
@@ -66,7 +76,7 @@ impl Map {
         // Where `mremap` is refused, the mapping cannot be kept from being locked.
         let map = map(page_size())?.unlocked().resized(bytes).or_else(|_| map(bytes))?;
         // SAFETY: the range is the new mapping, and the advice does not change its contents.
-        unsafe { libc::madvise(map.start.as_ptr().cast(), bytes, libc::MADV_DONTDUMP) };
+        let _ = unsafe { mm::madvise(map.start.as_ptr().cast(), bytes, Advice::LinuxDontDump) };
         Ok(map)
     }
 
@@ -104,8 +114,8 @@ impl Map {
         // SAFETY: neither call changes the contents of a shared mapping. The first fails on a locked
         // one, and asks because some sandboxes kill a process that calls the second.
         unsafe {
-            if libc::madvise(start, self.bytes, libc::MADV_DONTNEED) != 0 {
-                libc::syscall(libc::SYS_munlock, start, self.bytes);
+            if mm::madvise(start, self.bytes, Advice::LinuxDontNeed).is_err() {
+                let _ = mm::munlock(start, self.bytes);
             }
         }
         self
@@ -208,8 +218,9 @@ impl Window {
         file: impl FnOnce() -> Result<F>,
     ) -> Result<Map> {
         self.first.beside(range.start - self.part.start, range.len()).or_else(|error| {
-            // Only if no mapping at all can be made is it really room that is lacking.
-            let is_refused = error.errno() != libc::ENOMEM || self.first.beside(0, 1).is_err();
+            // A refusal may look like a lack of room, but then one page is refused although it fits.
+            let is_refused = error.errno() != libc::ENOMEM
+                || self.first.beside(0, 1).is_err() && has_room_for_page();
             if is_refused {
                 Map::of_file(file()?.as_fd(), range, self.writable)
             } else {

@@ -65,6 +65,10 @@ impl Clients {
         }
     }
 
+    pub fn tick(&self) {
+        self.connections.values().for_each(|connection| connection.retry_if_held_up());
+    }
+
     /// Makes a socket of the caller's connection.
     pub fn attach(
         &mut self,

@@ -427,6 +427,7 @@ impl Daemon {
         self.network.tick(&mut self.engine);
         self.mend_listener();
         self.reached_limits.review(&self.post);
+        self.clients.tick();
         self.openings.expire(now);
         self.answers.settle();
         self.engine.tick(now);
