@@ -22,7 +22,7 @@ use crate::{
 pub const MAX_RECORD_BYTES: u64 = MAX_MESSAGE_BYTES as u64 + 2 * BLOCK;
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
-const PAGE_BYTES: u64 = 4096;
+const SMALLEST_PAGE_BYTES: u64 = 4096;
 
 /// A state, with the pool of its blocks. Clones refer to the same ones.
 #[derive(Clone, Debug)]
@@ -33,6 +33,8 @@ pub struct Storage {
     pub pool: Arc<Pool>,
     /// The one table that several threads add to.
     pub former_peers: Arc<FormerPeers>,
+    /// The least that a log pays for.
+    page_bytes: u64,
 }
 
 impl Storage {
@@ -40,7 +42,13 @@ impl Storage {
     /// `registered_bytes` of them are for HCAs to register.
     pub fn new(state: State, registered_bytes: usize) -> Self {
         let former_peers = Arc::new(FormerPeers::new(state.clone()));
-        Self { pool: Pool::new(state.memory(), registered_bytes), former_peers, state }
+        let pool = Pool::new(state.memory(), registered_bytes);
+        Self { pool, former_peers, state, page_bytes: SMALLEST_PAGE_BYTES }
+    }
+
+    /// For a host whose pages have this size, which need not be 4 KiB. It must have no log yet.
+    pub fn with_page_bytes(self, page_bytes: usize) -> Self {
+        Self { page_bytes: (page_bytes as u64).min(BLOCK), ..self }
     }
 }
 
@@ -119,7 +127,7 @@ impl<M: Metadata> Log<M> {
             return Some(Self::default());
         }
         let mut log = Self { base: head - head % BLOCK, head, tail, ..Self::default() };
-        log.paid_end = log.paid_end_for(tail);
+        log.paid_end = log.paid_end_for(storage, tail);
         let mut index = first_block;
         while log.capacity() < tail {
             let link = storage.state.block_link(index)?.load();
@@ -278,7 +286,8 @@ impl<M: Metadata> Log<M> {
         let record =
             Record::new(self.tail, RecordPrefix { payload_bytes, metadata_words, dead: false });
         if record.next > self.paid_end {
-            let more_bytes = self.paid_end_for(record.next) - self.paid_end / BLOCK * BLOCK;
+            let more_bytes =
+                self.paid_end_for(storage, record.next) - self.paid_end / BLOCK * BLOCK;
             storage.pool.check(payer, self.tail - self.head, more_bytes)?;
             self.grow(storage, payer, record.next)?;
         }
@@ -381,9 +390,9 @@ impl<M: Metadata> Log<M> {
 
     /// How far the log is paid for once it reaches `end`. A short log pays only for the pages that
     /// it may have touched, in steps that double.
-    fn paid_end_for(&self, end: u64) -> u64 {
+    fn paid_end_for(&self, storage: &Storage, end: u64) -> u64 {
         match end - self.base {
-            bytes @ ..BLOCK => self.base + bytes.next_power_of_two().max(PAGE_BYTES),
+            bytes @ ..BLOCK => self.base + bytes.next_power_of_two().max(storage.page_bytes),
             _ => end.next_multiple_of(BLOCK),
         }
     }
@@ -395,7 +404,7 @@ impl<M: Metadata> Log<M> {
         payer: (Account, Allowance),
         end: u64,
     ) -> Result<(), Exhausted> {
-        let (paid_end, account) = (self.paid_end_for(end), payer.0);
+        let (paid_end, account) = (self.paid_end_for(storage, end), payer.0);
         if let Some(last) = self.blocks.back().filter(|_| self.paid_end < self.capacity()) {
             let link = link_of(storage, last);
             link.store(BlockLink { payer: Some(account), ..link.load() });

@@ -124,17 +124,28 @@ fn a_refused_record_changes_nothing_and_other_users_go_on() {
 
 #[test]
 fn a_short_log_pays_for_its_pages_and_not_for_a_block() {
-    let (storage, mut log) = (rdsd_fakes::storage(2), Log::default());
-    let charges = [1, 3000, 3000, 30_000, 30_000].map(|length| {
+    assert_eq!(charges_as_a_log_grows(|storage| storage), [4096, 4096, 8192, BLOCK, 2 * BLOCK]);
+}
+
+#[test]
+fn a_short_log_pays_for_whole_pages_of_any_size() {
+    let charges = |bytes| charges_as_a_log_grows(|storage| storage.with_page_bytes(bytes));
+    assert_eq!(charges(16 << 10), [16 << 10, 16 << 10, 16 << 10, BLOCK, 2 * BLOCK]);
+    assert_eq!(charges(64 << 10), [BLOCK, BLOCK, BLOCK, BLOCK, 2 * BLOCK]);
+}
+
+/// Also checks that recovery charges the same.
+fn charges_as_a_log_grows(on_host: impl Fn(Storage) -> Storage) -> [u64; 5] {
+    let (storage, mut log) = (on_host(rdsd_fakes::storage(2)), Log::default());
+    [1, 3000, 3000, 30_000, 30_000].map(|length| {
         let (payer, payload) = ((ACCOUNT, Allowance::Whole), vec![0; length]);
         log.append(&storage, payer, &Words(vec![]), payload.as_slice().into()).unwrap();
-        let restarted = restarted(&storage);
+        let restarted = on_host(restarted(&storage));
         let _recovered = Log::<Words>::recover(&restarted, log.root()).unwrap();
         let charge = storage.pool.used_bytes(Purpose::Send);
         assert_eq!(restarted.pool.used_bytes(Purpose::Send), charge);
         charge
-    });
-    assert_eq!(charges, [4096, 4096, 8192, BLOCK, 2 * BLOCK]);
+    })
 }
 
 #[test]
