@@ -311,7 +311,11 @@ impl Hca {
             .problems
             .extend(self.shortage.iter().map(|error| format!("{name}: {NO_MEMORY}: {error}")));
         if let Some(error) = pools.iter().find_map(|(_, pool)| pool.source.huge_page_error) {
-            let text = format!("{name}: ordinary pages are used ({error}): raise vm.nr_hugepages");
+            // With 64 KiB pages, each of those that the sysctl reserves has 512 MiB.
+            let text = format!(
+                "{name}: ordinary pages are used ({error}): raise vm.nr_hugepages or, if its pages \
+                 are not of 2 MiB, /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages"
+            );
             status.problems.push(text);
         }
     }
