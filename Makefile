@@ -1,9 +1,11 @@
 # make demo   two daemons on loopback addresses, with checked traffic between them
 # make test   every check and test, those in guests included
 # make soak   the fault tests at their full counts, with the times and rates they measure
+# make test-arm   the unit tests for 64-bit ARM, under QEMU
 # make simulate SEED=n   one seed of the simulator, with a trace
 # make bench  rdsd against its peers; takes BENCH_FLAGS, and HOSTS for two real ones
 # make deb    Debian packages, in target/debian
+# make rpm    RPM packages, in target/rpm
 # make install   for other distributions; takes PREFIX (/usr/local), LIBDIR and DESTDIR
 
 CARGO ?= cargo
@@ -15,10 +17,12 @@ BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm
 LINT_PACKAGES := shellcheck python3 python3-venv
 GUEST_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers
 DEB_PACKAGES := dpkg-dev binutils
+RPM_PACKAGES := rpm binutils
+ARM_PACKAGES := gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 BENCH_PACKAGES := $(GUEST_PACKAGES) python3 util-linux procps libzmq3-dev perftest ucx-utils
 PEER_PACKAGES := g++ python3-venv libbsd-dev uuid-dev
-TEST_PACKAGES := $(BENCH_PACKAGES) $(DEB_PACKAGES) lintian systemd git strace
-TEST_PACKAGES += qperf libpython3.11-testsuite nftables
+TEST_PACKAGES := $(BENCH_PACKAGES) $(DEB_PACKAGES) lintian $(RPM_PACKAGES) rpmlint systemd git strace
+TEST_PACKAGES += qperf libpython3.11-testsuite nftables faketime valgrind
 
 # Tests make network namespaces, so they run as root. The build does not.
 ifneq ($(shell id -u),0)
@@ -33,19 +37,23 @@ PYTHON_TESTS = $(shell $(SOURCES) \( -name 'test_*.py' -o -name af_rds.py \) -pr
 TYPED_PYTHON_FILES = $(filter-out $(PYTHON_TESTS),$(PYTHON_FILES))
 VENV := $(TARGET_DIR)/venv
 
-.PHONY: build deb install test-install demo test lint test-packages test-programs soak clean
+.PHONY: build deb rpm install test-install demo test lint test-packages test-programs soak clean
 .NOTPARALLEL:
 
 build:
 	@$(NEED) $(BUILD_PACKAGES)
 	$(CARGO) build --locked --release --workspace
 
-# Both build first, unless BINARIES names a directory of programs that are built already.
+# These build first, unless BINARIES names a directory of programs that are built already.
 RELEASE = $(or $(BINARIES),$(TARGET_DIR)/release)
 
 deb: $(if $(BINARIES),,build)
 	@$(NEED) $(DEB_PACKAGES)
 	packaging/build-deb '$(RELEASE)' '$(TARGET_DIR)/debian'
+
+rpm: $(if $(BINARIES),,build)
+	@$(NEED) $(RPM_PACKAGES)
+	packaging/build-rpm '$(RELEASE)' '$(TARGET_DIR)/rpm'
 
 # `sudo make install` seldom has cargo, and then takes what `make` built.
 install: $(if $(BINARIES),,$(if $(shell command -v $(CARGO)),build))
@@ -67,6 +75,18 @@ BOUNDED = LOOM_MAX_PREEMPTIONS=$(PREEMPTIONS) CARGO_PROFILE_DEV_OPT_LEVEL=0
 test-loom:
 	RUSTFLAGS="--cfg loom" $(if $(PREEMPTIONS),$(BOUNDED)) \
 		$(CARGO) test --locked -p rds-proto --test loom --target-dir $(TARGET_DIR)/loom
+
+# `QEMU_PAGESIZE=65536 make test-arm` shows them larger pages, on QEMU before 9.
+ARM_LIBRARIES := $(TARGET_DIR)/arm/libraries
+ARM_CARGO = CARGO='$(CARGO)' tests/arm/cargo '$(ARM_LIBRARIES)'
+ARM_FLAGS = --locked --target-dir '$(TARGET_DIR)/arm' --workspace --exclude rds-tests
+.PHONY: test-arm
+test-arm:
+	@$(NEED) $(BUILD_PACKAGES) $(ARM_PACKAGES)
+	test -d '$(ARM_LIBRARIES)' || tests/arm/fetch-libraries '$(ARM_LIBRARIES)'
+	$(ARM_CARGO) build $(ARM_FLAGS) --all-targets
+	@# A thousand seeds would take too long in emulation.
+	$(ARM_CARGO) test $(ARM_FLAGS) --tests --no-fail-fast -- --skip on_every_seed
 
 # Replays one seed of the simulator, and prints all that happens in it.
 SIMULATOR = $(CARGO) test --locked -p rds-simulator --test seeds -- --nocapture every_seed
@@ -138,12 +158,13 @@ release-images: test-programs
 
 # Many of the fault tests only wait, so six run at once. The measurements come last, alone.
 SOAK = RDS_TEST_SOAK=1 $(CARGO) test --locked --workspace $(AS_ROOT)
-soak: test-packages test-programs fuzz
+soak: test-packages test-release-programs fuzz
 	RDS_TEST_SOAK=1 $(SIMULATOR)
 	$(SOAK) --test scenes
 	$(SOAK) --test system -- --nocapture --test-threads=6 --skip guest_faults:: --skip kernel_tcp::
 	$(SOAK) --test system -- --nocapture guest_faults::
 	$(SOAK) --test rdma --test c_api -- --nocapture
+	$(SOAK) --test operations -- --nocapture systemd::
 	RDS_TEST_SOAK=1 $(if $(AS_ROOT),tests/as-root) $(TARGET_DIR)/debug/rds-measure
 
 SUDO := $(if $(AS_ROOT),tests/as-root)

@@ -11,7 +11,7 @@ fn binaries() -> PathBuf {
     built("rdsd").parent().unwrap().into()
 }
 
-fn make(target: &str) -> Command {
+pub fn make(target: &str) -> Command {
     let mut make = Command::new("make");
     make.current_dir(repository()).env_remove("MAKEFLAGS");
     make.arg(target).arg(format!("BINARIES={}", binaries().display()));
@@ -19,7 +19,7 @@ fn make(target: &str) -> Command {
 }
 
 /// Gives a directory that `pack` has filled. In a guest, it is the one that the host made.
-fn packed(name: &str, pack: impl FnOnce(&Path) -> Command) -> PathBuf {
+pub fn packed(name: &str, pack: impl FnOnce(&Path) -> Command) -> PathBuf {
     let output = binaries().join(name);
     if !Lab::is_node() {
         let quickly = [("DPKG_DEB_COMPRESSOR_TYPE", "gzip"), ("DPKG_DEB_COMPRESSOR_LEVEL", "1")];
@@ -59,7 +59,8 @@ fn the_packages_are_complete_and_pass_lintian() {
         sh(&format!("for deb in '{packages}'/*.deb; do dpkg-deb --contents \"$deb\"; done"));
     let expected = "sbin/rdsd bin/rdsctl librds.so.1 librds.so librds.a librds_preload.so librds.h \
         pkgconfig/librds.pc system/rdsd.service sysusers.d/rdsd.conf etc/rdsd/rdsd.toml rdsd.8.gz \
-        rdsctl.8.gz rdsd.toml.5.gz librds.3.gz completions/rdsctl _rdsctl rdsctl.fish";
+        rdsctl.8.gz rdsd.toml.5.gz librds.3.gz completions/rdsctl _rdsctl rdsctl.fish \
+        rdsd-modules.service rdsd.service.d/10-sandbox.conf";
     for name in expected.split_whitespace() {
         assert!(
             listing.split_whitespace().any(|path| path.ends_with(name)),

@@ -2,7 +2,7 @@
 //! over the last release's; guest 2 is its peer, and before and after that doctor's patient.
 
 use std::fs;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,11 +13,12 @@ use rds_proto::client::DEFAULT_SOCKET_PATH;
 use rds_tests::released::{self, Counterpart};
 use rds_tests::traffic::{End, Plan, Sizes};
 use rds_tests::{
-    Daemon, Lab, Node, Process, Stack, as_user, checks, errno, run, wait_for, wait_until,
+    Daemon, Lab, Node, Process, Stack, as_user, checks, errno, run, soaking, wait_for, wait_until,
 };
 
 use crate::doctor;
 use crate::packages::{packages, released_packages};
+use crate::rpm::rpms;
 use crate::support::{NOBODY, assert_row};
 
 /// The wanted units are hidden, so that only the journal and rdsd start.
@@ -81,6 +82,26 @@ impl Drop for System {
     }
 }
 
+/// A mount namespace that has the daemon's directory at `/mnt`, as a container would.
+struct Container(Process);
+
+impl Container {
+    fn start() -> Self {
+        let script = "mount --bind /run/rdsd /mnt; echo mounted; exec sleep infinity";
+        let mut unshare = Command::new("unshare");
+        unshare.args(["--mount", "sh", "-ec", script]).stdout(Stdio::piped());
+        let mut process = Process::spawn(&mut unshare);
+        process.read_line();
+        Self(process)
+    }
+
+    #[track_caller]
+    fn assert_reaches_the_daemon(&self, node: &Node) {
+        let socket = format!("/proc/{}/root/mnt/rdsd.sock", self.0.pid());
+        checks::ping(&Stack::Rdsd(socket.into()), node.ipv4(1), node.ipv4(1));
+    }
+}
+
 fn status() -> Status {
     wait_for("the service", || rds_client::admin::status(DEFAULT_SOCKET_PATH.as_ref()).ok())
 }
@@ -94,6 +115,7 @@ fn plan() -> Plan {
 fn the_service_loses_nothing_and_doctor_knows_hcas() {
     packages();
     released_packages();
+    soaking().then(rpms);
     Lab::guests(2)
         .limit(Duration::from_secs(900))
         .run(|node| if node.number() == 1 { operator(node) } else { peer(node) });
@@ -134,15 +156,20 @@ fn operator(node: &Node) {
         (Stack::Rdsd(DEFAULT_SOCKET_PATH.into()), Group::from_name("rds").unwrap().unwrap());
     let (own, other) = (node.ipv4(1), node.ipv4(2));
     let mut end = as_user(NOBODY, group.gid.as_raw(), || End::bind(&stack, own, other, plan()));
+    let container = Container::start();
     node.barrier("installed");
     end.start();
     upgrade(&system, &stack, node, &end);
+    container.assert_reaches_the_daemon(node);
     disturb(&system, &stack, node, &end);
     assert_eq!(status().sessions[0].transport, Transport::Rdma);
     assert_row(&system.sh("rdsctl metrics"), "rdsd_port_active{device=\"rxe0\",port=\"1\"} 1");
     node.barrier("disturbed");
     end.finish();
     node.barrier("checked");
+
+    system.sh("systemctl stop rdsd; systemctl start rdsd");
+    container.assert_reaches_the_daemon(node);
 
     let socket = stack.bind((own, 7).into());
     system.dpkg("--remove rdsd");
@@ -153,7 +180,30 @@ fn operator(node: &Node) {
     system.sh(
         "test ! -e /etc/rdsd; test ! -L /etc/systemd/system/multi-user.target.wants/rdsd.service",
     );
+    if soaking() {
+        live_as_an_rpm(&system, &stack, node);
+    }
     node.barrier("diagnosed");
+}
+
+/// From installation to erasure, with a message waiting during the upgrade.
+fn live_as_an_rpm(system: &System, stack: &Stack, node: &Node) {
+    let rpm = |arguments| {
+        let script = format!("rpm --dbpath /run/rpm --nodeps {arguments}");
+        run(system.command(&script).env("RPMS", rpms()))
+    };
+    rpm("--install \"$RPMS\"/older/rpm/rdsd-*.rpm");
+    let (before, container) = (status().pid, Container::start());
+    let address = (node.ipv4(1), 7).into();
+    let socket = stack.bind(address);
+    socket.send_to(b"kept", address).unwrap();
+    rpm("--upgrade \"$RPMS\"/rpm/rdsd-*.rpm");
+    assert_ne!(status().pid, before);
+    socket.send_to(b"and more", address).unwrap();
+    assert_eq!([(); 2].map(|()| socket.rds().recv(&mut [0; 8]).unwrap()), [4, 8]);
+    container.assert_reaches_the_daemon(node);
+    rpm("--erase rdsd");
+    assert_eq!(socket.rds().recv(&mut []).unwrap_err().errno(), libc::ECONNRESET);
 }
 
 fn check_membership(system: &System) {
