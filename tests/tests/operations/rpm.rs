@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use rds_tests::{repository, run, sh};
+use rds_tests::{built, repository, run, sh};
 
 use crate::packages::{make, packages, packed};
 use crate::support::assert_fails;
@@ -96,4 +96,25 @@ fn a_host_with_dnf_is_told_what_to_install_in_its_own_names() {
     };
     told("rpm", "Run as root: dnf install binutils rpm-build\n");
     told("build", " gcc glibc-devel pkgconf-pkg-config rdma-core-devel\n");
+}
+
+/// Otherwise they could not be built on RHEL 8.
+#[test]
+fn the_programs_call_nothing_that_glibc_2_28_lacks() {
+    // These have later versions only because they were moved or rewritten.
+    let is_old = |name: &str| {
+        let families = ["pthread_", "timer_", "sem_", "dl", "stat", "fstat", "lstat", "log", "exp"];
+        let is_new = ["clock", "sigmask_np", "find_object"].iter().any(|new| name.contains(new));
+        families.iter().any(|family| name.starts_with(family)) && !is_new
+            || ["__libc_start_main", "pow", "powf"].contains(&name)
+    };
+    for program in ["rdsd", "rdsctl", "librds.so", "librds_preload.so"] {
+        let symbols = run(Command::new("nm").args(["-D", "--undefined-only"]).arg(built(program)));
+        let needed = symbols.lines().filter_map(|line| line.trim().strip_prefix("U "));
+        let late = needed
+            .filter_map(|symbol| symbol.split_once("@GLIBC_2."))
+            .filter(|(_, minor)| minor.parse().is_ok_and(|minor: u32| minor > 28));
+        let lacking = Vec::from_iter(late.filter(|(name, _)| !is_old(name)));
+        assert!(lacking.is_empty(), "{program} needs {lacking:?}");
+    }
 }
