@@ -20,7 +20,9 @@ pub const MAX_IOVECS: usize = libc::UIO_MAXIOV as usize;
 
 #[inline]
 pub fn check<T>(pointer: *const T) -> Result<()> {
-    let in_kernel = cfg!(target_pointer_width = "64") && pointer.addr() > isize::MAX as usize;
+    // On ARM the top byte may be a tag, and the bit below it tells the halves apart.
+    let kernel_bit = if cfg!(target_arch = "aarch64") { 55 } else { 63 };
+    let in_kernel = pointer.addr() as u64 >> kernel_bit & 1 != 0;
     if pointer.addr() < NULL_PAGE_BYTES || in_kernel { Err(Errno(EFAULT)) } else { Ok(()) }
 }
 

@@ -107,7 +107,7 @@ impl Conductor {
         congestion: Congestion,
     ) -> Self {
         let Options { workers, registered_log_bytes, page_bytes, policy } = options;
-        let storage = Storage::new(state, registered_log_bytes);
+        let storage = Storage::new(state, registered_log_bytes).with_page_bytes(page_bytes);
         let router =
             Arc::new(Router::new(runtime.clone(), &storage, congestion, (workers, page_bytes)));
         let Router { sessions, network, backpressure, .. } = &*router;
