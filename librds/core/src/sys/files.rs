@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::buffer::spare_capacity;
-use rustix::fs::{Mode, OFlags, open, stat};
+use rustix::fs::{CWD, Mode, OFlags, open, readlinkat_raw, stat};
 
 use super::Descriptor;
 use crate::error::{self, Result};
@@ -23,7 +23,10 @@ extern "C" fn on_load() {
 }
 
 fn network() -> Option<u64> {
-    stat(c"/proc/thread-self/ns/net").ok().map(|namespace| namespace.st_ino)
+    // It reads `net:[INODE]`. Following the link would take twice as long.
+    let mut link = [0; 32];
+    let length = readlinkat_raw(CWD, c"/proc/thread-self/ns/net", &mut link).ok()?;
+    str::from_utf8(&link[..length]).ok()?.strip_prefix("net:[")?.strip_suffix(']')?.parse().ok()
 }
 
 /// Whether this thread is known to have left the network namespace in which the library was loaded.

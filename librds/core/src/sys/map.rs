@@ -7,8 +7,8 @@
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use libc::c_void;
 use rds_proto::memory::Span;
@@ -73,8 +73,18 @@ impl Map {
             mapped("mmap", start, bytes)
         };
         let bytes = range.len().next_multiple_of(page_size());
-        // Where `mremap` is refused, the mapping cannot be kept from being locked.
-        let map = map(page_size())?.unlocked().resized(bytes).or_else(|_| map(bytes))?;
+        // A program that locks all it maps gets one page, which is unlocked and then grown. Where
+        // `mremap` is refused, its mapping stays locked after all.
+        static LOCKS_ALL: AtomicBool = AtomicBool::new(false);
+        let plain = (!LOCKS_ALL.load(Relaxed)).then(|| map(bytes).ok()).flatten();
+        let map = match plain.filter(|it| !it.is_locked()) {
+            Some(map) => map,
+            None => {
+                let page = map(page_size())?;
+                LOCKS_ALL.store(page.is_locked(), Relaxed);
+                page.unlocked().resized(bytes).or_else(|_| map(bytes))?
+            }
+        };
         // SAFETY: the range is the new mapping, and the advice does not change its contents.
         let _ = unsafe { mm::madvise(map.start.as_ptr().cast(), bytes, Advice::LinuxDontDump) };
         Ok(map)
@@ -108,15 +118,18 @@ impl Map {
         map.resized(bytes.next_multiple_of(page))
     }
 
+    fn is_locked(&self) -> bool {
+        // SAFETY: the advice does not change the contents of a shared mapping. A locked one refuses it.
+        unsafe { mm::madvise(self.start.as_ptr().cast(), self.bytes, Advice::LinuxDontNeed) }
+            .is_err()
+    }
+
     /// A mapping that grows stays as locked or unlocked as it was.
     fn unlocked(self) -> Self {
-        let start = self.start.as_ptr().cast();
-        // SAFETY: neither call changes the contents of a shared mapping. The first fails on a locked
-        // one, and asks because some sandboxes kill a process that calls the second.
-        unsafe {
-            if mm::madvise(start, self.bytes, Advice::LinuxDontNeed).is_err() {
-                let _ = mm::munlock(start, self.bytes);
-            }
+        // Some sandboxes kill a process that calls `munlock`.
+        if self.is_locked() {
+            // SAFETY: the mapping is our own.
+            let _ = unsafe { mm::munlock(self.start.as_ptr().cast(), self.bytes) };
         }
         self
     }
@@ -261,7 +274,6 @@ mod tests {
     use std::fs::File;
     use std::os::fd::{AsFd, FromRawFd};
     use std::os::unix::fs::FileExt;
-    use std::sync::atomic::Ordering::Relaxed;
 
     use super::*;
 
