@@ -206,8 +206,7 @@ pub fn hide_from_peeks(socket: &Socket) {
     let (fd, offset) = (std::os::fd::AsRawFd::as_raw_fd(socket), 1000 as libc::c_int);
     let (value, length) = ((&raw const offset).cast(), size_of_val(&offset) as libc::socklen_t);
     // SAFETY: the value is an int, as its length says.
-    assert_eq!(
-        unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_PEEK_OFF, value, length) },
-        0
-    );
+    let returned =
+        unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_PEEK_OFF, value, length) };
+    assert_eq!(returned, 0);
 }

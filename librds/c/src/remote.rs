@@ -156,8 +156,8 @@ impl<'a> RdmaCmsgs<'a> {
         let is_new = self.offer.is_some_and(|control| control.kind == RDS_CMSG_RDMA_MAP);
         RdmaState::before_send(socket, mode);
         let cookie = match self.offer {
-            // SAFETY: the caller's promise.
             Some(control) if is_new => {
+                // SAFETY: the caller's promise.
                 Some(unsafe { offer(socket, control.data, Patience::OfSend(mode)) }?)
             }
             Some(control) => {
