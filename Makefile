@@ -85,8 +85,8 @@ test-arm:
 	@$(NEED) $(BUILD_PACKAGES) $(ARM_PACKAGES)
 	test -d '$(ARM_LIBRARIES)' || tests/arm/fetch-libraries '$(ARM_LIBRARIES)'
 	$(ARM_CARGO) build $(ARM_FLAGS) --all-targets
-	@# A thousand seeds would take too long in emulation.
-	$(ARM_CARGO) test $(ARM_FLAGS) --tests --no-fail-fast -- --skip on_every_seed
+	@# A thousand seeds would take too long in emulation, where a test cannot start its own program either.
+	$(ARM_CARGO) test $(ARM_FLAGS) --tests --no-fail-fast -- --skip on_every_seed --skip a_panic_ends_the_process
 
 # Replays one seed of the simulator, and prints all that happens in it.
 SIMULATOR = $(CARGO) test --locked -p rds-simulator --test seeds -- --nocapture every_seed

@@ -176,10 +176,11 @@ fn a_reader_that_gives_up_on_the_lock_takes_it_after_all_or_is_remembered() {
         },
         |socket| {
             socket.header.receive_lock.note_refusal();
-            socket.header.receive_lock.take_briefly(2)
+            // libc's `trylock` begins with a plain load, and has no fence when it fails.
+            socket.header.receive_lock.futex.load(Relaxed) == 0
         },
-        |socket, rings, has_taken| {
-            assert!(has_taken || rings && socket.header.receive_lock.take_ended_refusal());
+        |socket, rings, is_free| {
+            assert!(is_free || rings && socket.header.receive_lock.take_ended_refusal());
         },
     );
 }
