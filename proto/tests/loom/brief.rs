@@ -171,7 +171,8 @@ fn a_reader_that_gives_up_on_the_lock_takes_it_after_all_or_is_remembered() {
     race(
         |socket| assert!(socket.header.receive_lock.take_briefly(1)),
         |socket| {
-            socket.header.receive_lock.release_briefly();
+            // As libc unlocks.
+            socket.header.receive_lock.futex.swap(0, std::sync::atomic::Ordering::Release);
             socket.header.receive_lock.end_refusal()
         },
         |socket| {
