@@ -66,8 +66,12 @@ impl<'a> Requester<'a> {
 
     /// Makes a request whose reply does not matter, and says whether the daemon has or will get it.
     pub(crate) fn tell(self, request: Request, mode: Mode) -> bool {
-        self.take_turn(Patience::OfSend(mode))
-            .is_ok_and(|mut turn| turn.adopt(|_| false).map(|_| _ = turn.exchange(request)).is_ok())
+        let Ok(mut turn) = self.take_turn(Patience::OfSend(mode)) else { return false };
+        if turn.adopt(|_| false).is_err() {
+            return false;
+        }
+        let _ = turn.exchange(request);
+        true
     }
 
     /// Finds room for a region in the arena, and has the daemon allocate it.

@@ -22,7 +22,7 @@ mod pinning;
 mod post;
 pub mod settings;
 mod shares;
-mod socket_file;
+pub mod socket_file;
 mod worker;
 
 pub use conductor::Daemon;

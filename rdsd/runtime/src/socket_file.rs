@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -14,14 +14,14 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 const MODE: u32 = 0o660;
 /// Clients wait here while the daemon restarts.
-const BACKLOG: i32 = 4096;
+pub(crate) const BACKLOG: i32 = 4096;
 /// Anyone who may read the directory can hold its lock, so it is waited for only this often.
 const LOCK_ATTEMPTS: usize = 20;
 const LOCK_PAUSE: Duration = Duration::from_millis(1);
 
 /// Which file it is. While a socket is bound to a file, no other file gets its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FileId {
+pub(crate) struct FileId {
     pub device: u64,
     pub inode: u64,
 }
@@ -35,7 +35,7 @@ impl FileId {
 /// The owners and modes that a file and its directories had. When they are made again, the same
 /// clients must get in, and no others.
 #[derive(Default)]
-pub struct Access {
+pub(crate) struct Access {
     file: Option<Metadata>,
     directories: Vec<(PathBuf, Metadata)>,
 }
@@ -95,7 +95,7 @@ fn lock_directory_of(path: &Path) -> Option<File> {
 }
 
 /// Whether the file of a dead socket is at `path`. It is an error if anything else is.
-fn is_stale(path: &Path) -> anyhow::Result<bool> {
+pub fn is_stale(path: &Path) -> anyhow::Result<bool> {
     match fs::symlink_metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
         found => {
@@ -117,7 +117,7 @@ fn new_socket() -> io::Result<Socket> {
 }
 
 /// Listens at `path`, if nothing but a stale file is there.
-pub fn listen_at(path: &Path, access: &Access) -> anyhow::Result<(Socket, FileId)> {
+pub(crate) fn listen_at(path: &Path, access: &Access) -> anyhow::Result<(Socket, FileId)> {
     let (socket, address) = (new_socket()?, SockAddr::unix(path)?);
     access.make_directories(path).context("cannot make its directory; choose another --socket")?;
     // This is where a daemon whose path is taken ends at each tick, without waiting for the lock.
@@ -135,17 +135,27 @@ pub fn listen_at(path: &Path, access: &Access) -> anyhow::Result<(Socket, FileId
 
 /// Whether connections to `path` reach `listener`. The name that it was bound to proves nothing: the
 /// file may have been replaced, or have another path in this mount namespace.
-pub fn leads_to(path: &Path, listener: &Socket) -> io::Result<bool> {
+pub fn leads_to(path: &Path, listener: &Socket, backlog: i32) -> io::Result<bool> {
     // This makes us the process that its clients see at the other end.
-    listener.listen(BACKLOG)?;
-    let probe = new_socket()?;
-    probe.connect(&SockAddr::unix(path)?)?;
-    let peer = getsockopt(&OwnedFd::from(probe), sockopt::PeerCredentials)?;
-    Ok(peer.pid() as u32 == std::process::id())
+    listener.listen(backlog)?;
+    Ok(has_this_process_as_peer(&connect(path)?))
+}
+
+/// Connects to a daemon's socket without waiting.
+pub fn connect(path: &Path) -> io::Result<Socket> {
+    let socket = new_socket()?;
+    socket.connect(&SockAddr::unix(path)?)?;
+    Ok(socket)
+}
+
+/// Whether this process connected, or listened, at the other end.
+pub fn has_this_process_as_peer(connection: &Socket) -> bool {
+    let peer = getsockopt(connection, sockopt::PeerCredentials);
+    peer.is_ok_and(|peer| peer.pid() as u32 == std::process::id())
 }
 
 /// Removes `file`, whose socket must still be open, if it is still at `path`.
-pub fn remove_own(path: &Path, file: FileId) {
+pub(crate) fn remove_own(path: &Path, file: FileId) {
     let _lock = lock_directory_of(path);
     if fs::symlink_metadata(path).is_ok_and(|found| FileId::of(&found) == file) {
         let _ = fs::remove_file(path);

@@ -1,28 +1,14 @@
 //! Finds out whose a socket file is, so that a supervisor that ends removes only its own.
 
 use std::fs;
-use std::io;
 use std::os::fd::BorrowedFd;
-use std::path::Path;
 
 use nix::sys::socket::{getsockopt, sockopt};
-use socket2::{Domain, SockAddr, SockRef, Socket, Type};
+use rdsd_runtime::socket_file::{connect, has_this_process_as_peer};
+use socket2::{SockAddr, SockRef};
 
 /// More than a backlog holds. There must be a limit, because clients may keep coming.
 const MAX_TURNED_AWAY: usize = 16_384;
-
-/// Connects to a daemon's socket without waiting.
-pub fn connect(path: &Path) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
-    socket.connect(&SockAddr::unix(path)?)?;
-    Ok(socket)
-}
-
-/// Whether this process connected, or listened, at the other end.
-pub fn has_this_process_as_peer(connection: &Socket) -> bool {
-    let peer = getsockopt(connection, sockopt::PeerCredentials);
-    peer.is_ok_and(|peer| peer.pid() as u32 == std::process::id())
-}
 
 /// If `fd` is a listener, hangs up on its backlog and removes its file.
 ///

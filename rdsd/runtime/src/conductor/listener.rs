@@ -72,7 +72,7 @@ impl Listener {
         };
         let id = Some(FileId::of(&found));
         if self.file.is_none() && self.foreign_file != id {
-            match socket_file::leads_to(&self.path, socket) {
+            match socket_file::leads_to(&self.path, socket, socket_file::BACKLOG) {
                 Ok(true) => self.file = id,
                 Ok(false) => self.foreign_file = id,
                 // The backlog is full, as ours may be after a restart. The next tick will tell.

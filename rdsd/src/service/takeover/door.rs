@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
@@ -17,13 +17,13 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::{Mode, fchmod};
 use nix::unistd::{Pid, geteuid};
-use rdsd_runtime::ServiceManager;
+use rdsd_runtime::{ServiceManager, socket_file};
 use rdsd_sys::without_lingering;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::wire::{Message, Wire};
 use super::{DOOR, SUCCESSOR};
-use crate::service::{Manager, socket_files};
+use crate::service::Manager;
 
 const SUFFIX: &str = ".takeover";
 const BACKLOG: i32 = 128;
@@ -51,16 +51,13 @@ fn with_short_name<T>(path: &Path, work: impl FnOnce(&Path) -> io::Result<T>) ->
 }
 
 fn connect(path: &Path) -> io::Result<Socket> {
-    with_short_name(path, socket_files::connect)
+    with_short_name(path, socket_file::connect)
 }
 
 /// Whether `path` is the file of a socket that has been closed.
 fn is_stale(path: &Path) -> bool {
-    // A socket of the right type would also be refused by one that has yet to listen.
-    let probe =
-        |name: &Path| Socket::new(Domain::UNIX, Type::DGRAM, None)?.connect(&SockAddr::unix(name)?);
-    fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
-        && with_short_name(path, probe).is_err_and(|why| why.kind() == ErrorKind::ConnectionRefused)
+    let probe = |name: &Path| socket_file::is_stale(name).map_err(io::Error::other);
+    with_short_name(path, probe).unwrap_or(false)
 }
 
 /// Connects to the door of the daemon at `socket`, if it has one.
@@ -68,7 +65,7 @@ pub fn knock(socket: &Path) -> anyhow::Result<Option<Wire>> {
     let path = path(socket);
     let is_denied = |error: &io::Error| error.kind() == ErrorKind::PermissionDenied;
     // Another user's stale file is no reason to stay down.
-    let may_be_live = || socket_files::connect(socket).err().as_ref().is_none_or(is_denied);
+    let may_be_live = || socket_file::connect(socket).err().as_ref().is_none_or(is_denied);
     match connect(&path) {
         Ok(connection) => Ok(Some(OwnedFd::from(connection).into())),
         Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("too many others wait for it"),
@@ -104,9 +101,7 @@ impl Door {
 
     /// Whether `path` leads here. The name that it was bound to may be another mount namespace's.
     fn is_at(&self, path: &Path) -> bool {
-        // Listening again makes this process, and its user, the one that callers see.
-        let probe = self.0.listen(BACKLOG).and_then(|()| connect(path));
-        probe.is_ok_and(|probe| socket_files::has_this_process_as_peer(&probe))
+        with_short_name(path, |name| socket_file::leads_to(name, &self.0, BACKLOG)).unwrap_or(false)
     }
 
     fn has_caller(&self, within_millis: u16) -> bool {

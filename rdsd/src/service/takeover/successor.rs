@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use nix::unistd::geteuid;
-use rdsd_runtime::ServiceManager;
+use rdsd_runtime::{ServiceManager, socket_file};
 use rdsd_sys::without_lingering;
 
 use super::wire::{Message, Wire};
 use super::{Named, PREDECESSOR, door};
 use crate::config::MAX_SHUTDOWN;
-use crate::service::{Manager, STATE_NAME, socket_files};
+use crate::service::{Manager, STATE_NAME};
 
 /// The running daemon flushes before it answers, and may be busy with another successor.
 const PATIENCE: Duration = MAX_SHUTDOWN.saturating_add(Duration::from_secs(30));
@@ -51,7 +51,7 @@ fn is_broken_off(error: &anyhow::Error) -> bool {
 fn call(socket: &Path) -> anyhow::Result<Option<Wire>> {
     let wire = match door::knock(socket)? {
         Some(wire) => wire,
-        None if socket_files::connect(socket).is_err() => return Ok(None),
+        None if socket_file::connect(socket).is_err() => return Ok(None),
         None => {
             // If this fails, the start that follows finds out why.
             let Ok(status) = rds_client::admin::status(socket) else { return Ok(None) };
