@@ -83,8 +83,10 @@ pub fn check(status: &Status, findings: &mut Findings) {
             let fix = "if it is not to come, correct `tcp` and reload; `ip address` lists them";
             findings.warn("addresses", problem, fix);
         } else if has("hugepages") {
-            findings.warn("memory", problem, "raise vm.nr_hugepages (or /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages, if its \
-                 pages are not of 2 MiB), or unset rdma.huge_pages");
+            let fix = "raise vm.nr_hugepages (or \
+                       /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages, if its pages are not \
+                       of 2 MiB), or unset rdma.huge_pages";
+            findings.warn("memory", problem, fix);
         } else {
             findings.fail(
                 "daemon",
