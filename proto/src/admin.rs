@@ -36,7 +36,14 @@ pub enum Request {
     Reset { peer: IpAddr },
     /// The same for the links of `local`: all of them, or that of one `peer` and ToS.
     ResetFrom { local: IpAddr, peer: Option<(IpAddr, u8)> },
+    /// Has sessions leave the paths that start at `target`, or lets them return. That is a local
+    /// address, or an interface with all its addresses. The reply is a [`Drained`].
+    /// Needs root or the daemon's user.
+    Drain { target: String, drained: bool },
 }
+
+/// The addresses that a [`Request::Drain`] has applied to, or why it was not carried out.
+pub type Drained = Result<Vec<IpAddr>, String>;
 
 /// The daemon's state at one moment.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -57,6 +64,8 @@ pub struct Status {
     /// Standing faults in words, such as a device skipped or a listener that cannot bind.
     pub problems: Vec<String>,
     pub addresses: Vec<Address>,
+    /// The local addresses that the operator has drained.
+    pub drained_addresses: Vec<IpAddr>,
     pub devices: Vec<Device>,
     pub pools: Vec<Pool>,
     pub sessions: Vec<Session>,
@@ -127,7 +136,17 @@ pub struct Session {
     pub local: IpAddr,
     pub remote: IpAddr,
     pub tos: u8,
+    /// That of the link in use, or else of the last one.
     pub transport: Transport,
+    /// The path in use, while there is a link.
+    #[serde(default)]
+    pub path: Option<PathEnds>,
+    /// Whether the local address has RDMA, and the link in use is on TCP.
+    #[serde(default)]
+    pub on_fallback: bool,
+    /// Every path, best first. It is empty unless `paths` or `tcp_fallback` is set.
+    #[serde(default)]
+    pub paths: Vec<PathStatus>,
     pub state: SessionState,
     /// `rdsd` or `kernel`, once known.
     pub peer: Option<String>,
@@ -145,6 +164,43 @@ pub struct Session {
     pub redials: u64,
     pub last_error: Option<String>,
     pub counters: BTreeMap<String, u64>,
+}
+
+/// A pair of addresses and a transport between two daemons.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PathEnds {
+    pub local: IpAddr,
+    pub remote: IpAddr,
+    pub transport: Transport,
+}
+
+/// What a path is doing for a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PathState {
+    /// It carries the session.
+    Active,
+    /// It has a link that answers, and could take over.
+    Standby,
+    /// It has no link yet, and has not failed.
+    Connecting,
+    /// It has no link. See its last failure.
+    Down,
+}
+
+/// One path of a session.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PathStatus {
+    #[serde(flatten)]
+    pub path: PathEnds,
+    pub state: PathState,
+    /// Whether either end has drained it, so that it is used only if no other works.
+    pub drained: bool,
+    /// As last measured on its present link.
+    pub round_trip_micros: Option<u64>,
+    /// Why it last failed, or could not be connected, and when.
+    pub last_failure: Option<String>,
+    pub last_failure_unix_millis: Option<u64>,
 }
 
 /// An application's endpoint.

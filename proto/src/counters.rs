@@ -92,6 +92,9 @@ counters! {
     Session Placed "messages_placed" "Messages read from TCP straight into their ring.",
     Socket Oversized "oversize_dropped" "Messages over 1 MiB dropped because the socket's library is too old to read them.",
     Daemon LogLinesDropped "log_lines_dropped" "Lines that the log did not take in time.",
+    Session PathSwitches "path_switches" "Times that a session came up on another path than its last.",
+    Session PathFailures "path_failures" "Times that a working path failed, in use or on standby.",
+    Session Fallbacks "tcp_fallbacks" "Times that a session of an RDMA address came up on TCP.",
 }
 
 /// A value for each counter.

@@ -22,14 +22,18 @@ pub enum Selector {
     Interface(String),
 }
 
-/// All settings. A reload applies `tcp`, `allow_peers`, `limits` and `timeouts`; the rest need a
-/// restart.
+/// All settings. A reload applies `tcp`, `tcp_fallback`, `paths`, `allow_peers`, `limits` and
+/// `timeouts`; the rest need a restart.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     /// Where clients attach.
     pub socket: PathBuf,
     /// The addresses served by TCP.
     pub tcp: Vec<Selector>,
+    /// Whether RDMA addresses may also use TCP.
+    pub tcp_fallback: bool,
+    /// The addresses that may carry any session, best first.
+    pub paths: Vec<Selector>,
     /// Whether TCP links use another congestion control where the system's is BBR.
     pub tcp_avoids_bbr: bool,
     /// The networks that peers may be in. Empty allows all.
@@ -62,6 +66,8 @@ impl Default for Settings {
         Self {
             socket: DEFAULT_SOCKET_PATH.into(),
             tcp: Vec::new(),
+            tcp_fallback: false,
+            paths: Vec::new(),
             tcp_avoids_bbr: true,
             allow_peers: Vec::new(),
             workers: Workers {

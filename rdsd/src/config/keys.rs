@@ -65,6 +65,10 @@ keys! {
         "Where clients attach. If you change it, give clients the new path in RDSD_SOCKET.";
     "tcp" Reload settings.tcp: List(AddressSelector),
         "This host's addresses to serve by TCP, even if an HCA serves them. Others use RDMA.";
+    "tcp_fallback" Reload settings.tcp_fallback: Boolean,
+        "Let RDMA addresses also use TCP: for peers with no HCA, and while no RDMA path works. It opens TCP ports 16385 and 16386 on them.";
+    "paths" Reload settings.paths: List(AddressSelector),
+        "This host's addresses that may carry any session to another rdsd, best first. Those of one item have equal standing. Each needs an HCA, or a place in tcp. It opens port 16386 on every address that is served.";
     "tcp_avoids_bbr" Restart settings.tcp_avoids_bbr: Boolean,
         "If the system's TCP congestion control is BBR, use CUBIC or Reno instead. BBR's pacing slows a LAN.";
     "allow_peers" Reload settings.allow_peers: List(Network),
@@ -107,7 +111,7 @@ keys! {
     "limits.sockets_per_user" Reload settings.limits.sockets_per_user: Count(1, MAX_SOCKETS),
         "Open sockets of one user.";
     "limits.sessions" Reload settings.limits.sessions: Count(1, MAX_SESSIONS),
-        "Sessions. Each has at most one link, so this limits links too.";
+        "Sessions. Each has one link for each of its paths, so this limits links too.";
     "limits.sessions_per_user" Reload settings.limits.sessions_per_user: Count(1, MAX_SESSIONS),
         "Sessions that one user's sends opened. Where dead peers fill it, those that answer are still \
          admitted, up to as many again.";
@@ -130,6 +134,10 @@ keys! {
         "The time allowed for each step of making a link, including the handshake. A READ or WRITE also waits this long for a link, and a message whose address has moved to this host for its port to be bound.";
     "timeouts.peer" Reload settings.timeouts.peer: Time(millis(100), HOUR),
         "An rdsd peer that falls silent is taken for dead, and redialled, within this time.";
+    "timeouts.path" Reload settings.timeouts.path: Time(millis(40), HOUR),
+        "A path that leaves something unanswered for this long is given up, if another path answers.";
+    "timeouts.failback" Reload settings.timeouts.failback: Time(Duration::ZERO, HOUR),
+        "How long a path that has failed must work before sessions return to it. It doubles each time that the path fails again soon, up to eight times as long.";
     "timeouts.redial" Reload settings.timeouts.redial: Time(millis(1), HOUR),
         "The longest pause between redials.";
     "timeouts.linger" Reload settings.timeouts.linger: Time(Duration::ZERO, DAY),

@@ -69,6 +69,10 @@ pub struct Timeouts {
     pub shutdown: Duration,
     /// How long a session with no link and nothing to send is kept and redialled.
     pub idle_session: Duration,
+    /// How long a path may leave something unanswered while another path answers.
+    pub path: Duration,
+    /// How long a path that has failed must work before sessions return to it.
+    pub failback: Duration,
 }
 
 impl Default for Limits {
@@ -98,6 +102,8 @@ impl Default for Timeouts {
             linger: Duration::from_secs(30),
             shutdown: Duration::from_secs(2),
             idle_session: Duration::from_secs(120),
+            path: Duration::from_millis(400),
+            failback: Duration::from_secs(3),
         }
     }
 }

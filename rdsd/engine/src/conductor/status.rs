@@ -73,6 +73,13 @@ fn describe_local_pair(from: Host, to: Host, counters: &Counters) -> admin::Sess
         remote: to.ip(),
         tos: 0,
         transport: Transport::Local,
+        path: Some(admin::PathEnds {
+            local: from.ip(),
+            remote: to.ip(),
+            transport: Transport::Local,
+        }),
+        on_fallback: false,
+        paths: Vec::new(),
         state: SessionState::Up,
         peer: None,
         device: None,
