@@ -17,6 +17,9 @@ const RELEASE: u8 = 0xdf;
 const TRAIN: u8 = 0xe0;
 const ATOMIC_REQUEST: u8 = 0xe1;
 const RECEIPT: u8 = 0xe2;
+const PATH_LIST: u8 = 0xe3;
+const PROBE: u8 = 0xe4;
+const ECHO: u8 = 0xe5;
 const HELLO_MAGIC: [u8; 3] = *b"rds";
 const HELLO_VERSION: u8 = 1;
 
@@ -34,6 +37,8 @@ pub const FEATURE_HOLDS: u32 = 1 << 4;
 pub const FEATURE_TRAINS: u32 = 1 << 5;
 /// The peer answers an [`Extension::AtomicRequest`].
 pub const FEATURE_ATOMICS: u32 = 1 << 6;
+/// The peer reads an [`Extension::PathList`], and answers an [`Extension::Probe`].
+pub const FEATURE_PATHS: u32 = 1 << 7;
 
 /// A receiver's promise that some of its receives on this link are wide.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -121,6 +126,12 @@ pub enum Extension {
     AtomicRequest { key: u32, address: u32 },
     /// Only in a send log, and never sent: the message's sender is to hear how it fares.
     Receipt(Receipt),
+    /// The payload lists the sender's [`PathAddress`](super::PathAddress)es.
+    PathList,
+    /// Asks for an echo, and tells the round trip of the last one, or 0.
+    Probe { round_trip_micros: u32 },
+    /// The answer to a probe.
+    Echo,
 }
 
 /// A header's extension area.
@@ -180,6 +191,11 @@ impl Extensions {
                     put(ATOMIC_REQUEST, &[&key.to_be_bytes(), &address.to_be_bytes()]);
                 }
                 Extension::Receipt(Receipt(bytes)) => put(RECEIPT, &[&bytes]),
+                Extension::PathList => put(PATH_LIST, &[]),
+                Extension::Probe { round_trip_micros } => {
+                    put(PROBE, &[&round_trip_micros.to_be_bytes()])
+                }
+                Extension::Echo => put(ECHO, &[]),
             }
         }
         Self(area)
@@ -191,7 +207,7 @@ impl Extensions {
         self.0[0] == 0
     }
 
-    /// The first extension. Each of rdsd's own is alone in its header.
+    /// The first extension. Each of rdsd's own is the first, but for a probe and an echo.
     pub fn first(&self) -> Option<Extension> {
         self.iter().next()
     }
@@ -257,6 +273,9 @@ fn decode(rest: &mut &[u8]) -> Option<Extension> {
             address: u32::from_be_bytes(take(rest)?),
         },
         RECEIPT => Extension::Receipt(Receipt(take(rest)?)),
+        PATH_LIST => Extension::PathList,
+        PROBE => Extension::Probe { round_trip_micros: u32::from_be_bytes(take(rest)?) },
+        ECHO => Extension::Echo,
         _ => return None,
     })
 }

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
 
 use super::Violation;
+use crate::Host;
 
 const ADDRESSES: u8 = 1;
 const FORGOTTEN_BELOW: u8 = 2;
@@ -28,36 +29,38 @@ pub struct Welcome {
     pub expected_by_tos: BTreeMap<u8, u64>,
 }
 
-fn put(out: &mut Vec<u8>, kind: u8, body: &[u8]) {
+/// An IPv4 address is mapped to IPv6.
+pub(super) fn host_octets(host: Host) -> [u8; 16] {
+    match host.ip() {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    }
+}
+
+pub(super) fn put(out: &mut Vec<u8>, kind: u8, body: &[u8]) {
     out.push(kind);
     out.extend((body.len() as u16).to_be_bytes());
     out.extend(body);
 }
 
 /// Gives each field to `take`, which says whether its body was sound.
-fn read_fields(
+pub(super) fn read_fields(
     mut payload: &[u8],
     mut take: impl FnMut(u8, &[u8]) -> Option<()>,
-) -> Result<(), Violation> {
+) -> Option<()> {
     while !payload.is_empty() {
-        let mut read = || {
-            let (&[kind, high, low], rest) = payload.split_first_chunk()?;
-            let (body, rest) = rest.split_at_checked(u16::from_be_bytes([high, low]).into())?;
-            payload = rest;
-            take(kind, body)
-        };
-        read().ok_or(Violation::Handshake)?;
+        let (&[kind, high, low], rest) = payload.split_first_chunk()?;
+        let (body, rest) = rest.split_at_checked(u16::from_be_bytes([high, low]).into())?;
+        payload = rest;
+        take(kind, body)?;
     }
-    Ok(())
+    Some(())
 }
 
 impl Introduction {
     /// The payload of its frame.
     pub fn encode(self) -> Vec<u8> {
-        let mapped = self.addresses.map(|address| match address {
-            IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
-            IpAddr::V6(address) => address.octets(),
-        });
+        let mapped = self.addresses.map(|address| host_octets(address.into()));
         let mut payload = Vec::new();
         put(&mut payload, ADDRESSES, mapped.as_flattened());
         payload
@@ -73,7 +76,8 @@ impl Introduction {
                 addresses = Some(octets.map(|it| Ipv6Addr::from(it).to_canonical()));
             }
             Some(())
-        })?;
+        })
+        .ok_or(Violation::Handshake)?;
         Ok(Self { addresses: addresses.ok_or(Violation::Handshake)? })
     }
 }
@@ -103,7 +107,8 @@ impl Welcome {
                 _ => {}
             }
             Some(())
-        })?;
+        })
+        .ok_or(Violation::Handshake)?;
         Ok(welcome)
     }
 }

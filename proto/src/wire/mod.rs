@@ -6,6 +6,7 @@ mod handshake;
 mod header;
 mod map;
 mod pack;
+mod paths;
 mod private_data;
 mod stream;
 mod train;
@@ -13,13 +14,15 @@ mod widening;
 
 pub use extension::{
     Extension, Extensions, FEATURE_ATOMICS, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING,
-    FEATURE_TRAINS, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Hello, TransferRequest, WideGrant,
+    FEATURE_PATHS, FEATURE_TRAINS, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Hello, TransferRequest,
+    WideGrant,
 };
 pub use fragment::{FRAGMENT_BYTES, FRAME_BYTES, Reassembler};
 pub use handshake::{Introduction, Welcome};
 pub use header::{HEADER_BYTES, Header, flag};
 pub use map::{CongestionMap, MAP_BYTES};
 pub use pack::{PACK_BYTES, PACKED_PREFIX_BYTES, Packed, Packer, Unpacker};
+pub use paths::{MAX_PATH_ADDRESSES, PathAddress, PathCall, path_flag};
 pub use private_data::{PrivateData, RejectData};
 pub use stream::{LARGE_FRAME_BYTES, StreamBuffer};
 pub use train::{MAX_TRAIN_MESSAGES, TRAIN_PREFIX_BYTES, Train};
@@ -31,6 +34,8 @@ pub const TCP_PORT: u16 = 16385;
 pub const RDMA_PORT_V4: u16 = 18634;
 /// The RDMA CM port for IPv6.
 pub const RDMA_PORT_V6: u16 = 16385;
+/// Where rdsd takes a [`PathCall`], on TCP and from the RDMA CM.
+pub const PATH_PORT: u16 = 16386;
 /// The RDS port that answers pings.
 pub const PING_PORT: u16 = 0;
 /// The RDS port that the kernel's TCP probe comes from. It cannot be bound.
@@ -73,6 +78,10 @@ pub enum Violation {
     Incarnation,
     #[error("a frame of the handshake is missing, out of turn or cut short")]
     Handshake,
+    #[error("the list of paths is cut short or too long, or has an address that cannot be used")]
+    Paths,
+    #[error("what came to port {PATH_PORT} is no call for a path")]
+    Call,
     #[error("{0} bytes of private data are too few")]
     ShortPrivateData(usize),
     #[error("RDS version {major}.{minor} is not supported")]

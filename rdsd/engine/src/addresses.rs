@@ -4,7 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv6Addr;
 
 use rds_proto::client::Refusal;
+use rds_proto::wire::{MAX_PATH_ADDRESSES, PathAddress, path_flag};
 use rds_proto::{Host, Transport};
+
+/// An address at which a path can start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outlet {
+    /// As it is listed for peers, unless it is drained.
+    pub address: PathAddress,
+    /// The index of its interface.
+    pub interface: u32,
+    /// If `paths` names it: the address that stands for it there. That is itself, or an earlier one
+    /// of the same item, interface and subnet.
+    pub listed_as: Option<Host>,
+}
 
 /// The host's addresses at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -15,6 +28,10 @@ pub struct Addresses {
     pub on_host: BTreeSet<Host>,
     /// Whether TCP was asked for on a part of 127/8. The rest of 127/8 then belongs to peers.
     pub loopback_is_split: bool,
+    /// Those that take calls for paths. There are none while `paths` and `tcp_fallback` are off.
+    pub outlets: BTreeMap<Host, Outlet>,
+    /// Those of them that `paths` names and that stand for themselves, best first.
+    pub paths: Vec<Host>,
 }
 
 impl Addresses {
@@ -24,6 +41,49 @@ impl Addresses {
         let is_local = ip == Ipv6Addr::LOCALHOST || ip.is_loopback() && !self.loopback_is_split;
         let networked = self.networked.get(&host).map(|(transport, _)| *transport);
         networked.or(is_local.then_some(Transport::Local))
+    }
+
+    /// Whether sessions may have more than their one direct link.
+    pub(crate) fn has_paths(&self) -> bool {
+        !self.outlets.is_empty()
+    }
+
+    /// Whether a link over `transport` may start at `host`.
+    pub(crate) fn carries(&self, host: Host, transport: Transport) -> bool {
+        let flag = if transport == Transport::Rdma { path_flag::RDMA } else { path_flag::TCP };
+        self.transport(host) == Some(transport)
+            || self.outlets.get(&host).is_some_and(|outlet| outlet.address.has(flag))
+    }
+
+    /// Whether `host` has RDMA, and may use TCP instead.
+    pub(crate) fn falls_back(&self, host: Host) -> bool {
+        self.transport(host) == Some(Transport::Rdma) && self.carries(host, Transport::Tcp)
+    }
+
+    /// The addresses to list for the peer of a session at `home`.
+    pub(crate) fn path_list(&self, home: Host, drained: &BTreeSet<Host>) -> Vec<PathAddress> {
+        let is_served = self.networked.contains_key(&home);
+        let own =
+            self.outlets.get(&home).filter(|it| is_served && it.address.can_stand_beside(home));
+        let Some(own) = own else { return Vec::new() };
+        let named = || {
+            let named = self.paths.iter().filter_map(|host| self.outlets.get(host));
+            named.filter(|it| it.address.can_stand_beside(home))
+        };
+        let is_same_family = |it: &Outlet| it.address.host.is_ipv4() == home.is_ipv4();
+        // One family is enough for each interface.
+        let is_needed = |it: &&Outlet| {
+            let mut neighbours =
+                named().chain([own]).filter(|other| other.interface == it.interface);
+            Some(it.address.host) != own.listed_as
+                && (is_same_family(it) || !neighbours.any(is_same_family))
+        };
+        let listed = [own].into_iter().chain(named().filter(is_needed)).take(MAX_PATH_ADDRESSES);
+        let with_drain = |&Outlet { address, .. }| match drained.contains(&address.host) {
+            true => PathAddress { flags: address.flags | path_flag::DRAINED, ..address },
+            false => address,
+        };
+        listed.map(with_drain).collect()
     }
 
     /// Whether `host` is this host's just now, even if it has no transport.
@@ -58,7 +118,7 @@ mod tests {
         let mut addresses = Addresses {
             networked: [(host(1), (Transport::Tcp, None))].into(),
             on_host: [host(1), host(2)].into(),
-            loopback_is_split: false,
+            ..Addresses::default()
         };
         let rdma = Some(Transport::Rdma);
         assert_eq!(addresses.bindable(host(1), None), Ok(Transport::Tcp));

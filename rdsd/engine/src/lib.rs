@@ -20,8 +20,8 @@ mod runtime;
 mod sessions;
 mod worker;
 
-pub use addresses::Addresses;
-pub use conductor::{Conductor, Dial, NewSocket, Options, Peers};
+pub use addresses::{Addresses, Outlet};
+pub use conductor::{Conductor, Dial, NewSocket, Options, Peers, TooManyDrains};
 pub use rdsd_session::{ACK_DELAY, MIN_INCARNATION};
 pub use runtime::{Command, Lookout, Report, Runtime};
 pub use worker::Worker;

@@ -1,6 +1,6 @@
 //! What the engine has been told of its settings and of the host.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::{Arc, OnceLock};
@@ -9,6 +9,7 @@ use parking_lot::{RwLock, RwLockReadGuard};
 use rds_proto::client::{Binding, Refusal};
 use rds_proto::{Host, Transport};
 use rdsd_base::{Policy, Registrar};
+use rdsd_store::SessionKey;
 
 use crate::{Addresses, Lookout};
 
@@ -18,6 +19,8 @@ pub(crate) struct Network {
     policy: RwLock<Arc<Policy>>,
     addresses: RwLock<Addresses>,
     registrars: RwLock<BTreeMap<Host, Arc<dyn Registrar>>>,
+    /// The sessions of RDMA addresses whose last link carried every type of service.
+    shared: RwLock<BTreeSet<SessionKey>>,
     routing_version: AtomicU64,
     lookout: OnceLock<Arc<dyn Lookout>>,
 }
@@ -41,6 +44,22 @@ impl Network {
         self.invalidate_routes();
     }
 
+    /// Whether the messages between the addresses of `key` all go in the session of ToS 0, although
+    /// the local one has RDMA.
+    pub fn is_shared(&self, key: SessionKey) -> bool {
+        self.shared.read().contains(&key.with_tos(0))
+    }
+
+    /// Says whether that is a change.
+    pub fn set_shared(&self, key: SessionKey, is_shared: bool) -> bool {
+        let mut shared = self.shared.write();
+        let has_changed = if is_shared { shared.insert(key) } else { shared.remove(&key) };
+        if has_changed {
+            self.invalidate_routes();
+        }
+        has_changed
+    }
+
     pub fn lookout(&self) -> Option<&dyn Lookout> {
         self.lookout.get().map(Arc::as_ref)
     }
@@ -60,8 +79,13 @@ impl Network {
 
     /// The HCA that a socket's memory is registered with, if it uses RDMA.
     pub fn registrar_of(&self, binding: Binding) -> Result<Option<Arc<dyn Registrar>>, Refusal> {
-        let find = || self.registrars.read().get(&binding.host).cloned().ok_or(Refusal::NoDevice);
-        (self.transport_of(binding) == Transport::Rdma).then(find).transpose()
+        if self.transport_of(binding) != Transport::Rdma {
+            return Ok(None);
+        }
+        let registrar = self.registrars.read().get(&binding.host).cloned();
+        // While the HCA is away, any link that the address has makes its transfers by copying.
+        let has_other_way = self.addresses().outlets.contains_key(&binding.host);
+        if registrar.is_some() || has_other_way { Ok(registrar) } else { Err(Refusal::NoDevice) }
     }
 
     /// A route that was found under an earlier version may be wrong.

@@ -15,7 +15,7 @@ use rds_proto::client::{
     ARENA_BYTES, BELL_BYTES, FILE_BYTES, HANDOVER_BELL, MAPPING_BYTES, Mapping, Refusal, Token,
     WakeWord,
 };
-use rdsd_base::{Client, Connection, Sleepers};
+use rdsd_base::{Client, Connection, Sleepers, Task};
 use rdsd_store::{Memory, SocketSlot, WorkerId};
 use rdsd_sys::{Mapped, SharedFile};
 use rdsd_transport::Source;
@@ -81,7 +81,8 @@ impl UnixConnection {
         if self.is_held_up.swap(false, Relaxed)
             && let (Some(fd), Some((worker, slot))) = (self.fd(), *self.watcher.lock())
         {
-            let (source, token) = (&mut SourceFd(&fd.as_raw_fd()), Source::Socket(slot).token());
+            let (source, token) =
+                (&mut SourceFd(&fd.as_raw_fd()), Source::Task(Task::Socket(slot)).token());
             let _ =
                 self.post.worker_registries[worker.0].reregister(source, token, Interest::READABLE);
         }
@@ -97,7 +98,7 @@ impl Connection for UnixConnection {
         let Some(fd) = self.fd() else { return Ok(false) };
         *self.watcher.lock() = Some((worker, slot));
         let (registry, token) =
-            (&self.post.worker_registries[worker.0], Source::Socket(slot).token());
+            (&self.post.worker_registries[worker.0], Source::Task(Task::Socket(slot)).token());
         registry.register(&mut SourceFd(&fd.as_raw_fd()), token, Interest::READABLE).map(|()| true)
     }
 

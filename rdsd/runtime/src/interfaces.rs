@@ -36,21 +36,38 @@ pub fn is_loopback_v4(ip: IpAddr) -> bool {
     ip.is_ipv4() && ip.is_loopback()
 }
 
+/// The setting that a selector belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Tcp,
+    Paths,
+}
+
+impl Purpose {
+    fn of_address(self) -> &'static str {
+        if self == Self::Tcp { "TCP" } else { "path" }
+    }
+
+    fn of_interface(self) -> &'static str {
+        if self == Self::Tcp { "to serve by TCP" } else { "for paths" }
+    }
+}
+
 /// Something that a selector names and the host lacks for now. `rdsctl doctor` knows the words after
 /// the semicolon.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Missing {
-    #[error("TCP address {0} is not on any interface of this host; it is served when it comes")]
-    Address(IpAddr),
-    #[error("TCP address {0} is tentative or a duplicate; it is served when it comes into use")]
-    Tentative(IpAddr),
-    #[error("there is no interface {0:?} to serve by TCP; it is served when it comes")]
-    Interface(String),
+    #[error("{} address {} is not on any interface of this host; it is served when it comes", .1.of_address(), .0)]
+    Address(IpAddr, Purpose),
+    #[error("{} address {} is tentative or a duplicate; it is served when it comes into use", .1.of_address(), .0)]
+    Tentative(IpAddr, Purpose),
+    #[error("there is no interface {:?} {}; it is served when it comes", .0, .1.of_interface())]
+    Interface(String, Purpose),
 }
 
 /// The usable addresses that `selector` names, or why it names nothing that exists.
 pub fn select(
-    selector: &Selector,
+    (selector, purpose): (&Selector, Purpose),
     configured: &[Configured],
     kernel: &Kernel,
 ) -> Result<Vec<Host>, Missing> {
@@ -61,8 +78,10 @@ pub fn select(
         Selector::Address(ip) if is_loopback_v4(*ip) => Ok(vec![Host::from(*ip)]),
         Selector::Address(ip) => match matching(&|it| it.host.ip() == *ip) {
             hosts if !hosts.is_empty() => Ok(hosts),
-            _ if configured.iter().any(|it| it.host.ip() == *ip) => Err(Missing::Tentative(*ip)),
-            _ => Err(Missing::Address(*ip)),
+            _ if configured.iter().any(|it| it.host.ip() == *ip) => {
+                Err(Missing::Tentative(*ip, purpose))
+            }
+            _ => Err(Missing::Address(*ip, purpose)),
         },
         Selector::Network(net @ IpNet::V4(_))
             if is_loopback_v4(net.network()) && net.prefix_len() >= MIN_EXPANDED_PREFIX =>
@@ -74,7 +93,7 @@ pub fn select(
             let index = kernel.interface_index(name);
             Some(matching(&|it| Some(it.interface) == index || it.label.as_ref() == Some(name)))
                 .filter(|hosts| index.is_some() || !hosts.is_empty())
-                .ok_or_else(|| Missing::Interface(name.clone()))
+                .ok_or_else(|| Missing::Interface(name.clone(), purpose))
         }
     }
 }

@@ -90,12 +90,19 @@ impl Settings {
         Policy { allow_peers, limits, timeouts: self.timeouts }
     }
 
+    /// Whether sessions may have more than their one direct link.
+    pub(crate) fn has_paths(&self) -> bool {
+        self.tcp_fallback || !self.paths.is_empty()
+    }
+
     /// The transports' part.
     pub(crate) fn for_transports(&self) -> rdsd_transport::Settings {
         rdsd_transport::Settings {
             connect_timeout: self.timeouts.connect,
             tcp_avoids_bbr: self.tcp_avoids_bbr,
             max_tcp_dials: crate::shares::tcp_dials(),
+            max_silent_calls: crate::shares::silent_connections(),
+            takes_calls: self.has_paths(),
             rdma: self.rdma.clone(),
         }
     }

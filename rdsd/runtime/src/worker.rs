@@ -118,14 +118,16 @@ impl Thread {
     fn dispatch(&mut self, events: &Events) {
         for event in events.iter().filter(|event| event.token() != INBOX_TOKEN) {
             match Source::of(event.token()) {
-                Some(Source::Socket(slot)) if event.is_read_closed() || event.is_error() => {
+                Some(Source::Task(Task::Socket(slot)))
+                    if event.is_read_closed() || event.is_error() =>
+                {
                     self.engine.connection_closed(slot);
                 }
-                Some(Source::Socket(slot)) => self.engine.connection_readable(slot),
-                Some(Source::Link(slot)) => self.engine.wake(Task::Link(slot)),
+                Some(Source::Task(Task::Socket(slot))) => self.engine.connection_readable(slot),
+                Some(Source::Task(task)) => self.engine.wake(task),
                 Some(Source::Notifier(index)) => {
                     if let Some((_, notifier)) = self.notifiers.get_mut(index) {
-                        notifier.drain(&mut |slot| self.engine.wake(Task::Link(slot)));
+                        notifier.drain(&mut |task| self.engine.wake(task));
                     }
                 }
                 None => {}

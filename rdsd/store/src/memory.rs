@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use rds_proto::memory::{Overlay, Span};
 
-use crate::layout::{Field, FormerPeer, RedoRecord, Root, SessionRecord, SocketRecord};
+use crate::layout::{
+    Field, FormerPeer, PathsRecord, RedoRecord, Root, SessionRecord, SocketRecord,
+};
 
 /// What keeps some shared memory in being: a mapped file in the daemon, plain pages in tests.
 pub trait Backing: Send + Sync + 'static {
@@ -66,3 +68,5 @@ unsafe impl Overlay for SocketRecord {}
 unsafe impl Overlay for SessionRecord {}
 // SAFETY: it consists of fields.
 unsafe impl Overlay for FormerPeer {}
+// SAFETY: it consists of fields.
+unsafe impl Overlay for PathsRecord {}

@@ -3,12 +3,12 @@
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Release;
 
-use rds_proto::Transport;
+use rds_proto::{Host, Transport};
 
 use crate::layout::{
-    self, BLOCK_LINKS_OFFSET, BlockLink, BlockLinks, Field, Numbering, Owner, RecordWords, Root,
-    SESSIONS_OFFSET, SOCKETS_OFFSET, SessionClass, SessionRecord, SessionRecords, SocketRecord,
-    SocketRecords,
+    self, BLOCK_LINKS_OFFSET, BlockLink, BlockLinks, Field, Numbering, Owner, PATHS_OFFSET,
+    PathsRecord, PathsRecords, RecordWords, Root, SESSIONS_OFFSET, SOCKETS_OFFSET, SessionClass,
+    SessionRecord, SessionRecords, SocketRecord, SocketRecords,
 };
 use crate::migration::{MIGRATIONS, Plan};
 use crate::{
@@ -83,6 +83,27 @@ impl State {
     #[inline]
     pub fn session(&self, slot: SessionSlot) -> &SessionRecord {
         &self.0.bytes().overlay::<SessionRecords>(SESSIONS_OFFSET)[slot.index()]
+    }
+
+    /// The record of the paths of the session in a slot.
+    pub fn paths(&self, slot: SessionSlot) -> &PathsRecord {
+        &self.0.bytes().overlay::<PathsRecords>(PATHS_OFFSET)[slot.index()]
+    }
+
+    /// The addresses that the operator has drained.
+    pub fn drained(&self) -> impl Iterator<Item = Host> {
+        self.root().drains.iter().filter(|it| it.is_used.load()).map(|it| it.host.load())
+    }
+
+    /// Adds an address to those if there is room, or removes it. Only one thread may do this.
+    pub fn set_drained(&self, host: Host, is_drained: bool) {
+        let drains = &self.root().drains;
+        if let Some(known) = drains.iter().find(|it| it.is_used.load() && it.host.load() == host) {
+            known.is_used.store(is_drained);
+        } else if let Some(free) = drains.iter().find(|it| is_drained && !it.is_used.load()) {
+            free.host.initialise(host);
+            free.is_used.store(true);
+        }
     }
 
     pub(crate) fn block_link(&self, block: BlockIndex) -> Option<&Field<BlockLink, 1>> {

@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use rds_proto::wire::Violation;
 use rds_proto::{Host, admin};
-use rdsd_base::{Admission, EventLog, Link, LinkError, LinkId, Peer};
+use rdsd_base::{Admission, EventLog, Link, LinkError, LinkId, LinkKey, Peer, Task};
 use rdsd_queues::Wake;
-use rdsd_store::{Pool, SessionKey, SessionSlot, WorkerId};
+use rdsd_store::{Pool, SessionKey, WorkerId};
 
 use crate::{Errands, Settings};
 
@@ -46,11 +46,11 @@ pub trait Connector {
     /// cost next to nothing when nothing has changed.
     fn serve(&mut self, candidates: &[Host], conductor: &mut dyn Conductor) -> Vec<Served>;
 
-    /// Starts making a link for `worker`, unless one is already being made for `key`. Either way,
+    /// Starts making a link for `worker`, unless one is already being made for `link`. Either way,
     /// `established` or `failed` follows, perhaps within this call.
     fn dial(
         &mut self,
-        key: SessionKey,
+        link: LinkKey,
         worker: WorkerId,
         now: Instant,
         conductor: &mut dyn Conductor,
@@ -71,13 +71,13 @@ pub trait Connector {
 pub trait Conductor {
     /// Asks whether a peer may connect. An admitted request must end in `established`, `failed` or
     /// `knocked`, unless it gives way to a dial of the same session that will.
-    fn admit(&mut self, key: SessionKey) -> Admission;
+    fn admit(&mut self, link: LinkKey) -> Admission;
 
-    /// Hands over a link that can send. It replaces any that the session has.
-    fn established(&mut self, key: SessionKey, id: LinkId, link: Box<dyn Link>);
+    /// Hands over a link that can send.
+    fn established(&mut self, key: LinkKey, id: LinkId, link: Box<dyn Link>);
 
     /// Reports that a dial or an admitted request came to nothing. The conductor dials again later.
-    fn failed(&mut self, key: SessionKey, error: LinkError);
+    fn failed(&mut self, link: LinkKey, error: LinkError);
 
     /// Reports that an established link is dead or must go, as when the peer disconnects or the
     /// device is removed. The conductor takes it from its worker and drops it promptly.
@@ -86,7 +86,7 @@ pub trait Conductor {
     /// What is at the other end of the session's link, if it has one on which the peer has spoken.
     fn peer(&self, key: SessionKey) -> Option<Peer>;
 
-    /// Reports that an admitted peer seems to have no link. The conductor tests the session's link
+    /// Reports that a peer admitted on TCP seems to have no link. The conductor tests the session's link
     /// if there is one, and dials at once if there is not.
     fn knocked(&mut self, key: SessionKey);
 
@@ -108,9 +108,9 @@ pub trait Notifier: Send {
     /// Undoes `register`.
     fn deregister(&mut self, registry: &mio::Registry);
 
-    /// Reads and acknowledges every pending event, and names the session of each link that has
+    /// Reads and acknowledges every pending event, and names the task of each link that has
     /// work. Naming one whose link is gone does no harm.
-    fn drain(&mut self, wake: &mut dyn FnMut(SessionSlot));
+    fn drain(&mut self, wake: &mut dyn FnMut(Task));
 }
 
 /// Names a notifier to its connector.

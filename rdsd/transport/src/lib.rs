@@ -15,4 +15,4 @@ pub use rdma::RdmaConnector;
 pub use rdsd_queues::Rdma;
 pub use settings::Settings;
 pub use source::Source;
-pub use tcp::TcpConnector;
+pub use tcp::{TcpCalls, TcpConnector};

@@ -13,6 +13,10 @@ pub struct Settings {
     pub tcp_avoids_bbr: bool,
     /// How many TCP sockets may be connecting at once. It is at least 2.
     pub max_tcp_dials: usize,
+    /// How many connections to the port for calls may have said nothing yet.
+    pub max_silent_calls: usize,
+    /// Whether HCAs take calls for standby links.
+    pub takes_calls: bool,
     /// These take effect only at start.
     pub rdma: Rdma,
 }

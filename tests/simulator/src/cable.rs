@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use rds_proto::Transport;
-use rdsd_base::{Fault, FaultKind, WorkRequest};
+use rdsd_base::{Fault, FaultKind, Task, WorkRequest};
 use rdsd_fakes::FakeHca;
-use rdsd_store::{BlockIndex, SessionSlot, WorkerId};
+use rdsd_store::{BlockIndex, WorkerId};
 
 use crate::clock::{Clock, Micros, Nanos, SECOND};
 
@@ -118,7 +118,7 @@ pub(crate) struct Side {
     pub hca: Option<Arc<FakeHca>>,
     /// Whether the other end has refused a READ or WRITE.
     pub refused: bool,
-    pub watcher: Option<(WorkerId, SessionSlot)>,
+    pub watcher: Option<(WorkerId, Task)>,
     /// Whether a change is to raise an event. On a queue pair, raising one disarms.
     pub armed: bool,
     /// Whether this end is to hear when the next of its packets arrives, as when the window is full.

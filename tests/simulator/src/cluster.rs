@@ -25,6 +25,7 @@ pub fn start_nodes(
     let mut nodes = Vec::new();
     for number in (0..scenario.nodes).map(|n| 50 + 10 * n) {
         let mut node = start(host(number));
+        node.multipath = scenario.multipath;
         if let Some(detour) = scenario.second_address_detour {
             node.hosts.insert(host(number + 1));
             dialling.detours.insert(host(number + 1), detour);

@@ -3,26 +3,26 @@
 use std::collections::BTreeMap;
 
 use rds_proto::{Host, Transport};
-use rdsd_base::{Admission, Peer};
+use rdsd_base::{Admission, LinkKey, Peer};
 use rdsd_store::SessionKey;
 
 use crate::cable::CableFault;
 use crate::clock::{Micros, SECOND};
-use crate::kernel::Kernel;
+use crate::kernel::{self, Kernel};
 use crate::oracle::{Excuses, Party};
 use crate::paths::{Path, Paths};
-use crate::{Cable, CableEnd, Clock, Node, Quality};
+use crate::{Cable, CableEnd, Clock, Node, Quality, rail_of};
 
 /// How long a dial that nobody answers takes to fail, a knock waits to be dialled back, and a second
 /// connection waits for the first to end.
 const DIAL_TIMEOUT: Micros = SECOND;
 
-/// A session, and whose it is.
-type Terminal = (Party, SessionKey);
+/// A link that is being made, and whose it is.
+type Terminal = (Party, LinkKey);
 
 enum Attempt {
     /// The request reaches the other host at this time.
-    Arrives(Micros, Transport),
+    Arrives(Micros),
     /// It fails at this time, unless a dial from the other end succeeds first.
     Fails(Micros, CableFault),
     /// A stream came while the session had a link. It is given up at this time, unless it has
@@ -32,7 +32,7 @@ enum Attempt {
 
 impl Attempt {
     fn time(&self) -> Micros {
-        let (Self::Arrives(at, _) | Self::Fails(at, _) | Self::Second(at, _)) = self;
+        let (Self::Arrives(at) | Self::Fails(at, _) | Self::Second(at, _)) = self;
         *at
     }
 
@@ -41,6 +41,10 @@ impl Attempt {
             end.close();
         }
     }
+}
+
+fn kernels_name(link: LinkKey) -> kernel::Path {
+    (link.session.remote, link.session.tos, link.path.transport)
 }
 
 /// Everyone who can dial or be dialled.
@@ -68,7 +72,7 @@ impl Hosts<'_> {
     /// What a daemon's TCP connector is told is at the other end of a session's link.
     fn peer(&mut self, (party, key): Terminal) -> Option<Peer> {
         let node = self.node(party)?;
-        node.daemon.as_ref()?.engine.peers.peer(node.nat.inward_key(key))
+        node.daemon.as_ref()?.engine.peers.peer(node.nat.inward_key(key.session))
     }
 
     fn takes_second(&mut self, terminal: Terminal, end: &CableEnd) -> bool {
@@ -80,7 +84,7 @@ impl Hosts<'_> {
         if let Some(node) = self.node(party) {
             node.establish(key, end);
         } else if let Some(kernel) = self.kernel(party) {
-            kernel.establish((key.remote, key.tos), end);
+            kernel.establish(kernels_name(key), end);
         }
     }
 }
@@ -90,6 +94,8 @@ pub struct Dialling {
     attempts: BTreeMap<Terminal, Attempt>,
     /// Until when each host is cut off from all others.
     pub isolated_until: BTreeMap<Party, Micros>,
+    /// Until when nothing passes between each host and each of its rails.
+    pub silent_until: BTreeMap<(Party, usize), Micros>,
     /// Whether a daemon that shares another's address can reach anyone.
     pub is_nat_open: bool,
     /// How much longer the way to each of these addresses is.
@@ -105,12 +111,13 @@ pub struct Dialling {
 
 impl Dialling {
     pub fn new(quality: Quality, clock: &Clock) -> Self {
-        let (attempts, isolated_until, is_nat_open, detours, paths, dials, strays) =
+        let (attempts, isolated_until, silent_until, is_nat_open, detours, paths, dials, strays) =
             Default::default();
         let clock = clock.clone();
         Self {
             attempts,
             isolated_until,
+            silent_until,
             is_nat_open,
             detours,
             paths,
@@ -121,8 +128,8 @@ impl Dialling {
         }
     }
 
-    fn quality(&self, key: SessionKey) -> Quality {
-        let detours = [key.local, key.remote].into_iter().filter_map(|it| self.detours.get(&it));
+    fn quality(&self, LinkKey { path, .. }: LinkKey) -> Quality {
+        let detours = [path.local, path.remote].into_iter().filter_map(|it| self.detours.get(&it));
         Quality {
             round_trip: self.quality.round_trip + 2 * detours.sum::<Micros>(),
             ..self.quality
@@ -130,10 +137,10 @@ impl Dialling {
     }
 
     /// Starts making a link, unless one is being made already.
-    pub fn dial(&mut self, party: Party, key: SessionKey, transport: Transport) {
+    pub fn dial(&mut self, party: Party, key: LinkKey) {
         *self.dials.entry(party).or_default() += 1;
         let at = self.clock.now() + self.quality(key).round_trip.div_ceil(2);
-        self.attempts.entry((party, key)).or_insert(Attempt::Arrives(at, transport));
+        self.attempts.entry((party, key)).or_insert(Attempt::Arrives(at));
     }
 
     /// Has some program at `key.local` connect to a daemon's TCP port, write `bytes`, and close after
@@ -145,7 +152,9 @@ impl Dialling {
         span: Micros,
         mut hosts: Hosts<'_>,
     ) -> bool {
-        let Ok(end) = self.connect((Party::Stray, key), Transport::Tcp, &mut hosts) else {
+        let Ok(end) =
+            self.connect((Party::Stray, LinkKey::direct(key, Transport::Tcp)), &mut hosts)
+        else {
             return false;
         };
         end.send(bytes);
@@ -183,7 +192,7 @@ impl Dialling {
         });
         let Some((&terminal @ (party, key), _)) = due else { return false };
         match self.attempts.remove(&terminal).expect("it was just found") {
-            Attempt::Arrives(_, transport) => match self.connect(terminal, transport, &mut hosts) {
+            Attempt::Arrives(_) => match self.connect(terminal, &mut hosts) {
                 Ok(end) => hosts.establish(terminal, end),
                 Err(fault) => {
                     let is_answered = fault == CableFault::Refused;
@@ -204,10 +213,10 @@ impl Dialling {
             }
             Attempt::Fails(_, fault) => {
                 if let Some(node) = hosts.node(party) {
-                    let key = node.nat.inward_key(key);
+                    let key = node.nat.inward_link(key);
                     node.call(|daemon, _| daemon.engine.peers.failed(key, fault.into(), instant));
                 } else if let Some(kernel) = hosts.kernel(party) {
-                    kernel.dial_failed((key.remote, key.tos));
+                    kernel.dial_failed(kernels_name(key));
                 }
             }
         }
@@ -218,30 +227,54 @@ impl Dialling {
     fn connect(
         &mut self,
         near @ (party, key): Terminal,
-        transport: Transport,
         hosts: &mut Hosts<'_>,
     ) -> Result<CableEnd, CableFault> {
-        let owner = hosts.owner(key.remote).ok_or(CableFault::Unanswered)?;
-        let is_isolated = |it| self.isolated_until.get(&it).is_some_and(|&t| self.clock.now() < t);
-        let has_route = |node: &mut Node| {
-            node.hosts.contains(&key.local) && (self.is_nat_open || !node.is_second_daemon)
+        let rdsd_base::Path { local, remote, transport } = key.path;
+        let owner = hosts.owner(remote).ok_or(CableFault::Unanswered)?;
+        let mut is_cut_off = |party, host| {
+            let outages =
+                [self.isolated_until.get(&party), self.silent_until.get(&(party, rail_of(host)))];
+            outages.into_iter().flatten().any(|&until| self.clock.now() < until)
+                || hosts.node(party).is_some_and(|node| !node.has_carrier(host))
         };
-        if is_isolated(party) || is_isolated(owner) || !hosts.node(party).is_none_or(has_route) {
+        let has_route =
+            |node: &mut Node| node.has(local) && (self.is_nat_open || !node.is_second_daemon);
+        if is_cut_off(party, local)
+            || is_cut_off(owner, remote)
+            || !hosts.node(party).is_none_or(has_route)
+        {
             return Err(CableFault::Unanswered);
         }
-        // A stream does not say for which type of service it was dialled.
-        let is_stream = transport == Transport::Tcp;
-        let tos = if is_stream { 0 } else { key.tos };
-        let far = (owner, SessionKey { local: key.remote, remote: key.local, tos });
-        self.request(far, party, transport, hosts)?;
+        let is_direct_stream = transport == Transport::Tcp && key.call.is_none();
+        let far_key = match key.call {
+            Some(call) => {
+                LinkKey::of_call(rdsd_base::Path { local: remote, remote: local, transport }, call)
+            }
+            // A stream does not say for which type of service it was dialled.
+            None => {
+                let tos = if is_direct_stream { 0 } else { key.session.tos };
+                LinkKey::direct(SessionKey { local: remote, remote: local, tos }, transport)
+            }
+        };
+        let far = (owner, far_key);
+        self.request(far, party, hosts)?;
 
         let [near_end, far_end] = Cable::connect(&self.clock, transport, self.quality(key));
-        for ((near, key), far, end) in [(near, owner, &near_end), (far, party, &far_end)] {
-            let (end, is_contender) = (end.clone(), hosts.owner(key.remote) != Some(far));
-            self.paths.add(Path { near, far, key, end, is_contender, excuses: Excuses::NONE });
+        for ((near, link), far, end) in [(near, owner, &near_end), (far, party, &far_end)] {
+            let (end, is_contender) = (end.clone(), hosts.owner(link.path.remote) != Some(far));
+            let (key, local) = (link.session, link.path.local);
+            self.paths.add(Path {
+                near,
+                far,
+                key,
+                local,
+                end,
+                is_contender,
+                excuses: Excuses::NONE,
+            });
         }
         self.attempts.remove(&far).iter().for_each(Attempt::give_up);
-        if is_stream && hosts.peer(far).is_some() {
+        if is_direct_stream && hosts.peer(far).is_some() {
             self.attempts.insert(far, Attempt::Second(self.clock.now() + DIAL_TIMEOUT, far_end));
         } else {
             hosts.establish(far, far_end);
@@ -254,14 +287,16 @@ impl Dialling {
         &self,
         (party, key): Terminal,
         dialler: Party,
-        transport: Transport,
         hosts: &mut Hosts<'_>,
     ) -> Result<(), CableFault> {
-        // On TCP only the lower address makes a link. The higher one asks to be dialled, by knocking.
-        let is_stream = transport == Transport::Tcp;
-        let is_knock = is_stream && key.local < key.remote;
+        // On TCP only the lower address makes a direct link. The higher one asks for it, by knocking.
+        let is_stream = key.path.transport == Transport::Tcp && key.call.is_none();
+        let is_knock = is_stream && key.session.local < key.session.remote;
         if let Some(kernel) = hosts.kernel(party) {
-            let path = (key.remote, key.tos);
+            let path = kernels_name(key);
+            if !kernel.has_transport(key.path.transport) {
+                return Err(if is_stream { CableFault::Refused } else { CableFault::Unanswered });
+            }
             if !is_knock && !kernel.has_link(path) {
                 return Ok(());
             }
@@ -272,18 +307,18 @@ impl Dialling {
             return Err(if is_knock { CableFault::Unanswered } else { CableFault::Refused });
         }
         let (node, instant) = (hosts.node(party).expect("it is no kernel"), self.clock.instant());
-        if !node.is_listening(transport) || node.is_stopping() {
+        if !node.is_listening(key) || node.is_stopping() {
             return Err(CableFault::Refused);
         }
-        let key = node.nat.inward_key(key);
+        let key = node.nat.inward_link(key);
         let answer = node.call(|daemon, _| {
             let peers = &mut daemon.engine.peers;
             if peers.admit(key, instant) == Admission::Refused {
                 return Err(CableFault::Refused);
             }
-            let is_second = is_stream && peers.peer(key).is_some();
+            let is_second = is_stream && peers.peer(key.session).is_some();
             if is_knock || is_second {
-                peers.knocked(key, instant);
+                peers.knocked(key.session, instant);
             }
             // A kernel's second stream takes over only once the first has turned out to be dead.
             if is_knock || is_second && dialler == Party::Kernel {

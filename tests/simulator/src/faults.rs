@@ -6,11 +6,11 @@ use rdsd_base::{Limits, Policy};
 use rdsd_fakes::host;
 use rdsd_store::SessionKey;
 
-use crate::CableEnd;
 use crate::clock::{MILLISECOND, Micros, SECOND};
 use crate::oracle::{Excuses, Party};
-use crate::scenario::{FLOATING_HOST, any_magnitude, once_in, pick};
+use crate::scenario::{FLOATING_HOST, any_magnitude, any_multipath, once_in, pick};
 use crate::world::World;
+use crate::{CableEnd, Multipath};
 
 /// Something that is done to a simulation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,11 +55,19 @@ pub enum Fault {
     Stray,
     /// A reload moves the addresses of one host, or of all, to the other transport.
     SwitchTransport,
+    /// One of a host's rails loses its carrier, or gets it back.
+    ToggleCarrier,
+    /// One of a host's rails drops everything for a while, one way or both.
+    SilenceRail,
+    /// An operator drains one of a host's rails, or undoes that.
+    ToggleDrain,
+    /// A reload changes a host's `paths` and `tcp_fallback`.
+    ChangePaths,
 }
 
 impl Fault {
     /// Every kind.
-    pub const ALL: [Self; 20] = [
+    pub const ALL: [Self; 24] = [
         Self::Crash,
         Self::Kill,
         Self::Restart,
@@ -80,6 +88,10 @@ impl Fault {
         Self::ShareAddress,
         Self::Stray,
         Self::SwitchTransport,
+        Self::ToggleCarrier,
+        Self::SilenceRail,
+        Self::ToggleDrain,
+        Self::ChangePaths,
     ];
 
     /// Does it to some node or program of `world`. Says whether there was anything to do it to.
@@ -171,6 +183,21 @@ impl Fault {
                     node.transport = transport;
                     node.announce_addresses();
                 }
+            }
+            (Self::ToggleCarrier, _) if !node.is_paused() => {
+                let rail = rng.usize(..2);
+                let has_carrier = !node.carriers[rail] || once_in(rng, 2);
+                world.set_carrier(index, rail, has_carrier);
+            }
+            (Self::SilenceRail, _) => {
+                let (rail, both_ways) = (rng.usize(..2), rng.bool());
+                world.silence_rail(index, rail, span, both_ways);
+            }
+            (Self::ToggleDrain, _) if node.is_running() => node.drain(rng.usize(..2), rng.bool()),
+            (Self::ChangePaths, _) if !node.is_paused() => {
+                node.multipath =
+                    if once_in(rng, 4) { Multipath::default() } else { any_multipath(rng) };
+                node.announce_addresses();
             }
             _ => return false,
         }

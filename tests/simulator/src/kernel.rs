@@ -27,8 +27,8 @@ const RNR_TIMER_NANOS: u64 = 320_000;
 const RECEIVE_BATCH: usize = 8;
 const REDIAL_PAUSE: Micros = 300 * MILLISECOND;
 
-/// What names one of its connections: the peer, and the type of service.
-pub type Path = (Host, u8);
+/// What names one of its connections: the peer, the type of service and the transport.
+pub type Path = (Host, u8, Transport);
 
 struct Queued {
     header: Header,
@@ -71,6 +71,8 @@ pub struct Kernel {
     pub quota: u64,
     pub is_oracles: bool,
     pub answered_heartbeats: u64,
+    /// Whether it also takes links on the transport that its socket does not use.
+    pub has_both_transports: bool,
     transport: Transport,
     connections: BTreeMap<Path, Connection>,
     /// The last map of each peer. It outlasts links.
@@ -85,12 +87,13 @@ impl Kernel {
     pub fn new(host: Host, transport: Transport, quota: u64, clock: &Clock) -> Self {
         let (connections, maps, congested_until, has_work) = Default::default();
         let (address, clock) = ((host, PORT), clock.clone());
-        let (is_oracles, answered_heartbeats) = Default::default();
+        let (is_oracles, answered_heartbeats, has_both_transports) = Default::default();
         Self {
             address,
             quota,
             is_oracles,
             answered_heartbeats,
+            has_both_transports,
             transport,
             connections,
             maps,
@@ -98,6 +101,10 @@ impl Kernel {
             has_work,
             clock,
         }
+    }
+
+    pub fn has_transport(&self, transport: Transport) -> bool {
+        self.has_both_transports || self.transport == transport
     }
 
     pub fn has_link(&self, path: Path) -> bool {
@@ -130,12 +137,11 @@ impl Kernel {
             owes_map: true,
         });
         connection.dial_at = None;
-        if self.transport == Transport::Tcp && !std::mem::replace(&mut connection.has_probed, true)
-        {
+        if path.2 == Transport::Tcp && !std::mem::replace(&mut connection.has_probed, true) {
             connection.queue((PROBE_PORT, PING_PORT), 0, None).extensions =
                 Extensions::of([Extension::Paths(8)]);
         }
-        if self.transport == Transport::Rdma && self.is_oracles {
+        if path.2 == Transport::Rdma && self.is_oracles {
             let heartbeat = connection.queue((0, 0), 0, None);
             heartbeat.flags = flag::HEARTBEAT_PING | flag::ACK_REQUIRED;
             heartbeat.extensions = Extensions::of([Extension::Capabilities(1)]);
@@ -178,7 +184,7 @@ impl Kernel {
         let to = destination.address;
         let connection = self
             .connections
-            .entry((to.0, 0))
+            .entry((to.0, 0, self.transport))
             .or_insert_with(|| Connection { dial_at: Some(0), ..Connection::default() });
         let id = oracle.next_id();
         self.clock.trace(format_args!("the kernel sends {id} to {to:?}: {length} bytes"));
@@ -190,7 +196,10 @@ impl Kernel {
 
     /// Marks its last message to `peer` as one that follows a transfer with this `key`.
     pub fn name_key(&mut self, peer: Host, key: u32) {
-        let last = self.connections.get_mut(&(peer, 0)).and_then(|it| it.unacknowledged.back_mut());
+        let last = self
+            .connections
+            .get_mut(&(peer, 0, self.transport))
+            .and_then(|it| it.unacknowledged.back_mut());
         last.expect("it has sent").header.extensions = Extensions::of([Extension::Rdma { key }]);
     }
 
@@ -231,7 +240,7 @@ impl Kernel {
         let reader = Reader { party: Party::Kernel, address: self.address, is_owner: true };
         let mut map = CongestionMap::default();
         self.congested_until.iter().for_each(|_| map.set(PORT));
-        for (&(peer, _), connection) in &mut self.connections {
+        for (&(peer, ..), connection) in &mut self.connections {
             let Some(link) = &mut connection.link else { continue };
             link.end.own().armed = true;
             let mut frames = Frames::default();

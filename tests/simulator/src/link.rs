@@ -10,8 +10,10 @@ use rds_proto::Host;
 use rds_proto::counters::Counters;
 use rds_proto::memory::Span;
 use rds_proto::wire::{Header, PING_PORT, Unpacker, Violation, flag};
-use rdsd_base::{ByteStream, Capabilities, FrameSink, Link, LinkError, Outbox, Part, StreamReader};
-use rdsd_store::{SessionKey, SessionSlot, WorkerId};
+use rdsd_base::{
+    ByteStream, Capabilities, FrameSink, Link, LinkError, Outbox, Part, StreamReader, Task,
+};
+use rdsd_store::{SessionKey, WorkerId};
 
 use crate::CableEnd;
 use crate::cable::CableFault;
@@ -155,8 +157,8 @@ impl Link for TcpLink {
         Capabilities::of_stream()
     }
 
-    fn watch(&mut self, worker: WorkerId, session: SessionSlot) -> Result<(), LinkError> {
-        self.0.end.own().watcher = Some((worker, session));
+    fn watch(&mut self, worker: WorkerId, task: Task) -> Result<(), LinkError> {
+        self.0.end.own().watcher = Some((worker, task));
         Ok(())
     }
 

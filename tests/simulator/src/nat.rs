@@ -2,6 +2,7 @@
 //! the oracle all use the public one.
 
 use rds_proto::Host;
+use rdsd_base::{LinkKey, Path};
 use rdsd_store::SessionKey;
 
 /// A host's public address and its private one. They are equal if nothing is translated.
@@ -24,7 +25,12 @@ impl Nat {
         SessionKey { local: self.inward(key.local), ..key }
     }
 
-    pub fn outward_key(self, key: SessionKey) -> SessionKey {
-        SessionKey { local: self.outward(key.local), ..key }
+    pub fn inward_link(self, link: LinkKey) -> LinkKey {
+        let path = Path { local: self.inward(link.path.local), ..link.path };
+        LinkKey { session: self.inward_key(link.session), path, ..link }
+    }
+
+    pub fn outward_link(self, link: LinkKey) -> LinkKey {
+        Self { public: self.private, private: self.public }.inward_link(link)
     }
 }

@@ -10,8 +10,8 @@ use fastrand::Rng;
 use rds_proto::client::Board;
 use rds_proto::counters::Counters;
 use rds_proto::{Host, Transport, admin};
-use rdsd_base::{Link, LinkId, Policy, Registrar, Task};
-use rdsd_engine::{Addresses, Conductor, Dial, MIN_INCARNATION, Options, Worker};
+use rdsd_base::{Link, LinkId, LinkKey, Policy, Registrar, Task};
+use rdsd_engine::{Conductor, Dial, MIN_INCARNATION, Options, Worker};
 use rdsd_fakes::crash::kill_after;
 use rdsd_fakes::{FakeConnection, FakeHca, state_memory, zeroed};
 use rdsd_queues::{Pools, Wake};
@@ -24,6 +24,7 @@ use crate::nat::Nat;
 use crate::pace::Pace;
 use crate::post::{Mail, Post};
 use crate::queue_pair::Chunks;
+use crate::rails::{Multipath, PathsSetting, rail_of, second_rail_host};
 use crate::rdma_link::RdmaLink;
 use crate::{CableEnd, Clock};
 
@@ -92,6 +93,9 @@ pub struct Node {
     pub(crate) transport: Transport,
     /// If not, the addresses are still on the host, but none is served.
     pub(crate) has_device: bool,
+    pub(crate) multipath: Multipath,
+    /// Whether each of its two rails has a carrier.
+    pub(crate) carriers: [bool; 2],
     /// Whether it can only dial, because connections to its address reach another host.
     pub(crate) is_second_daemon: bool,
     /// If set, the daemon is killed once it has passed this many more crash points.
@@ -140,6 +144,8 @@ impl Node {
             nat: Nat { public: host, private: host },
             transport,
             has_device: true,
+            multipath: Multipath::default(),
+            carriers: [true; 2],
             is_second_daemon: false,
             fatal_step: None,
             steps: 0,
@@ -291,19 +297,44 @@ impl Node {
     pub(crate) fn announce_addresses(&mut self) {
         let on_host: BTreeSet<_> = self.hosts.iter().map(|&host| self.nat.inward(host)).collect();
         let (transport, now) = (self.transport, self.clock.instant());
-        let served = if self.has_device { on_host.clone() } else { BTreeSet::new() };
+        let (has_device, first) = (self.has_device, self.nat.inward(self.host));
+        let addresses =
+            self.multipath.addresses((first, on_host), (transport, has_device), self.carriers);
         self.call(|Daemon { engine, hca, .. }, _| {
-            let on_hca = served.iter().filter(|_| transport == Transport::Rdma);
+            let on_hca =
+                addresses.networked.keys().filter(|_| transport == Transport::Rdma && has_device);
             let registrar: Arc<dyn Registrar> = hca.clone();
             engine.set_registrars(on_hca.map(|&host| (host, registrar.clone())).collect());
-            let networked = served.iter().map(|&host| (host, (transport, None))).collect();
-            engine.set_addresses(Addresses { networked, on_host, loopback_is_split: false }, now);
+            engine.set_addresses(addresses, now);
         });
     }
 
     /// Whether a connection to `host` reaches it.
     pub(crate) fn owns(&self, host: Host) -> bool {
-        !self.is_second_daemon && self.hosts.contains(&host)
+        !self.is_second_daemon && self.has(host)
+    }
+
+    pub(crate) fn has(&self, host: Host) -> bool {
+        self.hosts.contains(&host)
+            || self.multipath.paths != PathsSetting::Off && host == self.rail_host(1)
+    }
+
+    /// Its first address on a rail.
+    pub fn rail_host(&self, rail: usize) -> Host {
+        [self.host, second_rail_host(self.nat.inward(self.host))][rail]
+    }
+
+    /// Whether packets pass the interface that has `host`.
+    pub(crate) fn has_carrier(&self, host: Host) -> bool {
+        self.carriers[rail_of(host)]
+    }
+
+    /// Has the operator drain all its addresses on a rail, or undo that.
+    pub(crate) fn drain(&mut self, rail: usize, is_drained: bool) {
+        let all = self.hosts.iter().map(|&host| self.nat.inward(host)).chain([self.rail_host(1)]);
+        let (hosts, now) =
+            (all.filter(|&host| rail_of(host) == rail).collect::<Vec<_>>(), self.clock.instant());
+        self.call(|daemon, _| daemon.engine.drain(&hosts, is_drained, now).expect("there is room"));
     }
 
     /// Whether its daemon is there but stopped, and so cannot be told anything.
@@ -312,8 +343,11 @@ impl Node {
     }
 
     /// Whether a peer's request for a link would get an answer.
-    pub(crate) fn is_listening(&self, transport: Transport) -> bool {
-        self.is_running() && self.has_device && self.transport == transport
+    pub(crate) fn is_listening(&self, link: LinkKey) -> bool {
+        let falls_back = self.multipath.tcp_fallback && self.transport == Transport::Rdma;
+        let is_served = self.has_device && self.transport == link.path.transport
+            || falls_back && link.path.transport == Transport::Tcp;
+        self.is_running() && is_served && (link.call.is_none() || self.multipath.is_on())
     }
 
     /// Changes the policy, and has the daemon reload it.
@@ -326,7 +360,9 @@ impl Node {
     /// What `rdsctl status` would show of the engine.
     pub fn status(&self) -> admin::Status {
         let mut status = admin::Status::default();
-        self.daemon.iter().for_each(|it| it.engine.report(&Counters::default(), &mut status));
+        self.daemon.iter().for_each(|it| {
+            it.engine.report(&Counters::default(), &mut status, self.clock.instant())
+        });
         status
     }
 
@@ -349,18 +385,19 @@ impl Node {
 
     /// Has the engine admit a peer's request for a link, and gives it this end of the cable.
     pub fn accept(&mut self, key: SessionKey, end: CableEnd) {
-        let (own_key, now) = (self.nat.inward_key(key), self.clock.instant());
+        let key = LinkKey::direct(key, end.transport());
+        let (own_key, now) = (self.nat.inward_link(key), self.clock.instant());
         self.call(|daemon, _| daemon.engine.peers.admit(own_key, now));
         self.establish(key, end);
     }
 
     /// Tells the engine that a link has been made on this end of a cable.
-    pub(crate) fn establish(&mut self, key: SessionKey, end: CableEnd) {
+    pub(crate) fn establish(&mut self, key: LinkKey, end: CableEnd) {
         self.links_made += 1;
         self.ends.push(end.clone());
         let (id, now) = (LinkId(self.links_made), self.clock.instant());
-        let key = self.nat.inward_key(key);
-        let observer = Observer { key, end: end.clone(), tap: self.tap.clone() };
+        let key = self.nat.inward_link(key);
+        let observer = Observer { key: key.session, end: end.clone(), tap: self.tap.clone() };
         let given = self.call(|Daemon { engine, hca, pools, pace, .. }, _| {
             let link: Box<dyn Link> = if end.transport() == Transport::Rdma {
                 let memory = (hca.clone(), engine.pool().clone());
@@ -428,7 +465,7 @@ impl Node {
             return true;
         }
         let reports = std::mem::take(&mut *daemon.post.reports.lock());
-        let is_dial_due = daemon.engine.peers.next_dial().is_some_and(|at| at <= instant);
+        let is_dial_due = daemon.engine.peers.next_dial(instant).is_some_and(|at| at <= instant);
         if reports.is_empty() && now < daemon.next_tick && !is_dial_due {
             return false;
         }
@@ -459,10 +496,10 @@ impl Node {
             }
         }
         for mut side in self.ends.iter().map(CableEnd::own) {
-            if let Some((_, slot)) = side.watcher.filter(|(worker, _)| *worker == id)
+            if let Some((_, task)) = side.watcher.filter(|(worker, _)| *worker == id)
                 && std::mem::take(&mut side.has_event)
             {
-                events.push(Event::Link(Task::Link(slot)));
+                events.push(Event::Link(task));
             }
         }
         events
@@ -546,7 +583,11 @@ impl Node {
             Some(Stopping::ClosingLinks) => [None; 3],
             stopping => [
                 Some(daemon.next_tick),
-                daemon.engine.peers.next_dial().map(|at| self.clock.micros_of(at)),
+                daemon
+                    .engine
+                    .peers
+                    .next_dial(self.clock.instant())
+                    .map(|at| self.clock.micros_of(at)),
                 stopping.and_then(|it| {
                     if let Stopping::Flushing { until } = it { Some(until) } else { None }
                 }),

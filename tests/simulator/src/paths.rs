@@ -6,6 +6,7 @@ use rdsd_store::SessionKey;
 use crate::CableEnd;
 use crate::clock::Micros;
 use crate::oracle::{Excuses, Oracle, Party};
+use crate::rail_of;
 
 /// One end of a cable.
 pub struct Path {
@@ -13,6 +14,8 @@ pub struct Path {
     pub far: Party,
     /// The session, as the near end names it.
     pub key: SessionKey,
+    /// The near end's address on the cable.
+    pub local: Host,
     pub end: CableEnd,
     /// Whether the far end does not own the address that it shows, and has yet to find it vacant.
     pub is_contender: bool,
@@ -30,6 +33,13 @@ impl Paths {
     pub fn add(&mut self, path: Path) {
         self.paths.retain(|it| it.is_contender || !it.end.own().closed);
         self.paths.push(path);
+    }
+
+    /// The ends that a host has on a rail.
+    pub fn ends_on(&self, party: Party, rail: usize) -> impl Iterator<Item = &CableEnd> {
+        let on_rail =
+            self.paths.iter().filter(move |it| it.near == party && rail_of(it.local) == rail);
+        on_rail.map(|path| &path.end)
     }
 
     pub fn note_lost_store(&mut self, party: Party) {

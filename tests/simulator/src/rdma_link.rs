@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rds_proto::counters::Counters;
-use rdsd_base::{Capabilities, FrameSink, Link, LinkError, Outbox};
+use rdsd_base::{Capabilities, FrameSink, Link, LinkError, Outbox, Task};
 use rdsd_fakes::FakeHca;
 use rdsd_queues::{DataPath, FirstFrames, Rdma, ReceiveQueue};
-use rdsd_store::{Pool, SessionSlot, WorkerId};
+use rdsd_store::{Pool, WorkerId};
 
 use crate::link::Observer;
 use crate::queue_pair::{Frame, Receives, Sends};
@@ -50,8 +50,8 @@ impl Link for RdmaLink {
         Capabilities::of_queue_pair(self.hca.clone())
     }
 
-    fn watch(&mut self, worker: WorkerId, session: SessionSlot) -> Result<(), LinkError> {
-        self.observer.end.own().watcher = Some((worker, session));
+    fn watch(&mut self, worker: WorkerId, task: Task) -> Result<(), LinkError> {
+        self.observer.end.own().watcher = Some((worker, task));
         Ok(())
     }
 

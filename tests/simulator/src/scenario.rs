@@ -9,7 +9,7 @@ use rdsd_base::{Policy, Timeouts};
 
 use crate::clock::{MILLISECOND, Micros};
 use crate::oracle::MIN_PAYLOAD_BYTES;
-use crate::{Fault, Quality};
+use crate::{Fault, Multipath, PathsSetting, Quality};
 
 /// The last byte of the address that moves. It lies between those of two hosts, because on TCP it
 /// matters which end is lower.
@@ -31,9 +31,17 @@ pub fn any_magnitude(rng: &mut Rng, most: u64) -> u64 {
     rng.u64(..=most >> bits)
 }
 
+/// Settings of which at least one is on.
+pub fn any_multipath(rng: &mut Rng) -> Multipath {
+    use PathsSetting::{Equal, InOrder, Off, Reversed};
+    let paths = pick(rng, &[Off, InOrder, InOrder, Reversed, Equal]);
+    Multipath { paths, tcp_fallback: paths == Off || rng.bool() }
+}
+
 #[derive(Debug)]
 pub struct Scenario {
     pub transport: Transport,
+    pub multipath: Multipath,
     pub nodes: u8,
     pub programs_per_node: u16,
     /// Whether the first host has a private address, to which NAT forwards its public one.
@@ -48,6 +56,7 @@ pub struct Scenario {
     pub types_of_service: &'static [u8],
     /// The last byte of the kernel's address, if there is one. On TCP it matters which end is lower.
     pub kernel: Option<u8>,
+    pub kernel_transport: Transport,
     /// Whether that kernel is Oracle's.
     pub is_oracles_kernel: bool,
     pub quality: Quality,
@@ -72,7 +81,8 @@ impl Scenario {
         let (is_bulk, nodes) = (once_in(rng, 8), pick(rng, &[1, 2, 2, 2, 3]));
         let kernel = (nodes == 1 && rng.bool() || once_in(rng, 4)).then(|| pick(rng, &[10, 90]));
         let mut transport = pick(rng, &[Transport::Tcp, Transport::Rdma]);
-        let (common, of_clusters) = Fault::ALL.split_at(Fault::MoveAddress as usize);
+        let (others, of_paths) = Fault::ALL.split_at(Fault::ToggleCarrier as usize);
+        let (common, of_clusters) = others.split_at(Fault::MoveAddress as usize);
         let mut faults: Vec<_> = common.iter().copied().filter(|_| rng.bool()).collect();
         faults.push(pick(rng, common));
         if is_bulk {
@@ -87,9 +97,17 @@ impl Scenario {
             transport = Transport::Tcp;
         }
         let switches = faults.contains(&Fault::SwitchTransport);
+        // A second daemon at an address would count as its new owner, whenever a path is in use.
+        let has_paths = !faults.contains(&Fault::ShareAddress) && once_in(rng, 3);
+        let multipath = if has_paths { any_multipath(rng) } else { Multipath::default() };
+        if has_paths {
+            faults.extend(of_paths.iter().filter(|_| rng.bool()).flat_map(|&fault| [fault; 2]));
+        }
+        let lacks_hca = multipath.tcp_fallback && rng.bool();
         let seconds = |rng: &mut Rng, choices: &[u64]| Duration::from_secs(pick(rng, choices));
         Self {
             transport,
+            multipath,
             nodes,
             programs_per_node: rng.u16(1..=3),
             has_nat: transport == Transport::Tcp && !switches && once_in(rng, 5),
@@ -98,6 +116,7 @@ impl Scenario {
             second_address_detour: once_in(rng, 5).then(|| any_magnitude(rng, 50 * MILLISECOND)),
             types_of_service: if switches { &[0, 5, 5, 9] } else { &[0, 0, 0, 5] },
             kernel,
+            kernel_transport: if lacks_hca { Transport::Tcp } else { transport },
             is_oracles_kernel: rng.bool(),
             quality: Quality {
                 round_trip: 2 + any_magnitude(rng, 4000),
@@ -124,6 +143,7 @@ impl Scenario {
                 peer: seconds(rng, &[1, 5]),
                 linger: seconds(rng, &[2, 30]),
                 idle_session: seconds(rng, &[1, 120]),
+                failback: Duration::from_millis(pick(rng, &[0, 100, 3000])),
                 ..Timeouts::default()
             },
         }
@@ -133,6 +153,7 @@ impl Scenario {
     pub fn quiet(rng: &mut Rng) -> Self {
         let any = Self::new(rng);
         Self {
+            multipath: Multipath::default(),
             programs_per_node: 0,
             has_floating_address: false,
             types_of_service: &[0],

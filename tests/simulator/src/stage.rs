@@ -14,7 +14,7 @@ use crate::oracle::{Address, Party};
 use crate::program::{Cue, Program};
 use crate::scenario::Scenario;
 use crate::world::World;
-use crate::{Fault, Node, Quality};
+use crate::{Fault, Multipath, Node, Quality};
 
 /// The cluster of a [`Stage`].
 #[derive(Clone, Default)]
@@ -31,6 +31,10 @@ pub struct Setting {
     pub kernel: Option<u8>,
     /// The transport, if the seed is not to choose it.
     pub transport: Option<Transport>,
+    /// The kernel's, if it is another.
+    pub kernel_transport: Option<Transport>,
+    /// The `paths` and `tcp_fallback` of every daemon.
+    pub multipath: Multipath,
     /// The cables, if the seed is not to choose them.
     pub quality: Option<Quality>,
     /// The types of service that sockets choose from, if not 0.
@@ -61,6 +65,7 @@ impl Stage {
     fn new(seed: u64, traces: bool, setting: &Setting) -> Self {
         let mut world = World::new(seed, traces, |rng| {
             let chosen = Scenario::quiet(rng);
+            let transport = setting.transport.unwrap_or(chosen.transport);
             Scenario {
                 nodes: setting.nodes,
                 has_nat: setting.has_nat,
@@ -68,7 +73,9 @@ impl Stage {
                 messages: 0,
                 has_second_daemon: setting.has_second_daemon,
                 second_address_detour: setting.second_address_detour,
-                transport: setting.transport.unwrap_or(chosen.transport),
+                transport,
+                kernel_transport: setting.kernel_transport.unwrap_or(transport),
+                multipath: setting.multipath,
                 quality: setting.quality.unwrap_or(chosen.quality),
                 types_of_service: setting.types_of_service.unwrap_or(&[0]),
                 timeouts: setting.policy.timeouts,

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use fastrand::Rng;
 use rds_proto::client::Board;
 use rds_proto::{Host, MAX_RECEIVED_BYTES};
-use rdsd_base::{Limits, Policy};
+use rdsd_base::{Limits, LinkKey, Policy};
 use rdsd_fakes::host;
 use rdsd_store::SessionKey;
 
@@ -97,7 +97,7 @@ impl World {
         let mut nodes = start_nodes(&scenario, &mut dialling, &clock, &mut rng);
         let mut programs = place_programs(&scenario, &nodes, &mut rng);
         let (transport, quota) =
-            (scenario.transport, scenario.messages / (programs.len() as u64 + 1));
+            (scenario.kernel_transport, scenario.messages / (programs.len() as u64 + 1));
         programs.iter_mut().for_each(|program| program.quota = quota);
         if scenario.is_incast {
             let limits = Limits { overflow_bytes_per_user: 256 << 10, ..Limits::default() };
@@ -161,7 +161,12 @@ impl World {
         let transport = self.nodes[0].transport;
         for node in &mut self.nodes {
             node.reload(self.scenario.policy());
-            (node.transport, node.has_device) = (transport, !node.is_second_daemon);
+            (node.has_device, node.carriers) = (!node.is_second_daemon, [true; 2]);
+            node.multipath = self.scenario.multipath;
+            // With a fallback, hosts on different transports can talk.
+            if !node.multipath.tcp_fallback {
+                node.transport = transport;
+            }
             node.announce_addresses();
         }
         if self.scenario.has_floating_address && self.owner(host(FLOATING_HOST)).is_none() {
@@ -268,6 +273,28 @@ impl World {
         open_ends.for_each(|end| end.freeze_both_ways(span));
     }
 
+    /// Gives one of a node's rails a carrier, or takes that away. Its cables break, and only its own
+    /// daemon is told.
+    pub fn set_carrier(&mut self, index: usize, rail: usize, has_carrier: bool) {
+        if !has_carrier {
+            self.dialling
+                .paths
+                .ends_on(Party::Node(index), rail)
+                .for_each(|end| end.freeze(Micros::MAX));
+        }
+        self.nodes[index].carriers[rail] = has_carrier;
+        self.nodes[index].announce_addresses();
+    }
+
+    /// Has one of a node's rails drop all that comes to it for `span`, and perhaps all that leaves too.
+    pub fn silence_rail(&mut self, index: usize, rail: usize, span: Micros, both_ways: bool) {
+        let party = Party::Node(index);
+        self.dialling.silent_until.insert((party, rail), self.clock.now() + span);
+        for end in self.dialling.paths.ends_on(party, rail) {
+            if both_ways { end.freeze_both_ways(span) } else { end.freeze(span) }
+        }
+    }
+
     /// See [`Dialling::stray`].
     pub fn stray(&mut self, key: SessionKey, bytes: Vec<u8>, span: Micros) -> bool {
         let hosts = Hosts { nodes: &mut self.nodes, kernel: self.kernel.as_mut() };
@@ -330,7 +357,7 @@ impl World {
             let was_awake = self.nodes[actor / THREADS].step(actor % THREADS, &mut dials);
             let (party, nat) = (Party::Node(actor / THREADS), self.nodes[actor / THREADS].nat);
             for dial in dials {
-                self.dialling.dial(party, nat.outward_key(dial.key), dial.transport);
+                self.dialling.dial(party, nat.outward_link(dial.link));
             }
             return was_awake;
         };
@@ -407,9 +434,9 @@ impl World {
     pub fn step_kernel(&mut self) -> bool {
         let Some(kernel) = &mut self.kernel else { return false };
         let dials = kernel.take_dials();
-        for &(remote, tos) in &dials {
+        for &(remote, tos, transport) in &dials {
             let key = SessionKey { local: kernel.address.0, remote, tos };
-            self.dialling.dial(Party::Kernel, key, self.scenario.transport);
+            self.dialling.dial(Party::Kernel, LinkKey::direct(key, transport));
         }
         kernel.step(&mut self.oracle) || !dials.is_empty()
     }

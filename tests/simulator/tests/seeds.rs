@@ -16,7 +16,7 @@ const MIN_SEEDS: u64 = 1000;
 const SOAK_FAULTS: u64 = 1_000_000;
 
 /// What must have happened for a run to have tested what it is meant to.
-const EXPECTED_COUNTERS: [&str; 22] = [
+const EXPECTED_COUNTERS: [&str; 25] = [
     "messages_resent",
     "duplicates_dropped",
     "unbound_dropped",
@@ -39,6 +39,9 @@ const EXPECTED_COUNTERS: [&str; 22] = [
     "messages_lent",
     "loan_recalls",
     "messages_placed",
+    "path_switches",
+    "path_failures",
+    "tcp_fallbacks",
 ];
 
 fn number(variable: &str) -> Option<u64> {

@@ -14,6 +14,7 @@ mod link_error;
 mod load;
 mod loan;
 mod outbox;
+mod path;
 mod policy;
 mod remote;
 mod slots;
@@ -28,6 +29,7 @@ pub use link_error::{Decision, Fault, FaultKind, LinkError, Silence};
 pub use load::{Load, Outstanding};
 pub use loan::{Lender, Loan};
 pub use outbox::{Outbox, Part};
+pub use path::{LinkKey, Path};
 pub use policy::{Limits, MAX_BUDGET_BYTES, Policy, Timeouts};
 pub use remote::{
     LocalKey, OfferId, Operation, Pinning, RegionMemory, Registrar, Registration,

@@ -9,9 +9,9 @@ use rds_proto::Transport;
 use rds_proto::counters::Counters;
 use rds_proto::memory::Span;
 use rds_proto::wire::{Header, Violation};
-use rdsd_store::{SessionSlot, WorkerId};
+use rdsd_store::WorkerId;
 
-use crate::{LinkError, Outbox, Registrar};
+use crate::{LinkError, Outbox, Registrar, Task};
 
 /// What is at the other end of a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +38,9 @@ impl Peer {
 pub struct Capabilities {
     /// The name that status gives it. No session decides anything by this.
     pub transport: Transport,
+    /// Whether it carries every type of service, so that no other session between the same addresses
+    /// may have a link.
+    pub is_shared: bool,
     /// Whether headers carry a checksum.
     pub checksums_headers: bool,
     /// Whether it can read a payload into its place, so that large messages are best sent in trains.
@@ -55,6 +58,7 @@ impl Capabilities {
     pub fn of_stream() -> Self {
         Self {
             transport: Transport::Tcp,
+            is_shared: true,
             checksums_headers: false,
             carries_trains: true,
             kernel_acknowledges: false,
@@ -66,6 +70,7 @@ impl Capabilities {
     pub fn of_queue_pair(registrar: Arc<dyn Registrar>) -> Self {
         Self {
             transport: Transport::Rdma,
+            is_shared: false,
             checksums_headers: true,
             carries_trains: false,
             kernel_acknowledges: true,
@@ -121,8 +126,9 @@ pub trait Link: Send {
         None
     }
 
-    /// From now on, when the armed link has work, `worker` is to be woken for `session`.
-    fn watch(&mut self, worker: WorkerId, session: SessionSlot) -> Result<(), LinkError>;
+    /// From now on, when the armed link has work, `worker` is to be woken for `task`. It may be
+    /// called again, with the same worker.
+    fn watch(&mut self, worker: WorkerId, task: Task) -> Result<(), LinkError>;
 
     /// Undoes `watch`, before the link leaves its worker.
     fn unwatch(&mut self, worker: WorkerId);

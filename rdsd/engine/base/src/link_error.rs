@@ -40,6 +40,10 @@ pub enum Silence {
     NoClose,
     #[error("the peer stopped taking messages, and their sender needs its ring back")]
     NoCompletion,
+    #[error("the path fell silent while another answered (timeouts.path)")]
+    NoAnswer,
+    #[error("the path does not answer probes")]
+    NoEcho,
 }
 
 /// Why the engine gave up a link, or did not dial one.
@@ -64,7 +68,7 @@ pub enum Decision {
     NoTransport,
     #[error("the local address has lost its transport")]
     TransportLost,
-    #[error("a link over the local address's last transport has yet to end")]
+    #[error("a link for another type of service, over another transport, has yet to end")]
     OtherTransport,
     #[error("the peer's address is now this host's")]
     AddressArrived,
@@ -75,6 +79,26 @@ pub enum Decision {
          this one, as happens behind NAT"
     )]
     AddressTaken,
+    #[error("the session has moved to a better path")]
+    Moved,
+    #[error("the peer has moved the session to another path")]
+    PeerMoved,
+    #[error("the session has no need of this link")]
+    Redundant,
+    #[error("RDMA is preferred to TCP")]
+    RdmaPreferred,
+    #[error("the link's addresses are no longer a path")]
+    PathRemoved,
+    #[error("another daemon has the peer's address now")]
+    PeerChanged,
+    #[error("the local interface is down, or has no carrier")]
+    InterfaceDown,
+    #[error("the peer's interface is down, or has no carrier")]
+    PeersInterfaceDown,
+    #[error("the local address has lost its HCA")]
+    NoHca,
+    #[error("the peer's address has lost its HCA")]
+    PeerHasNoHca,
 }
 
 /// A transport's own account of a failure.

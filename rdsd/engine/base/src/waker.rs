@@ -13,6 +13,8 @@ pub enum Task {
     Socket(SocketSlot),
     /// The link of the session in this slot.
     Link(SessionSlot),
+    /// Its standby links.
+    Standbys(SessionSlot),
 }
 
 /// Passes tasks to workers.

@@ -6,9 +6,11 @@ use std::time::Instant;
 use rds_proto::Transport;
 use rds_proto::client::Status;
 use rds_proto::counters::Counter;
-use rds_proto::wire::{Extensions, Welcome};
+use rds_proto::wire::{Extensions, PathAddress, Welcome};
 use rdsd_base::{Capabilities, EventLog, StallSerial, Timeouts, Topic};
-use rdsd_store::layout::{Account, BLOCK_BYTES, Envelope, SessionClass, SessionRecord};
+use rdsd_store::layout::{
+    Account, BLOCK_BYTES, Envelope, PathsRecord, SessionClass, SessionRecord,
+};
 use rdsd_store::{
     Allowance, Damage, Exhausted, Journal, SessionKey, SessionSlot, SocketId, Storage,
 };
@@ -38,12 +40,26 @@ pub struct LinkState {
     pub rewind_for: Option<u16>,
     /// What the peer's request for a transfer is owed.
     pub answer: Option<Answer>,
+    /// Whether the peer has yet to be given our list of paths.
+    pub owes_paths: bool,
+    /// While the link winds down: the number of its last ack ping, or the highest until that is logged.
+    pub last_to_send: Option<u64>,
 }
 
 impl LinkState {
     pub fn new(capabilities: Capabilities) -> Self {
-        let (handshake, blocked_on, holds, rewind_for, answer) = Default::default();
-        Self { capabilities, handshake, blocked_on, holds, rewind_for, answer }
+        let (handshake, blocked_on, holds, rewind_for, answer, last_to_send) = Default::default();
+        let owes_paths = true;
+        Self {
+            capabilities,
+            handshake,
+            blocked_on,
+            holds,
+            rewind_for,
+            answer,
+            owes_paths,
+            last_to_send,
+        }
     }
 }
 
@@ -59,6 +75,8 @@ pub struct Core {
     pub may_have_tos: bool,
     pub transfers: Transfers,
     pub link: Option<LinkState>,
+    /// The addresses that we list for the peer.
+    pub own_paths: Vec<PathAddress>,
     /// When the peer's last link ended, or if this daemon has seen none, when it was first called.
     pub linkless_since: Option<Instant>,
     /// Whether a dial has failed since the peer last answered.
@@ -93,6 +111,7 @@ impl Core {
             may_have_tos: true,
             transfers: Transfers::new(stored.transferred_through.load()),
             link: None,
+            own_paths: Vec::new(),
             linkless_since: None,
             is_out_of_reach: false,
             transport,
@@ -108,6 +127,10 @@ impl Core {
     #[inline]
     pub fn stored(&self) -> &SessionRecord {
         self.storage.state.session(self.slot)
+    }
+
+    pub fn stored_paths(&self) -> &PathsRecord {
+        self.storage.state.paths(self.slot)
     }
 
     fn control_payer(&self) -> (Account, Allowance) {

@@ -28,7 +28,6 @@ pub const MIN_INCARNATION: u64 = 2;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Caller {
     peer: Peer,
-    /// All kernels have the same.
     incarnation: u64,
 }
 
@@ -50,7 +49,8 @@ impl Caller {
         }
     }
 
-    pub(crate) fn incarnation(self) -> u64 {
+    /// All kernels have the same.
+    pub fn incarnation(self) -> u64 {
         self.incarnation
     }
 
@@ -106,6 +106,11 @@ impl<H: LocalHost> Greeter<'_, H> {
         }
         self.core.machine.check_numbers(header)?;
         let Some(caller) = handshake.caller else {
+            // What is left of its time as a standby.
+            if matches!(header.extensions.first(), Some(Extension::Probe { .. } | Extension::Echo))
+            {
+                return Ok(None);
+            }
             let was_rdsd = self.core.machine.numbering().peer_identity >= MIN_INCARNATION;
             return Ok(self.first_frame(handshake, Caller::of(header, was_rdsd)?, now));
         };
@@ -175,9 +180,16 @@ impl<H: LocalHost> Greeter<'_, H> {
         let is_renumbered = core.note_transport(self.journal) && caller.peer == Peer::Kernel;
         if is_same && !is_renumbered {
             core.machine.rename_peer(identity);
+        } else if is_same {
+            let other = &core.stored().expected_on_other_transport;
+            let expected = other.load();
+            self.journal.set(other, before.expected);
+            core.machine.change_peer(identity, expected);
+            core.abandon_started(self.session, self.host, "the kernel is now on another transport");
         } else {
+            self.journal.set(&core.stored().expected_on_other_transport, 0);
             core.remember_peer(key);
-            let recalled = welcome.expected_by_tos.get(&key.tos).filter(|_| !is_same);
+            let recalled = welcome.expected_by_tos.get(&key.tos);
             core.machine.change_peer(identity, recalled.copied().unwrap_or(0));
             core.stored().rival.store(NO_IDENTITY);
             if before.peer_identity != NO_IDENTITY {

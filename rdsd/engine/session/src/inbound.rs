@@ -31,6 +31,8 @@ pub struct Outcome {
     pub traffic: bool,
     /// What it has delivered.
     pub received: Load,
+    /// Whether the conductor must be told to read [`Session::peer_paths`].
+    pub has_new_paths: bool,
 }
 
 /// Takes one batch of frames. [`Inbound::finish`] must follow, even after an error.
@@ -74,7 +76,7 @@ impl<'a, H: LocalHost> Inbound<'a, H> {
     #[inline]
     pub fn finish(self, arrived: bool) -> Outcome {
         if arrived && self.batch.is_none() {
-            self.session.core.lock().machine.handle_activity(self.now);
+            self.session.core.lock().machine.handle_partial_frame(self.now);
         }
         self.batch.map(Batch::finish).unwrap_or_default()
     }
@@ -176,6 +178,7 @@ impl<H: LocalHost> Batch<'_, H> {
             }
             Content::Hold(port) => self.take_hold(port),
             Content::Release(port) => self.core.parking.release(port),
+            Content::PathList => self.take_paths(payload)?,
         }
         self.frames += 1;
         Ok(ControlFlow::Continue(()))
@@ -276,6 +279,16 @@ impl<H: LocalHost> Batch<'_, H> {
             }
         }
         Ok(!is_refused && (header.flags == flag::CONGESTION_MAP || greeted == Some(Peer::Kernel)))
+    }
+
+    #[cold]
+    fn take_paths(&mut self, payload: &[u8]) -> Result<(), Violation> {
+        self.commit();
+        // However many lists a peer sends, the conductor has one report of them waiting.
+        if self.core.take_paths(self.session.key, payload, self.journal)? {
+            self.outcome.has_new_paths |= !self.session.has_unread_paths.swap(true, SeqCst);
+        }
+        Ok(())
     }
 
     #[cold]

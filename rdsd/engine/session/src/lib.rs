@@ -3,7 +3,8 @@
 //! `machine` makes the protocol's decisions, and `send_log` holds what is unacknowledged.
 //! `outbound` turns the log into frames, and `inbound` takes frames from the link, starting with the
 //! `handshake`. When a port is full, `holds` tells the sender, whose `parking` sets its messages
-//! aside. `rerouting` moves messages whose way has changed. What lies beyond the session (sockets,
+//! aside. `rerouting` moves messages whose way has changed, and `paths` keeps the addresses at which
+//! else the peer can be reached. What lies beyond the session (sockets,
 //! congestion maps and offers) it reaches only through the traits of `host`.
 #![forbid(unsafe_code)]
 
@@ -17,6 +18,8 @@ mod machine;
 mod message;
 mod outbound;
 mod parking;
+mod paths;
+mod probing;
 mod rerouting;
 mod send_log;
 mod session;
@@ -28,7 +31,8 @@ pub use handshake::{Caller, MIN_INCARNATION};
 pub use host::{Delivery, LocalHost, Maps, Offers, Sockets};
 pub use inbound::{Inbound, Outcome};
 pub use machine::ACK_DELAY;
-pub use outbound::SMALL_BYTES;
+pub use outbound::{SMALL_BYTES, encode_header};
+pub use probing::Probing;
 pub use session::Session;
 
 #[cfg(test)]

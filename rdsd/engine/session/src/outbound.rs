@@ -8,8 +8,8 @@ use rds_proto::client::Atomic;
 use rds_proto::counters::Counter;
 use rds_proto::wire::{
     Extension, Extensions, FEATURE_TRAINS, HEADER_BYTES, Header, LARGE_FRAME_BYTES,
-    MAX_TRAIN_MESSAGES, PACK_BYTES, PACKED_PREFIX_BYTES, PING_PORT, Packed, TRAIN_PREFIX_BYTES,
-    flag,
+    MAX_TRAIN_MESSAGES, PACK_BYTES, PACKED_PREFIX_BYTES, PING_PORT, Packed, PathAddress,
+    TRAIN_PREFIX_BYTES, flag,
 };
 use rdsd_base::{Load, Outbox, Topic};
 use rdsd_store::Journal;
@@ -63,6 +63,7 @@ pub fn fill(
     }
     batch.handshake();
     if batch.core.machine.peer().is_some() {
+        batch.paths();
         batch.log_ack_ping();
         batch.answer();
         batch.holds(map_due);
@@ -170,13 +171,14 @@ fn plain_header(Message { record, sequence, envelope, .. }: &Message) -> Header 
     }
 }
 
-pub fn encode(header: &Header, with_checksum: bool) -> [u8; HEADER_BYTES] {
+/// A header as a link wants it.
+pub fn encode_header(header: &Header, with_checksum: bool) -> [u8; HEADER_BYTES] {
     if with_checksum { header.encode_with_checksum() } else { header.encode() }
 }
 
 impl<H: LocalHost> Batch<'_, H> {
     fn header(&mut self, header: &Header) {
-        let bytes = encode(header, self.checksums);
+        let bytes = encode_header(header, self.checksums);
         self.outbox.stage(|out| out.extend_from_slice(&bytes));
         self.frames += 1;
     }
@@ -187,9 +189,26 @@ impl<H: LocalHost> Batch<'_, H> {
         let is_bound = |port| self.host.bound_to(port).is_some();
         if !self.core.log.is_empty()
             && let Some(port) = self.core.machine.poll_ack_ping(self.now, is_bound)
-            && self.core.append_control((port, PING_PORT), Extensions::default()).is_err()
         {
-            self.core.machine.withdraw_ack_ping();
+            let sequence = self.core.machine.numbering().next_sequence;
+            if self.core.append_control((port, PING_PORT), Extensions::default()).is_err() {
+                self.core.machine.withdraw_ack_ping();
+            } else if let Some(link) = &mut self.core.link {
+                link.last_to_send = link.last_to_send.map(|last| last.min(sequence));
+            }
+        }
+    }
+
+    /// Tells the peer of our addresses, at the start of a link and whenever they change.
+    #[inline]
+    fn paths(&mut self) {
+        if self.core.link.as_mut().is_some_and(|link| std::mem::take(&mut link.owes_paths))
+            && self.core.machine.peer_knows_paths()
+        {
+            let payload = PathAddress::encode_list(&self.core.own_paths);
+            self.control_header(Extension::PathList, payload.len() as u32);
+            self.outbox.stage(|out| out.extend_from_slice(&payload));
+            self.core.machine.confirm_path();
         }
     }
 
@@ -232,6 +251,7 @@ impl<H: LocalHost> Batch<'_, H> {
             let is_hold = matches!(extension, Extension::Hold { .. });
             self.session.counters.add(Counter::HoldsSent, is_hold.into());
             self.control_header(extension, 0);
+            self.core.machine.confirm_path();
         }
     }
 
@@ -308,7 +328,10 @@ impl<H: LocalHost> Batch<'_, H> {
     fn messages(&mut self) {
         let may_pack = self.core.machine.may_pack();
         let mut next = self.core.log.next_unsent();
-        while let Some(message) = next.filter(|_| self.outbox.len() < BATCH_BYTES) {
+        let last = self.core.link.as_ref().and_then(|link| link.last_to_send).unwrap_or(u64::MAX);
+        while let Some(message) =
+            next.filter(|it| self.outbox.len() < BATCH_BYTES && it.sequence <= last)
+        {
             if message.follows_transfer() {
                 match self.start_transfer(&message) {
                     Gate::Open => {}
@@ -490,7 +513,8 @@ impl<H: LocalHost> Batch<'_, H> {
                 ..plain_header(&bundle)
             };
             machine.stamp(&mut header, sequence, sequence == bundle.last(), *now);
-            outbox.stage(|out| out.extend(encode(&header, *checksums).iter().chain(payload)));
+            outbox
+                .stage(|out| out.extend(encode_header(&header, *checksums).iter().chain(payload)));
             (sequence, *frames) = (sequence + 1, *frames + 1);
             true
         });
@@ -536,7 +560,8 @@ impl<H: LocalHost> Batch<'_, H> {
             };
             header.length = (out.len() - payload_start) as u32;
             core.machine.stamp(&mut header, message.last(), next.is_none(), self.now);
-            out[header_start..payload_start].copy_from_slice(&encode(&header, self.checksums));
+            out[header_start..payload_start]
+                .copy_from_slice(&encode_header(&header, self.checksums));
             next
         })
     }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use rds_proto::Transport;
 use rds_proto::client::Incoming;
 use rds_proto::counters::Counter;
 use rdsd_base::{Load, Topic};
@@ -43,7 +42,7 @@ impl Core {
         (log, message)
     }
 
-    fn abandon_started(&mut self, session: &Session, sockets: &impl Sockets, cause: &str) {
+    pub fn abandon_started(&mut self, session: &Session, sockets: &impl Sockets, cause: &str) {
         let started = self.machine.numbering().started;
         if self.log.oldest().is_some_and(|oldest| oldest <= started) {
             self.abandon(session, sockets, started, cause);
@@ -120,13 +119,13 @@ impl Session {
         self.core.lock().remember_peer(self.key);
     }
 
-    /// The local address now has one link for every ToS, that of `heir`, and this session has none.
+    /// The two addresses now have one link for every ToS, that of `heir`, and this session has none.
     /// If that link is up, moves every message there that is known not to have arrived.
     pub fn hand_over(&self, heir: &Self, host: &impl LocalHost, journal: &mut Journal) {
         let (core, heirs) = (&mut *self.core.lock(), &mut *heir.core.lock());
         // The heir's old RDMA link may still be up, and its welcome does not speak for this session.
-        let is_shared = heirs.transport == Transport::Tcp && heirs.machine.peer().is_some();
-        let link = heirs.link.as_ref().filter(|_| is_shared);
+        let is_greeted = heirs.machine.peer().is_some();
+        let link = heirs.link.as_ref().filter(|link| is_greeted && link.capabilities.is_shared);
         let Some(link) = link.filter(|_| !core.is_erased() && !core.is_empty()) else { return };
         let numbering = *core.machine.numbering();
         match link.handshake.welcome_from(numbering.peer_identity) {

@@ -17,6 +17,7 @@ use rdsd_base::{
 use rdsd_store::{Damage, Journal, SessionKey, SessionSlot, SocketId, Storage, Uid};
 
 use crate::core::{Core, LinkState};
+use crate::machine::KERNEL_IDENTITY;
 use crate::turns::Turns;
 use crate::{Appender, Caller, Inbound, LocalHost, Sockets, outbound};
 
@@ -39,6 +40,8 @@ pub struct Session {
     pub(crate) map_due: AtomicBool,
     /// Whether the link has yet to hear of a recall.
     recall_due: AtomicBool,
+    /// Whether the conductor has been told of a new list of paths, and has yet to read it.
+    pub(crate) has_unread_paths: AtomicBool,
     pub(crate) core: Mutex<Core>,
 }
 
@@ -62,6 +65,7 @@ impl Session {
             waker,
             map_due: AtomicBool::new(false),
             recall_due: AtomicBool::new(false),
+            has_unread_paths: AtomicBool::new(false),
             core: Mutex::new(Core::load(storage, (slot, class.transport), timeouts, events)?),
         })
     }
@@ -273,8 +277,7 @@ impl Session {
 
     /// Whether `caller` is the daemon at the other end of the present link.
     pub fn is_linked_to(&self, caller: Caller) -> bool {
-        let present = self.core.lock().link.as_ref().and_then(|link| link.handshake.caller);
-        present.map(Caller::incarnation) == Some(caller.incarnation())
+        self.linked_incarnation() == Some(caller.incarnation())
     }
 
     /// Refuses the `caller` on another link, which has these `capabilities`. Returns the frames that
@@ -288,7 +291,7 @@ impl Session {
         let taken =
             Header { extensions: Extensions::of([Extension::AddressTaken]), ..Header::default() };
         let [hello, taken] = [core.machine.hello_header(), taken]
-            .map(|header| outbound::encode(&header, capabilities.checksums_headers));
+            .map(|header| outbound::encode_header(&header, capabilities.checksums_headers));
         outbox.stage(|out| out.extend([&hello[..], &[0; MAP_BYTES], &taken].concat()));
         caller.shakes_hands().then_some(outbox)
     }
@@ -367,6 +370,13 @@ impl Session {
     /// The transport of the latest link, or before any, that of the local address.
     pub fn transport(&self) -> Transport {
         self.core.lock().transport
+    }
+
+    /// Whether the last peer to speak was a kernel, on RDMA.
+    pub fn was_with_kernel_on_rdma(&self) -> bool {
+        let core = self.core.lock();
+        core.machine.numbering().peer_identity == KERNEL_IDENTITY
+            && core.stored().class.load().is_some_and(|it| it.transport == Transport::Rdma)
     }
 
     /// Whether no peer has ever spoken in this session.

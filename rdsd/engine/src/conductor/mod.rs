@@ -6,7 +6,7 @@ mod rerouting;
 mod rings;
 mod status;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -14,12 +14,12 @@ use std::time::Instant;
 pub use peers::{Dial, Peers};
 use rds_proto::client::Refusal;
 use rds_proto::counters::{Counter, Counters};
-use rds_proto::{Host, admin};
+use rds_proto::{Host, Transport, admin};
 use rdsd_base::{Client, EventLog, Policy, Registrar, Task, Topic, Waker};
 use rdsd_congestion::Congestion;
 use rdsd_session::Session;
 use rdsd_socket::{Services, Socket};
-use rdsd_store::layout::{Owner, Purpose};
+use rdsd_store::layout::{MAX_DRAINS, Owner, Purpose};
 use rdsd_store::{
     Budget, Journal, Memory, Pool, Slot, SocketSlot, State, Storage, Uid, Unusable, WorkerId, crash,
 };
@@ -45,6 +45,11 @@ pub struct Options {
     /// The policy to start with.
     pub policy: Policy,
 }
+
+/// The stored state has no room for more drained addresses.
+#[derive(Debug, thiserror::Error)]
+#[error("at most {MAX_DRAINS} addresses can be drained at a time")]
+pub struct TooManyDrains;
 
 /// A socket that has a slot, and whose client has yet to be answered.
 #[must_use = "it must be adopted or abandoned"]
@@ -108,10 +113,8 @@ impl Conductor {
     ) -> Self {
         let Options { workers, registered_log_bytes, page_bytes, policy } = options;
         let storage = Storage::new(state, registered_log_bytes).with_page_bytes(page_bytes);
-        let router =
-            Arc::new(Router::new(runtime.clone(), &storage, congestion, (workers, page_bytes)));
-        let Router { sessions, network, backpressure, .. } = &*router;
-        let peers = Peers::new(sessions.clone(), network.clone(), backpressure.clone(), runtime);
+        let router = Arc::new(Router::new(runtime, &storage, congestion, (workers, page_bytes)));
+        let peers = Peers::new(&router, &storage.state);
         let (journal, counters) = (storage.state.conductor_journal(), Counters::default());
         let (rerouting, rings) = Default::default();
         let conductor =
@@ -147,9 +150,14 @@ impl Conductor {
         match report {
             ReportKind::SessionOpened(session) => self.peers.session_opened(session, now),
             ReportKind::Greeted { key, id, peer } => {
-                self.peers.greeted(key, id, peer, now);
+                if self.peers.greeted(key, id, peer, now) {
+                    self.rerouting.survey(&self.router, now);
+                }
                 self.reroute(now);
             }
+            ReportKind::PathsTold(key) => self.peers.read_peer_paths(key, now),
+            ReportKind::StandbyReady { key, id } => self.peers.standby_ready(key, id, now),
+            ReportKind::Promoted { key, id } => self.peers.promoted(key, id),
             ReportKind::ReroutingDue => self.reroute(now),
             ReportKind::LinkEnded { key, id, link, reason } => {
                 drop(link);
@@ -243,6 +251,41 @@ impl Conductor {
         self.peers.review_links(now);
         self.rerouting.survey(&self.router, now);
         self.reroute(now);
+    }
+
+    /// Has sessions leave the paths that start at these addresses, or lets them return.
+    pub fn drain(
+        &mut self,
+        hosts: &[Host],
+        is_drained: bool,
+        now: Instant,
+    ) -> Result<(), TooManyDrains> {
+        let all: BTreeSet<_> = self.peers.drained.iter().chain(hosts).collect();
+        if is_drained && all.len() > MAX_DRAINS {
+            return Err(TooManyDrains);
+        }
+        for &host in hosts {
+            self.storage.state.set_drained(host, is_drained);
+            self.events().note(
+                Topic::Device,
+                host,
+                if is_drained { "drained" } else { "no longer drained" },
+            );
+        }
+        self.peers.drained = self.storage.state.drained().collect();
+        self.peers.review_links(now);
+        Ok(())
+    }
+
+    /// The addresses that are drained.
+    pub fn drained(&self) -> &BTreeSet<Host> {
+        &self.peers.drained
+    }
+
+    /// The addresses that had RDMA when one of the present sockets was bound to them.
+    pub fn former_rdma_hosts(&self) -> BTreeSet<Host> {
+        let bindings = self.router.sockets.all().into_iter().filter_map(|it| it.endpoint.binding());
+        bindings.filter(|it| it.transport == Transport::Rdma).map(|it| it.host).collect()
     }
 
     /// Takes, once, what watches the host's addresses. Without it, those last given are taken as true.
@@ -351,10 +394,10 @@ impl Conductor {
 
     /// Adds the engine's pools, sessions, sockets and counters to `status`. The totals include
     /// what the runtime has counted.
-    pub fn report(&self, runtime_counters: &Counters, status: &mut admin::Status) {
+    pub fn report(&self, runtime_counters: &Counters, status: &mut admin::Status, now: Instant) {
         let totals = Counters::default();
         [runtime_counters, &self.counters].into_iter().for_each(|counters| totals.absorb(counters));
-        status::report(&self.router, &self.peers, &self.storage.pool, totals, status);
+        status::report(&self.router, &self.peers, &self.storage.pool, (totals, now), status);
     }
 
     /// The oldest messages in one kind of queue.

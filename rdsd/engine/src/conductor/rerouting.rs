@@ -10,6 +10,7 @@ use rdsd_store::{Journal, SessionKey};
 
 use super::Peers;
 use crate::Addresses;
+use crate::network::Network;
 use crate::router::{Router, SessionHost};
 
 /// Why a session can have no link of its own.
@@ -17,17 +18,17 @@ use crate::router::{Router, SessionHost};
 pub(super) enum Displacement {
     /// Its remote address is this host's.
     Local,
-    /// It has a ToS, and TCP has one link for all.
+    /// It has a ToS, and TCP at either end makes one link serve for all.
     SharedLink,
 }
 
 impl Displacement {
-    pub fn of(key: SessionKey, addresses: &Addresses) -> Option<Self> {
+    pub fn of(key: SessionKey, network: &Network, addresses: &Addresses) -> Option<Self> {
         if addresses.transport(key.remote).is_some() {
             return Some(Self::Local);
         }
         let is_tcp = addresses.transport(key.local) == Some(Transport::Tcp);
-        (is_tcp && key.tos != 0).then_some(Self::SharedLink)
+        (key.tos != 0 && (is_tcp || network.is_shared(key))).then_some(Self::SharedLink)
     }
 }
 
@@ -41,7 +42,7 @@ impl Rerouting {
     pub fn survey(&mut self, router: &Router, now: Instant) {
         let (addresses, before) = (router.network.addresses().clone(), std::mem::take(&mut self.0));
         for key in router.sessions.all().iter().map(|session| session.key) {
-            if let Some(why) = Displacement::of(key, &addresses) {
+            if let Some(why) = Displacement::of(key, &router.network, &addresses) {
                 let known = before.get(&key).filter(|(known, _)| *known == why);
                 self.0.insert(key, known.copied().unwrap_or((why, now)));
             }

@@ -1,5 +1,7 @@
 //! The engine's part of the daemon's status.
 
+use std::time::Instant;
+
 use rds_proto::admin::{self, MAX_LISTED_MESSAGES, Queue, SessionState, Status};
 use rds_proto::counters::{Counters, Scope};
 use rds_proto::{Host, Transport};
@@ -14,7 +16,7 @@ pub(super) fn report(
     router: &Router,
     peers: &Peers,
     pool: &Pool,
-    totals: Counters,
+    (totals, now): (Counters, Instant),
     status: &mut Status,
 ) {
     let policy = router.network.policy();
@@ -30,13 +32,14 @@ pub(super) fn report(
         limit_bytes,
     }));
 
+    status.drained_addresses = peers.drained.iter().map(|host| host.ip()).collect();
     status.problems.extend(peers.problems());
     for counters in [&peers.counters, &router.sessions.counters, &router.local_pairs.unlisted] {
         totals.absorb(counters);
     }
     for session in router.sessions.all() {
         totals.absorb(&session.counters);
-        status.sessions.push(peers.describe(&session));
+        status.sessions.push(peers.describe(&session, now));
     }
     for ((from, to), counters) in router.local_pairs.all() {
         totals.absorb(&counters);

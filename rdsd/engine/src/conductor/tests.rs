@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 use rds_proto::Transport;
 use rds_proto::wire::{Extensions, Violation};
 use rdsd_base::{
-    Admission, Capabilities, Decision, Errand, FrameSink, Limits, Link, LinkError, LinkId, Outbox,
-    Peer, Scheduler, Severity, Silence,
+    Admission, Capabilities, Decision, Errand, FrameSink, Limits, Link, LinkError, LinkId, LinkKey,
+    Outbox, Peer, Scheduler, Severity, Silence,
 };
 use rdsd_fakes::{host, start_time, state_memory, zeroed};
 use rdsd_store::layout::Envelope;
-use rdsd_store::{SessionKey, SessionSlot, SocketId};
+use rdsd_store::{SessionKey, SocketId};
 
 use super::*;
 
@@ -68,7 +68,7 @@ impl Link for Undriven {
         Capabilities::of_stream()
     }
 
-    fn watch(&mut self, _: WorkerId, _: SessionSlot) -> Result<(), LinkError> {
+    fn watch(&mut self, _: WorkerId, _: Task) -> Result<(), LinkError> {
         unreachable!()
     }
 
@@ -106,6 +106,10 @@ fn to(peer: u8) -> SessionKey {
     SessionKey { local: host(1), remote: host(peer), tos: 0 }
 }
 
+fn tcp(key: SessionKey) -> LinkKey {
+    LinkKey::direct(key, Transport::Tcp)
+}
+
 impl Rig {
     fn new(limits: Limits) -> Self {
         let (mail, now) = (Arc::new(Mail::default()), start_time());
@@ -130,18 +134,18 @@ impl Rig {
 
     /// Waits for the next dial, and returns how long that took.
     fn dial(&mut self) -> Duration {
-        let at = self.conductor.peers.next_dial().expect("a dial is planned");
+        let at = self.conductor.peers.next_dial(self.now).expect("a dial is planned");
         let pause = at - std::mem::replace(&mut self.now, at);
         assert!(self.conductor.peers.take_dial(at).is_some());
         pause
     }
 
     fn fail(&mut self, peer: u8) {
-        self.conductor.peers.failed(to(peer), Silence::NoGreeting.into(), self.now);
+        self.conductor.peers.failed(tcp(to(peer)), Silence::NoGreeting.into(), self.now);
     }
 
     fn link_up(&mut self, peer: u8) {
-        self.conductor.peers.established(to(peer), LinkId(1), Box::new(Undriven), self.now);
+        self.conductor.peers.established(tcp(to(peer)), LinkId(1), Box::new(Undriven), self.now);
         self.conductor.peers.greeted(to(peer), LinkId(1), Peer::Kernel, self.now);
     }
 
@@ -152,7 +156,7 @@ impl Rig {
 
     /// Why a peer's request is refused, if it is.
     fn refusal(&mut self, key: SessionKey) -> Option<String> {
-        let is_refused = self.conductor.peers.admit(key, self.now) == Admission::Refused;
+        let is_refused = self.conductor.peers.admit(tcp(key), self.now) == Admission::Refused;
         is_refused.then(|| self.mail.events.lock().pop().expect("the operator is told"))
     }
 
@@ -248,7 +252,10 @@ fn a_stranger_that_never_spoke_is_forgotten_and_not_called_back() {
     let mut rig = Rig::new(Limits::default());
     assert_eq!(rig.refusal(to(2)), None);
     rig.fail(2);
-    assert_eq!((rig.conductor.peers.next_dial(), rig.peers_after(Duration::ZERO)), (None, vec![]));
+    assert_eq!(
+        (rig.conductor.peers.next_dial(rig.now), rig.peers_after(Duration::ZERO)),
+        (None, vec![])
+    );
 }
 
 #[test]

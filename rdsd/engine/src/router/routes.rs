@@ -95,8 +95,10 @@ impl Routes {
         let transport = router.network.transport_of(binding);
         let (present, other) = match transport {
             Transport::Local => return Err(Refusal::Unreachable),
-            Transport::Rdma => (key, key.with_tos(0)),
-            Transport::Tcp => (key.with_tos(0), key),
+            Transport::Rdma if key.tos == 0 || !router.network.is_shared(key) => {
+                (key, key.with_tos(0))
+            }
+            Transport::Rdma | Transport::Tcp => (key.with_tos(0), key),
         };
         if other != present
             && router.network.policy().allows(key.remote.ip())

@@ -1,293 +1,145 @@
-//! The links that a worker drives.
+//! The links that a worker drives, and which of its links each session is given.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use rds_proto::counters::Counters;
-use rdsd_base::{Decision, FrameSink, Frames, Link, LinkError, LinkId, Outbox, Peer, Silence};
+use rdsd_base::{Decision, LinkError, LinkId, Silence};
 use rdsd_session::Session;
 use rdsd_store::SessionSlot;
 
 use super::Context;
-use super::contender::{Contender, Standing};
+use super::carrier::Carrier;
+use super::contender::Contender;
 use super::roster::{Next, Roster};
+use super::spare::Spare;
+use super::standbys::Standbys;
 use crate::Report;
-use crate::router::SessionHost;
-use crate::runtime::ReportKind;
-
-/// How long a link is quiet before it gives back its buffers.
-const SHRINK_AFTER: Duration = Duration::from_secs(1);
-/// How often a link that never rests looks at its deadlines.
-const CHECK_INTERVAL: Duration = Duration::from_millis(10);
-/// How long a kernel gets to close its side of a link that we have half closed.
-const CLOSING_TIME: Duration = Duration::from_millis(500);
-/// What has been posted to a queue pair cannot be taken back. If it holds up a client's ring and
-/// makes no progress for this long, the link is reset.
-const RECALL_TIMEOUT: Duration = Duration::from_millis(200);
-/// Bounds the reading of what a dead link still holds.
-const LAST_READS: usize = 1024;
-
-/// A link, with the session that it carries.
-struct Entry {
-    session: Arc<Session>,
-    id: LinkId,
-    link: Box<dyn Link>,
-    outbox: Outbox,
-    /// When it last carried or acknowledged a message, unless it has shrunk since.
-    busy_at: Option<Instant>,
-    /// Whether other threads have been told that it is being polled.
-    polled: bool,
-    check_at: Instant,
-    /// Once it is half closed: when to stop reading, and why the link is ending.
-    closing: Option<(Instant, LinkError)>,
-    contender: Option<Contender>,
-    /// While it holds a recalled loan: how far it has got, and since when.
-    recall: Option<(u64, Instant)>,
-}
-
-/// Passes a link that is out of use to the conductor.
-fn hand_back(
-    session: &Session,
-    (id, link): (LinkId, Box<dyn Link>),
-    reason: LinkError,
-    context: &Context,
-) {
-    let ended = ReportKind::LinkEnded { key: session.key, id, link, reason };
-    context.router.runtime.report(Report(ended));
-}
-
-impl Entry {
-    fn transmit(&mut self, context: &mut Context) -> Result<bool, LinkError> {
-        if self.session.take_recall() {
-            self.outbox.return_recalled_loans();
-        }
-        if self.closing.is_some() {
-            return Ok(false);
-        }
-        let Context { router, journal, now, .. } = context;
-        let host = SessionHost::new(router, &self.session);
-        if self.outbox.is_empty() && self.session.fill(&host, journal, &mut self.outbox, *now) {
-            self.busy_at = Some(*now);
-        }
-        let waiting_bytes = self.outbox.len();
-        let moved = self.link.transmit(&mut self.outbox, &self.session.counters);
-        context.carried_bytes += (waiting_bytes - self.outbox.len()) as u64;
-        self.collect_transfers(context);
-        moved
-    }
-
-    #[inline]
-    fn collect_transfers(&mut self, context: &mut Context) {
-        let count = self.link.take_transferred();
-        if count > 0 {
-            let host = SessionHost::new(&context.router, &self.session);
-            self.session.transfers_succeeded(count, &host, &mut context.journal);
-            self.busy_at = Some(context.now);
-        }
-    }
-
-    fn receive(&mut self, context: &mut Context) -> Result<bool, LinkError> {
-        let now = context.now;
-        self.receive_by(context, |link, sink, counters| link.receive(sink, counters, now))
-    }
-
-    /// Gives the session the frames that `read` finds.
-    #[inline]
-    fn receive_by(
-        &mut self,
-        context: &mut Context,
-        read: impl FnOnce(&mut dyn Link, &mut dyn FrameSink, &Counters) -> Result<bool, LinkError>,
-    ) -> Result<bool, LinkError> {
-        let Context { router, journal, now, carried_bytes, .. } = context;
-        let host = SessionHost::new(router, &self.session);
-        let mut inbound = self.session.inbound(&host, journal, *now);
-        let arrived = read(&mut *self.link, &mut inbound, &self.session.counters);
-        let outcome = inbound.finish(matches!(arrived, Ok(true)));
-        if outcome.traffic {
-            self.busy_at = Some(*now);
-        }
-        *carried_bytes += outcome.received.real_bytes();
-        if let Some(peer) = outcome.greeted_by {
-            let greeted = ReportKind::Greeted { key: self.session.key, id: self.id, peer };
-            router.runtime.report(Report(greeted));
-        }
-        arrived
-    }
-
-    /// Sends and receives once.
-    fn serve(&mut self, context: &mut Context) -> Result<Next, LinkError> {
-        if !std::mem::replace(&mut self.polled, true) {
-            self.session.waker.set_polled(true);
-        }
-        let did_work = self.transmit(context)? | self.receive(context)?;
-        if did_work || self.busy_at.is_some_and(|at| context.now - at < context.poll_for) {
-            if context.now >= self.check_at {
-                self.check_at = context.now + CHECK_INTERVAL;
-                self.check(context)?;
-            }
-            return Ok(Next::Poll);
-        }
-        if self.busy_at.take_if(|busy_at| context.now - *busy_at >= SHRINK_AFTER).is_some() {
-            self.outbox.shrink();
-            if self.link.shrink() {
-                self.session.draw_frame_from_kernel(&mut context.journal);
-            }
-        }
-        self.polled = false;
-        self.session.waker.set_polled(false);
-        let backlogged = !self.outbox.is_empty();
-        let may_miss_frame = self.link.arm(backlogged)?;
-        // Whatever came just before the link was armed will wake nobody, so look once more.
-        if self.transmit(context)? | (may_miss_frame && self.receive(context)?)
-            || backlogged == self.outbox.is_empty()
-        {
-            return Ok(Next::Poll);
-        }
-        let shrink_at = self.busy_at.map(|busy_at| busy_at + SHRINK_AFTER);
-        Ok(Next::Rest([self.check(context)?, shrink_at].into_iter().flatten().min()))
-    }
-
-    /// Fails if the link's time is up, and otherwise says when to look again.
-    fn check(&mut self, context: &Context) -> Result<Option<Instant>, LinkError> {
-        match self.closing {
-            Some((deadline, _)) if context.now < deadline => Ok(Some(deadline)),
-            Some(_) => Err(Silence::NoClose.into()),
-            None => {
-                let host = SessionHost::new(&context.router, &self.session);
-                let due = self.session.check_link(&host, !self.outbox.is_empty(), context.now)?;
-                Ok([due, self.check_contender(context)?, self.check_recall(context.now)?]
-                    .into_iter()
-                    .flatten()
-                    .min())
-            }
-        }
-    }
-
-    fn check_recall(&mut self, now: Instant) -> Result<Option<Instant>, Silence> {
-        self.recall = self.link.progress_on_recalled_loan().map(|progress| {
-            self.recall.filter(|&(known, _)| known == progress).unwrap_or((progress, now))
-        });
-        match self.recall.map(|(_, since)| since + RECALL_TIMEOUT) {
-            Some(deadline) if now >= deadline => Err(Silence::NoCompletion),
-            deadline => Ok(deadline),
-        }
-    }
-
-    fn check_contender(&mut self, context: &Context) -> Result<Option<Instant>, Decision> {
-        match self.contender.as_mut().map(|contender| contender.serve(&self.session, context)) {
-            Some(Ok(Standing::Waits(until))) => return Ok(Some(until)),
-            Some(Ok(Standing::Wins)) => return Err(Decision::Replaced),
-            Some(Err(reason)) => self.dismiss_contender(reason, context),
-            None => {}
-        }
-        Ok(None)
-    }
-
-    fn dismiss_contender(&mut self, reason: LinkError, context: &Context) {
-        if let Some(contender) = self.contender.take() {
-            let reason = if contender.is_refused() { Decision::Rival.into() } else { reason };
-            hand_back(&self.session, (contender.id, contender.link), reason, context);
-        }
-    }
-
-    /// Takes the link from its session, and passes it to the conductor. Returns the next in line.
-    fn end(mut self, reason: LinkError, context: &mut Context) -> Option<Contender> {
-        if self.contender.as_ref().is_some_and(Contender::is_refused) {
-            self.dismiss_contender(Decision::Rival.into(), context);
-        }
-        if !matches!(reason, LinkError::Violation(_)) && self.session.peer_may_never_resend() {
-            let _ = (0..LAST_READS).all(|_| matches!(self.receive(context), Ok(true)));
-        }
-        let refused = self.link.stop_transfers();
-        self.collect_transfers(context);
-        let Self { session, id, mut link, closing, contender, outbox, .. } = self;
-        drop(outbox);
-        link.unwatch(context.id);
-        session.waker.set_polled(true);
-        let host = SessionHost::new(&context.router, &session);
-        let refusal = session.link_down(refused, &host, context.now).map(LinkError::from);
-        let reason = refusal.or(closing.map(|(_, chosen)| chosen)).unwrap_or(reason);
-        hand_back(&session, (id, link), reason, context);
-        contender
-    }
-}
+use crate::runtime::{Plan, ReportKind, RoundTrip};
 
 #[derive(Default)]
 pub(super) struct Links {
-    roster: Roster<SessionSlot, Entry>,
+    carriers: Roster<SessionSlot, Carrier>,
+    standbys: Roster<SessionSlot, Standbys>,
     failed: Vec<(SessionSlot, LinkError)>,
+    /// The sessions whose link has been silent for a while, and since when.
+    doubted: Vec<(SessionSlot, Instant)>,
 }
 
 impl Links {
     pub fn is_empty(&self) -> bool {
-        self.roster.slots().next().is_none()
+        self.carriers.slots().chain(self.standbys.slots()).next().is_none()
     }
 
     #[inline]
     pub fn any_active(&self) -> bool {
-        self.roster.any_active()
+        self.carriers.any_active() || self.standbys.any_active()
     }
 
     pub fn active_count(&self) -> usize {
-        self.roster.active_count()
+        self.carriers.active_count() + self.standbys.active_count()
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.roster.next_deadline()
+        [self.carriers.next_deadline(), self.standbys.next_deadline()].into_iter().flatten().min()
     }
 
     pub fn activate(&mut self, slot: SessionSlot) {
-        self.roster.activate(slot);
+        self.carriers.activate(slot);
     }
 
-    pub fn attach(
-        &mut self,
-        session: Arc<Session>,
-        id: LinkId,
-        link: Box<dyn Link>,
-        context: &mut Context,
-    ) {
-        let (slot, contender) = (session.slot, Contender::new(id, link, context.now));
-        let Some(present) = self.roster.get_mut(slot) else {
-            return self.start(session, contender, context);
+    pub fn activate_standbys(&mut self, slot: SessionSlot) {
+        self.standbys.activate(slot);
+    }
+
+    /// Takes a direct link.
+    pub fn attach(&mut self, session: Arc<Session>, spare: Spare, context: &mut Context) {
+        let slot = session.slot;
+        let Some(present) = self.carriers.get_mut(slot) else {
+            return self.start(session, spare, context);
         };
         present.dismiss_contender(Decision::Replaced.into(), context);
-        present.contender = Some(contender);
-        match session.peer() {
-            Some(Peer::Rdsd { .. }) => self.roster.activate(slot),
-            _ => self.end(slot, Decision::Replaced.into(), context),
+        match Contender::beside((&session, &present.key), spare, context.now) {
+            Ok(contender) => {
+                present.contender = Some(contender);
+                self.carriers.activate(slot);
+            }
+            Err(spare) => self.replace(session, *spare, Decision::Replaced.into(), context),
+        }
+    }
+
+    pub fn add_standby(
+        &mut self,
+        session: Arc<Session>,
+        (spare, round_trip): (Spare, Arc<RoundTrip>),
+        context: &Context,
+    ) {
+        let slot = session.slot;
+        if self.standbys.get_mut(slot).is_none() {
+            self.standbys.insert(slot, Standbys::new(session, context.now));
+        }
+        self.change_standbys(slot, |standbys| standbys.add(spare, round_trip, context));
+    }
+
+    pub fn set_plan(&mut self, slot: SessionSlot, plan: Plan, now: Instant) {
+        self.change_standbys(slot, |standbys| standbys.set_plan(plan, now));
+    }
+
+    /// Changes a session's standbys if it has any, and has those that are left served.
+    fn change_standbys<T>(
+        &mut self,
+        slot: SessionSlot,
+        change: impl FnOnce(&mut Standbys) -> T,
+    ) -> Option<T> {
+        let outcome = change(self.standbys.get_mut(slot)?);
+        self.standbys.activate(slot);
+        self.count_standbys(slot);
+        Some(outcome)
+    }
+
+    /// Tells a session's link whether it has standbys.
+    fn count_standbys(&mut self, slot: SessionSlot) {
+        let has_standbys = self.standbys.get_mut(slot).is_some_and(|it| !it.is_empty());
+        if !has_standbys {
+            self.standbys.remove(slot);
+        }
+        if let Some(carrier) = self.carriers.get_mut(slot)
+            && std::mem::replace(&mut carrier.has_standbys, has_standbys) != has_standbys
+        {
+            self.carriers.activate(slot);
         }
     }
 
     /// Gives a session that has no link this one.
-    fn start(&mut self, session: Arc<Session>, contender: Contender, context: &mut Context) {
-        let (slot, Contender { id, mut link, frames: Frames(early), .. }) =
-            (session.slot, contender);
-        session.link_up(link.capabilities(), context.now);
-        let watched = link.watch(context.id, slot);
-        let mut entry = Entry {
-            session,
-            id,
-            link,
-            outbox: Outbox::default(),
-            busy_at: None,
-            polled: false,
-            check_at: context.now,
-            closing: None,
-            contender: None,
-            recall: None,
-        };
-        let replay = |_: &mut dyn Link, sink: &mut dyn FrameSink, _: &Counters| {
-            for (header, payload) in &early {
-                if sink.frame(header, payload)?.is_break() {
-                    return Err(Decision::Resend.into());
-                }
-            }
-            Ok(false)
-        };
-        match watched.and_then(|()| entry.receive_by(context, replay)) {
-            Ok(_) => self.roster.insert(slot, entry),
-            Err(reason) => _ = entry.end(reason, context),
+    fn start(&mut self, session: Arc<Session>, spare: Spare, context: &mut Context) {
+        let slot = session.slot;
+        let (carrier, started) = Carrier::start(session, spare, context);
+        self.carriers.insert(slot, carrier);
+        self.count_standbys(slot);
+        if let Err(reason) = started {
+            self.end(slot, reason, context);
+        }
+    }
+
+    /// Gives a session this link, and ends any that it has for `reason`.
+    fn replace(
+        &mut self,
+        session: Arc<Session>,
+        spare: Spare,
+        reason: LinkError,
+        context: &mut Context,
+    ) {
+        let mut ended = self.carriers.remove(session.slot).map(|it| it.end(reason, context));
+        if spare.key.call.is_some() {
+            let promoted = ReportKind::Promoted { key: session.key, id: spare.id };
+            context.router.runtime.report(Report(promoted));
+        } else if let Some((old, reason)) = ended.take() {
+            old.hand_back(reason, context);
+        }
+        // The peer should find the hello on a standby before it finds the old link closed, or it
+        // would choose one too.
+        self.start(session, spare, context);
+        if let Some((old, reason)) = ended {
+            old.hand_back(reason, context);
         }
     }
 
@@ -298,54 +150,122 @@ impl Links {
         reason: LinkError,
         context: &mut Context,
     ) {
-        match self.roster.get_mut(slot) {
-            Some(entry) if entry.id == id => self.close(slot, reason, context),
-            Some(entry) if entry.contender.as_ref().is_some_and(|it| it.id == id) => {
-                entry.dismiss_contender(reason, context);
+        match self.carriers.get_mut(slot) {
+            Some(carrier) if carrier.id == id => self.close(slot, reason, context),
+            Some(carrier) if carrier.contender.as_ref().is_some_and(|it| it.spare.id == id) => {
+                carrier.dismiss_contender(reason, context);
             }
-            _ => {}
+            _ => _ = self.change_standbys(slot, |all| all.end(|it| it == id, &reason, context)),
         }
     }
 
     pub fn detach_all(&mut self, context: &mut Context) {
-        for slot in self.roster.slots().collect::<Vec<_>>() {
-            if let Some(entry) = self.roster.get_mut(slot) {
-                entry.dismiss_contender(Decision::Stopping.into(), context);
+        let reason = LinkError::from(Decision::Stopping);
+        for slot in self.standbys.slots().collect::<Vec<_>>() {
+            self.change_standbys(slot, |all| all.end(|_| true, &reason, context));
+        }
+        for slot in self.carriers.slots().collect::<Vec<_>>() {
+            if let Some(carrier) = self.carriers.get_mut(slot) {
+                carrier.dismiss_contender(reason.clone(), context);
             }
-            self.close(slot, Decision::Stopping.into(), context);
+            self.close(slot, reason.clone(), context);
         }
     }
 
     /// Ends a link by our own choice. If the peer never resends, the link is first read to its end,
     /// because the peer has already forgotten whatever that still holds.
     fn close(&mut self, slot: SessionSlot, reason: LinkError, context: &mut Context) {
-        let Some(entry) = self.roster.get_mut(slot) else { return };
-        if entry.session.peer_may_never_resend() && entry.link.half_close() {
-            entry.closing.get_or_insert((context.now + CLOSING_TIME, reason));
-            self.roster.activate(slot);
+        if self.carriers.get_mut(slot).is_some_and(|it| it.half_close(&reason, context.now)) {
+            self.carriers.activate(slot);
         } else {
             self.end(slot, reason, context);
         }
     }
 
+    /// Ends a session's link, and gives it the next in line.
     fn end(&mut self, slot: SessionSlot, reason: LinkError, context: &mut Context) {
-        let Some(entry) = self.roster.remove(slot) else { return };
-        let session = Arc::clone(&entry.session);
-        if let Some(contender) = entry.end(reason, context) {
-            self.start(session, contender, context);
+        let Some(carrier) = self.carriers.get_mut(slot) else { return };
+        let session = Arc::clone(&carrier.session);
+        if carrier.contender.as_ref().is_some_and(Contender::is_refused) {
+            carrier.dismiss_contender(Decision::Rival.into(), context);
+        }
+        let mut next = carrier.contender.take().map(|contender| contender.spare);
+        if matches!(reason, LinkError::Decision(Decision::PeerChanged)) {
+            self.change_standbys(slot, |all| all.end(|_| true, &reason, context));
+        }
+        // A contender on which the peer has spoken is the link that the peer is using.
+        if !next.as_ref().is_some_and(Spare::has_spoken)
+            && let Some(Some(standby)) = self.change_standbys(slot, |it| it.take_successor(context))
+            && let Some(silent) = next.replace(standby)
+        {
+            silent.hand_back(Decision::Redundant.into(), context);
+        }
+        match next {
+            Some(spare) => self.replace(session, spare, reason, context),
+            None => {
+                let carrier = self.carriers.remove(slot).expect("it was just found");
+                let (old, reason) = carrier.end(reason, context);
+                old.hand_back(reason, context);
+            }
         }
     }
 
     /// Serves the active links.
+    #[inline]
     pub fn serve(&mut self, context: &mut Context) {
-        self.roster.serve(context.now, |slot, entry| {
-            entry.serve(context).unwrap_or_else(|reason| {
+        self.carriers.serve(context.now, |slot, carrier| {
+            let served = carrier.serve(context);
+            if let Some(since) = carrier.doubted_since.take() {
+                self.doubted.push((slot, since));
+            }
+            served.unwrap_or_else(|reason| {
                 self.failed.push((slot, reason));
                 Next::Poll
             })
         });
         while let Some((slot, reason)) = self.failed.pop() {
-            self.end(slot, reason, context);
+            match reason {
+                LinkError::Decision(Decision::RdmaPreferred) => self.close(slot, reason, context),
+                _ => self.end(slot, reason, context),
+            }
+            self.doubted.retain(|&(doubted, _)| doubted != slot);
+        }
+        while let Some((slot, since)) = self.doubted.pop() {
+            self.judge(slot, since, context);
+        }
+        if self.standbys.any_due(context.now) {
+            self.serve_standbys(context);
+        }
+    }
+
+    #[cold]
+    fn judge(&mut self, slot: SessionSlot, since: Instant, context: &mut Context) {
+        let network = &context.router.network;
+        network.lookout().inspect(|lookout| lookout.check_carriers());
+        let timeout = network.policy().timeouts.path;
+        if self.change_standbys(slot, |all| all.blames_path(since, timeout, context)) == Some(true)
+        {
+            self.end(slot, Silence::NoAnswer.into(), context);
+        }
+    }
+
+    #[cold]
+    fn serve_standbys(&mut self, context: &mut Context) {
+        let mut served = Vec::new();
+        self.standbys.serve(context.now, |slot, standbys| {
+            let present = self.carriers.get_mut(slot).map(|carrier| carrier.as_present());
+            let (next, chosen) = standbys.serve(present, context);
+            served.push((Arc::clone(&standbys.session), chosen));
+            next
+        });
+        for (session, chosen) in served {
+            self.count_standbys(session.slot);
+            if let Some((spare, reason)) = chosen {
+                if let Some(carrier) = self.carriers.get_mut(session.slot) {
+                    carrier.dismiss_contender(Decision::Redundant.into(), context);
+                }
+                self.replace(session, spare, reason.into(), context);
+            }
         }
     }
 }

@@ -1,9 +1,12 @@
 //! The logic of a worker, which carries the traffic of its share of the sockets and links.
 
+mod carrier;
 mod contender;
 mod links;
 mod roster;
 mod sockets;
+mod spare;
+mod standbys;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,6 +16,7 @@ use rdsd_store::{Journal, SocketSlot, WorkerId};
 
 use self::links::Links;
 use self::sockets::Sockets;
+pub(crate) use self::spare::Spare;
 use crate::Command;
 use crate::router::{Resident, Router};
 use crate::runtime::CommandKind;
@@ -22,6 +26,7 @@ struct Context {
     id: WorkerId,
     router: Arc<Router>,
     journal: Journal,
+    started_at: Instant,
     /// The time at the start of this round.
     now: Instant,
     /// How long to go on polling what has fallen quiet.
@@ -45,8 +50,8 @@ pub struct Worker {
 
 impl Worker {
     pub(crate) fn new(id: WorkerId, router: Arc<Router>, journal: Journal, now: Instant) -> Self {
-        let context =
-            Context { id, router, journal, now, poll_for: Duration::ZERO, carried_bytes: 0 };
+        let (started_at, poll_for) = (now, Duration::ZERO);
+        let context = Context { id, router, journal, started_at, now, poll_for, carried_bytes: 0 };
         Self { context, sockets: Sockets::default(), links: Links::default() }
     }
 
@@ -81,9 +86,11 @@ impl Worker {
             CommandKind::Adopt { socket, sessions } => {
                 self.sockets.adopt(Resident::new(&context.router, socket, &sessions), context);
             }
-            CommandKind::Attach { session, id, link } => {
-                self.links.attach(session, id, link, context);
+            CommandKind::Attach { session, link } => self.links.attach(session, *link, context),
+            CommandKind::AddStandby { session, link, round_trip } => {
+                self.links.add_standby(session, (*link, round_trip), context);
             }
+            CommandKind::Follow { slot, plan } => self.links.set_plan(slot, plan, context.now),
             CommandKind::Detach { slot, id, reason } => {
                 self.links.detach(slot, id, reason, context)
             }
@@ -96,6 +103,7 @@ impl Worker {
         match task {
             Task::Socket(slot) => self.sockets.activate(slot),
             Task::Link(slot) => self.links.activate(slot),
+            Task::Standbys(slot) => self.links.activate_standbys(slot),
         }
     }
 

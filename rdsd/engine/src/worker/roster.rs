@@ -19,6 +19,15 @@ pub(super) enum Next {
     Rest(Option<Instant>),
 }
 
+impl Next {
+    pub fn sooner(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Rest(one), Self::Rest(other)) => Self::Rest(one.into_iter().chain(other).min()),
+            _ => Self::Poll,
+        }
+    }
+}
+
 pub(super) struct Roster<S, T> {
     /// By slot. The slots of other workers are empty.
     entries: Vec<Option<Box<Entry<T>>>>,
@@ -36,6 +45,12 @@ impl<S: Slot, T> Roster<S, T> {
     #[inline]
     pub fn any_active(&self) -> bool {
         !self.active.is_empty()
+    }
+
+    /// Whether [`Roster::serve`] has anything to do.
+    #[inline]
+    pub fn any_due(&self, now: Instant) -> bool {
+        self.any_active() || self.next_deadline().is_some_and(|deadline| deadline <= now)
     }
 
     pub fn active_count(&self) -> usize {

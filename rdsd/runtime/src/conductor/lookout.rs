@@ -22,13 +22,15 @@ pub(super) struct Lookout {
     is_scanning: AtomicBool,
     /// A socket has one at most.
     questions: Mutex<Vec<Question>>,
+    /// Set when a path has fallen silent.
+    doubts_carriers: AtomicBool,
     post: Arc<Post>,
 }
 
 impl Lookout {
     pub fn open(post: Arc<Post>) -> io::Result<Self> {
-        let (is_scanning, questions) = Default::default();
-        Ok(Self { notices: Notices::open()?, is_scanning, questions, post })
+        let (is_scanning, questions, doubts_carriers) = Default::default();
+        Ok(Self { notices: Notices::open()?, is_scanning, questions, doubts_carriers, post })
     }
 
     /// Takes the notices. `scan` must tell the engine of the host's addresses.
@@ -37,6 +39,10 @@ impl Lookout {
         self.notices.discard();
         scan();
         self.is_scanning.store(false, SeqCst);
+    }
+
+    pub fn take_doubt(&self) -> bool {
+        self.doubts_carriers.swap(false, SeqCst)
     }
 
     pub fn take_questions(&self) -> Vec<Question> {
@@ -53,6 +59,12 @@ impl rdsd_engine::Lookout for Lookout {
     fn inquire(&self, host: Host, then: Errand) {
         self.questions.lock().push((host, then));
         self.post.conductor.wake();
+    }
+
+    fn check_carriers(&self) {
+        if !self.doubts_carriers.swap(true, SeqCst) {
+            self.post.conductor.wake();
+        }
     }
 }
 

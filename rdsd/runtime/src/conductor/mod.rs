@@ -9,7 +9,9 @@ mod lookout;
 mod network;
 mod newcomers;
 mod openings;
+mod outlets;
 mod recovery;
+mod relay;
 mod reply;
 mod shown;
 
@@ -240,7 +242,7 @@ impl Daemon {
     /// Waits for something to happen, until `limit` at most, and deals with it. Says whether a
     /// signal has come.
     fn turn(&mut self, limit: Option<Instant>) -> bool {
-        let dial = self.engine.peers.next_dial();
+        let dial = self.engine.peers.next_dial(Instant::now());
         let deadlines =
             [Some(self.next_tick), self.next_network_deadline, self.next_accept, dial, limit];
         let earliest = deadlines.into_iter().flatten().min();
@@ -360,7 +362,9 @@ impl Daemon {
             }
             Request::Messages { queue } => serde_json::to_vec(&self.engine.messages(queue)),
             Request::Events { after } => serde_json::to_vec(&self.post.events.after(after)),
-            Request::Reset { .. } | Request::ResetFrom { .. } if !is_privileged => {
+            Request::Reset { .. } | Request::ResetFrom { .. } | Request::Drain { .. }
+                if !is_privileged =>
+            {
                 return Err(Refusal::Permission);
             }
             Request::Reset { peer } => self.reset(|key| key.remote.ip() == peer.to_canonical()),
@@ -370,6 +374,9 @@ impl Daemon {
                 };
                 key.local.ip() == local.to_canonical() && peer.is_none_or(is_peer)
             }),
+            Request::Drain { target, drained } => {
+                serde_json::to_vec(&self.network.drain(&target, drained, &mut self.engine))
+            }
             _ => return Err(Refusal::Version),
         };
         let made = reply.map_err(io::Error::from).and_then(|json| {
@@ -403,7 +410,7 @@ impl Daemon {
         let counters = Counters::default();
         counters.absorb(&self.post.counters);
         counters.add(Counter::LogLinesDropped, self.manager.dropped_log_lines());
-        self.engine.report(&counters, &mut status);
+        self.engine.report(&counters, &mut status, Instant::now());
         self.network.report(self.engine.addresses(), &mut status);
         status.problems.extend(self.listener.problem());
         status.problems.extend(self.reached_limits.problems());

@@ -1,7 +1,7 @@
 //! The transports, and which of the host's addresses each of them serves.
 
-use std::collections::BTreeSet;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,21 +9,20 @@ use std::time::Instant;
 use anyhow::Context as _;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry};
-use rds_proto::wire::Violation;
+use rds_proto::wire::path_flag;
 use rds_proto::{Host, Transport, admin};
-use rdsd_base::{Admission, Link, LinkError, LinkId, Peer};
+use rdsd_base::Decision;
 use rdsd_engine::{Addresses, Conductor, Dial, Lookout as _, Peers};
-use rdsd_store::{SessionKey, WorkerId};
-use rdsd_transport::{
-    Connector, Context, Notifier, NotifierId, RdmaConnector, Served, TcpConnector,
-};
+use rdsd_transport::{Connector, Context, RdmaConnector, TcpCalls, TcpConnector};
 
 use super::lookout::Lookout;
 use super::newcomers::Newcomers;
+use super::outlets::{self, Item};
+use super::relay::Relay;
 use super::{ADDRESSES, RDMA, TCP};
-use crate::interfaces::{self, Missing};
+use crate::interfaces::{self, Missing, Purpose};
 use crate::netlink::{Configured, Kernel};
-use crate::post::{Mail, Post};
+use crate::post::Post;
 use crate::settings::{Selector, Settings};
 
 pub(super) struct Network {
@@ -33,12 +32,18 @@ pub(super) struct Network {
     has_scan_failed: bool,
     newcomers: Newcomers,
     tcp: TcpConnector,
+    tcp_calls: TcpCalls,
     rdma: Option<RdmaConnector>,
-    tcp_selectors: Vec<Selector>,
+    settings: Settings,
     configured: Vec<Configured>,
     /// Those of them that are not tentative.
     on_host: BTreeSet<Host>,
     tcp_candidates: Vec<Host>,
+    path_items: Vec<Item>,
+    /// The addresses that an HCA serves. With paths, one stays among them while its HCA is away.
+    rdma_hosts: BTreeSet<Host>,
+    /// The interfaces of paths, and whether each had a carrier when the engine was last told.
+    carriers: BTreeSet<(u32, bool)>,
     /// What the selectors name that does not exist.
     missing: Vec<Missing>,
 }
@@ -76,11 +81,15 @@ impl Network {
             has_scan_failed: false,
             newcomers: Newcomers::default(),
             tcp: TcpConnector::new(context(TCP)?)?,
+            tcp_calls: TcpCalls::new(context(TCP)?)?,
             rdma: rdma.transpose()?,
-            tcp_selectors: settings.tcp.clone(),
+            settings: settings.clone(),
             configured: Vec::new(),
             on_host: BTreeSet::new(),
             tcp_candidates: Vec::new(),
+            path_items: Vec::new(),
+            rdma_hosts: engine.former_rdma_hosts(),
+            carriers: BTreeSet::new(),
             missing: Vec::new(),
         };
         network.rescan(engine);
@@ -111,31 +120,47 @@ impl Network {
         });
     }
 
-    fn take_addresses(&mut self, configured: Vec<Configured>) {
+    fn take_addresses(&mut self, mut configured: Vec<Configured>) {
+        if self.settings.has_paths() {
+            outlets::keep_through_outage(&self.configured, &mut configured, &mut self.kernel);
+        }
         let usable = configured.iter().filter(|it| !it.is_tentative).map(|it| it.host).collect();
         let before = std::mem::replace(&mut self.on_host, usable);
         // Those of the first scan are not new.
         if !std::mem::replace(&mut self.configured, configured).is_empty() {
             self.newcomers.expect(self.on_host.difference(&before).copied(), Instant::now());
         }
-        self.tcp_candidates.clear();
         let known = std::mem::take(&mut self.missing);
-        for selector in &self.tcp_selectors {
-            match interfaces::select(selector, &self.configured, &self.kernel) {
-                Ok(hosts) => self.tcp_candidates.extend(hosts),
-                Err(missing) => {
+        let mut select = |selector, purpose| {
+            interfaces::select((selector, purpose), &self.configured, &self.kernel).unwrap_or_else(
+                |missing| {
                     if !known.contains(&missing) {
                         self.post.warn(&missing);
                     }
                     self.missing.push(missing);
-                }
-            }
-        }
+                    Vec::new()
+                },
+            )
+        };
+        self.tcp_candidates =
+            self.settings.tcp.iter().flat_map(|it| select(it, Purpose::Tcp)).collect();
+        let item = |selector| {
+            let mut hosts = select(selector, Purpose::Paths);
+            hosts.retain(|host| !host.is_link_local());
+            Item { selector: selector.clone(), hosts }
+        };
+        self.path_items = self.settings.paths.iter().map(item).collect();
     }
 
     /// Answers what workers have asked, and says when to look again for the rest. All addresses are
     /// read only if one has really changed, whatever clients ask.
     pub fn answer_questions(&mut self, engine: &mut Conductor) -> Option<Instant> {
+        let has_changed = |&(interface, had_carrier): &(u32, bool)| {
+            self.kernel.has_carrier(interface) != had_carrier
+        };
+        if self.lookout.take_doubt() && self.carriers.iter().any(has_changed) {
+            self.rescan(engine);
+        }
         let questions = self.lookout.take_questions();
         if !questions.is_empty() {
             self.catch_up(engine);
@@ -183,16 +208,47 @@ impl Network {
             loopback_is_split: self.tcp_candidates.iter().any(is_loopback),
             ..Addresses::default()
         };
-        let mut add = |transport, served: Vec<Served>| {
-            let entries = served.into_iter().map(|(host, device)| (host, (transport, device)));
-            addresses.networked.extend(entries);
-        };
         let candidates: Vec<Host> =
             self.on_host.iter().copied().filter(|&host| self.is_left_to_rdma(host)).collect();
         let relay = &mut Relay { peers: &mut engine.peers, post: &self.post };
-        add(Transport::Tcp, self.tcp.serve(&self.tcp_candidates, relay));
+        let on_hca = self.rdma.as_mut().map_or(Vec::new(), |rdma| rdma.serve(&candidates, relay));
+        let on_hca = BTreeMap::from_iter(on_hca);
+        self.rdma_hosts
+            .retain(|host| self.settings.has_paths() && candidates.binary_search(host).is_ok());
+        self.rdma_hosts.extend(on_hca.keys());
+
+        let falling_back = self.rdma_hosts.iter().filter(|_| self.settings.tcp_fallback);
+        let wanted: Vec<_> = self.tcp_candidates.iter().chain(falling_back).copied().collect();
+        let mut on_tcp: Vec<_> =
+            self.tcp.serve(&wanted, relay).into_iter().map(|(host, _)| host).collect();
+        let tcp = on_tcp.iter().map(|&host| (host, (Transport::Tcp, None)));
+        let rdma = self
+            .rdma_hosts
+            .iter()
+            .map(|&it| (it, (Transport::Rdma, on_hca.get(&it).cloned().flatten())));
+        addresses.networked.extend(tcp.chain(rdma));
+
+        let named = self.path_items.iter().flat_map(|item| &item.hosts);
+        let called = on_tcp.iter().chain(named.filter(|_| self.settings.tcp_fallback));
+        let called = called.filter(|host| self.settings.has_paths() && !host.is_link_local());
+        let called = self.tcp_calls.serve(&called.copied().collect::<Vec<_>>(), relay);
+        if self.settings.has_paths() {
+            on_tcp.extend(called.into_iter().map(|(host, _)| host));
+            let mut flags: BTreeMap<_, _> =
+                on_tcp.into_iter().map(|host| (host, path_flag::TCP)).collect();
+            for host in &self.rdma_hosts {
+                let outage = if on_hca.contains_key(host) { 0 } else { path_flag::NO_HCA };
+                *flags.entry(*host).or_default() |= path_flag::RDMA | outage;
+            }
+            outlets::describe(
+                &mut addresses,
+                flags,
+                (&self.path_items, &self.configured),
+                &mut self.kernel,
+            );
+        }
+        self.carriers = outlets::carriers(&addresses);
         if let Some(rdma) = &mut self.rdma {
-            add(Transport::Rdma, rdma.serve(&candidates, relay));
             engine.set_registrars(rdma.registrars(&candidates));
         }
         engine.set_addresses(addresses, Instant::now());
@@ -201,34 +257,81 @@ impl Network {
     /// Dials what is due and lets the transports work. Returns their next deadline.
     pub fn poll(&mut self, now: Instant, peers: &mut Peers) -> Option<Instant> {
         let relay = &mut Relay { peers, post: &self.post };
-        while let Some(Dial { key, transport, worker }) = relay.peers.take_dial(now) {
-            match self.rdma.as_mut().filter(|_| transport == Transport::Rdma) {
-                Some(rdma) => rdma.dial(key, worker, now, relay),
-                None => self.tcp.dial(key, worker, now, relay),
+        while let Some(Dial { link, worker }) = relay.peers.take_dial(now) {
+            match (link.path.transport, &mut self.rdma) {
+                (Transport::Rdma, Some(rdma)) => rdma.dial(link, worker, now, relay),
+                (Transport::Rdma, None) => relay.peers.failed(link, Decision::NoHca.into(), now),
+                _ if link.call.is_some() => self.tcp_calls.dial(link, worker, now, relay),
+                _ => self.tcp.dial(link, worker, now, relay),
             }
         }
         let rdma_deadline = self.rdma.as_mut().and_then(|rdma| rdma.poll(now, relay));
-        [rdma_deadline, self.tcp.poll(now, relay)].into_iter().flatten().min()
+        [rdma_deadline, self.tcp.poll(now, relay), self.tcp_calls.poll(now, relay)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn reconfigure(&mut self, settings: &Settings, engine: &mut Conductor) {
         let for_transports = Arc::new(settings.for_transports());
         self.rdma.iter_mut().for_each(|rdma| rdma.reconfigure(Arc::clone(&for_transports)));
+        self.tcp_calls.reconfigure(Arc::clone(&for_transports));
         self.tcp.reconfigure(for_transports);
-        self.tcp_selectors.clone_from(&settings.tcp);
+        self.settings.clone_from(settings);
         self.rescan(engine);
+    }
+
+    /// Drains an address or those of an interface, or undoes that.
+    pub fn drain(
+        &mut self,
+        target: &str,
+        is_drained: bool,
+        engine: &mut Conductor,
+    ) -> admin::Drained {
+        self.catch_up(engine);
+        let outlets = engine.addresses().outlets;
+        if is_drained && !self.settings.has_paths() {
+            return Err(
+                "sessions have no other path to take: neither paths nor tcp_fallback is set".into(),
+            );
+        }
+        let mut hosts = match target.parse::<IpAddr>() {
+            Ok(ip) => vec![Host::from(ip)],
+            Err(_) => {
+                let selector = (&Selector::Interface(target.to_owned()), Purpose::Paths);
+                interfaces::select(selector, &self.configured, &self.kernel).map_err(|_| {
+                    format!("{target:?} is neither an address nor an interface of this host")
+                })?
+            }
+        };
+        hosts.retain(|host| {
+            !host.is_link_local() && (outlets.contains_key(host) || engine.drained().contains(host))
+        });
+        if hosts.is_empty() {
+            return Err(format!("no path starts at {target:?}"));
+        }
+        engine.drain(&hosts, is_drained, Instant::now()).map_err(|error| error.to_string())?;
+        Ok(hosts.into_iter().map(Host::ip).collect())
     }
 
     /// Why some addresses that are there, and that the selectors name, are not served.
     pub fn tcp_problems(&self) -> Vec<String> {
         let mut status = admin::Status::default();
         self.tcp.report(&mut status);
+        self.tcp_calls.report(&mut status);
         status.problems
     }
 
     pub fn report(&self, addresses: Addresses, status: &mut admin::Status) {
         status.problems.extend(self.missing.iter().map(Missing::to_string));
+        // An item is at fault only if none of its addresses can be used.
+        let is_usable = |host: &Host| addresses.outlets.contains_key(host);
+        let unusable = self.path_items.iter().filter(|item| !item.hosts.iter().any(is_usable));
+        status.problems.extend(unusable.filter_map(|item| item.hosts.first()).map(|host| {
+            format!("path address {host} has no transport: give it an HCA, or add it to tcp")
+        }));
         self.tcp.report(status);
+        self.tcp_calls.report(status);
         self.rdma.iter().for_each(|rdma| rdma.report(status));
         let loopback =
             [Host::new(Ipv4Addr::LOCALHOST.into(), 0), Host::new(Ipv6Addr::LOCALHOST.into(), 0)];
@@ -242,49 +345,5 @@ impl Network {
             transport,
             device,
         }));
-    }
-}
-
-/// Passes what a connector says on to the engine, with the time, or to a worker.
-struct Relay<'a> {
-    peers: &'a mut Peers,
-    post: &'a Post,
-}
-
-impl rdsd_transport::Conductor for Relay<'_> {
-    fn admit(&mut self, key: SessionKey) -> Admission {
-        self.peers.admit(key, Instant::now())
-    }
-
-    fn established(&mut self, key: SessionKey, id: LinkId, link: Box<dyn Link>) {
-        self.peers.established(key, id, link, Instant::now());
-    }
-
-    fn failed(&mut self, key: SessionKey, error: LinkError) {
-        self.peers.failed(key, error, Instant::now());
-    }
-
-    fn lost(&mut self, key: SessionKey, id: LinkId, error: LinkError) {
-        self.peers.lost(key, id, error);
-    }
-
-    fn peer(&self, key: SessionKey) -> Option<Peer> {
-        self.peers.peer(key)
-    }
-
-    fn knocked(&mut self, key: SessionKey) {
-        self.peers.knocked(key, Instant::now());
-    }
-
-    fn violation(&mut self, remote: Host, violation: Violation) {
-        self.peers.violation(remote, violation);
-    }
-
-    fn add_notifier(&mut self, worker: WorkerId, id: NotifierId, notifier: Box<dyn Notifier>) {
-        self.post.send(worker, Mail::AddNotifier(id, notifier));
-    }
-
-    fn remove_notifier(&mut self, worker: WorkerId, id: NotifierId) {
-        self.post.send(worker, Mail::RemoveNotifier(id));
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use rds_proto::client::{Binding, Tail};
 use rds_proto::{Host, Transport};
 
-use super::{Encoding, Field, LogRoot};
+use super::{DrainRecord, Encoding, Field, LogRoot, MAX_DRAINS};
 use crate::{SocketId, Uid};
 
 /// The start of the state.
@@ -29,6 +29,7 @@ pub struct Root {
     pub(crate) former_peers: Field<u64, 1>,
     /// This is above every number that was delivered from a former peer whose record is gone.
     pub(crate) forgotten_below: Field<u64, 1>,
+    pub(crate) drains: [DrainRecord; MAX_DRAINS],
 }
 
 /// The words that one thread is changing as one. See [`Journal`](crate::Journal).
@@ -91,7 +92,9 @@ pub struct SessionRecord {
     pub parked: Field<LogRoot, 3>,
     /// The incarnation of the last daemon that was refused because the peer has its address, or 0.
     pub rival: Field<u64, 1>,
-    _spare: [AtomicU64; 11],
+    /// What was expected of a kernel when it last left the other transport, or 0.
+    pub expected_on_other_transport: Field<u64, 1>,
+    _spare: [AtomicU64; 10],
 }
 
 /// What a session expected of a peer when it ended, or when another peer took the address.

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::mem::offset_of;
 
 use rds_proto::client::{Binding, Cookie, Incoming, Record as RingRecord, Tail};
-use rds_proto::wire::Extensions;
+use rds_proto::wire::{Extensions, PathAddress};
 use rds_proto::{Host, Transport};
 
 use super::*;
@@ -50,18 +50,20 @@ fn the_parts_keep_their_places() {
     assert_eq!((FORMER_PEERS_OFFSET, size_of::<FormerPeerRecords>()), (0x180_0000, 24 << 14));
     assert_eq!((size_of::<RedoRecord>(), size_of::<RedoRecords>()), (1024, 65 * 1024));
     assert_eq!(size_of::<RecordWords>(), 256);
+    assert_eq!((PATHS_OFFSET, size_of::<PathsRecord>()), (0x280_0000, 256));
 }
 
 #[test]
 fn every_field_keeps_its_offset() {
     assert_word_offsets!(Root: magic 0, version 1, incarnation 2, failed_recoveries 3,
         socket_generation 4, socket_slots_used 5, session_slots_used 6, sequence_floor 7,
-        former_peers 8, forgotten_below 9);
+        former_peers 8, forgotten_below 9, drains 10);
+    assert_word_offsets!(DrainRecord: is_used 0, host 1);
     assert_word_offsets!(RedoRecord: count 0, changes 1);
     assert_word_offsets!(SocketRecord: id 0, answered 1, closed 2, owner 3, binding 8, bound_by 12,
         send_cursor 13, receive_cursor 15, overflow 18);
     assert_word_offsets!(SessionRecord: class 0, local 1, remote 4, opener 7, numbering 8, log 13,
-        transferred_through 16, parked 17, rival 20);
+        transferred_through 16, parked 17, rival 20, expected_on_other_transport 21);
     assert_word_offsets!(FormerPeer: identity 0, place 1, expected 2);
 }
 
@@ -92,6 +94,16 @@ fn the_fields_of_a_session_keep_their_encodings() {
     let numbering =
         Numbering { next_sequence: 1, started: 2, expected: 3, peer_identity: 4, ack_pings: 5 };
     assert_stored(numbering, [1, 2, 3, 4, 5]);
+}
+
+#[test]
+fn a_peers_paths_keep_their_encoding() {
+    let host = Host::new(host().ip(), 0);
+    let address = PathAddress { host, prefix_bits: 1, preference: 2, flags: 3 };
+    let paths = PeerPaths { incarnation: 7, addresses: vec![address] };
+    let mut words = [0; 26];
+    words[..5].copy_from_slice(&[7, 1, HOST[0], HOST[1], 0x03_0201]);
+    assert_eq!((paths.clone().to_words(), PeerPaths::from_words(words)), (words, paths));
 }
 
 #[test]

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use rds_proto::Host;
-use rds_proto::wire::{PrivateData, Violation};
+use rds_proto::wire::{PathCall, PrivateData, Violation};
+use rds_proto::{Host, Transport};
 use rds_verbs::{
     CmChannel, CmEventKind, CmId, ConnectParams, ConnectRequest, DeviceId, PathSettings, PeerData,
     ReadDepths,
 };
-use rdsd_base::{Admission, LinkError, LinkId};
+use rdsd_base::{Admission, LinkError, LinkId, LinkKey, Path};
 use rdsd_store::{SessionKey, WorkerId};
 
 use super::crossing::{self, Progress, Verdict};
@@ -17,7 +17,7 @@ use super::devices::Devices;
 use super::established::Established;
 use super::fault::RdmaFault;
 use super::link::RdmaLink;
-use super::listeners::service_address;
+use super::listeners::Door;
 use super::next_token;
 use super::routes::Routes;
 use crate::{Conductor, Context};
@@ -40,18 +40,20 @@ impl EventContext<'_> {
     }
 
     /// The traffic class of a session, unless it is to have the port's default.
-    fn traffic_class(&self, key: SessionKey) -> Option<u8> {
-        [key.tos, self.context.settings.rdma.traffic_class].into_iter().find(|&class| class != 0)
+    fn traffic_class(&self, key: LinkKey) -> Option<u8> {
+        [key.session.tos, self.context.settings.rdma.traffic_class]
+            .into_iter()
+            .find(|&class| class != 0)
     }
 
     /// An acceptor would otherwise send as the dialler's request says.
-    fn path(&self, key: SessionKey) -> PathSettings {
+    fn path(&self, key: LinkKey) -> PathSettings {
         let settings = &self.context.settings.rdma;
         PathSettings {
             rnr_timer: settings.rnr_timer,
             ack_timeout: settings.ack_timeout,
             // As in Linux.
-            service_level: (key.tos != 0).then_some(key.tos & 0xf),
+            service_level: (key.session.tos != 0).then_some(key.session.tos & 0xf),
             traffic_class: self.traffic_class(key),
         }
     }
@@ -72,7 +74,7 @@ impl EventContext<'_> {
 /// A peer's request that has passed every check.
 struct Request {
     cm: CmId,
-    reply: PrivateData,
+    reply: Vec<u8>,
     reads: ReadDepths,
 }
 
@@ -84,7 +86,7 @@ enum Step {
     Accepted(Box<RdmaLink>),
 }
 
-/// A link that is being made. There is at most one for each session.
+/// A link that is being made. There is at most one for each key.
 struct Attempt {
     id: LinkId,
     step: Step,
@@ -102,8 +104,8 @@ enum Outcome {
 
 /// The links that are being made, and the CM ids of those that have been.
 pub struct Connections {
-    attempts: HashMap<SessionKey, Attempt>,
-    attempt_keys: HashMap<LinkId, SessionKey>,
+    attempts: HashMap<LinkKey, Attempt>,
+    attempt_keys: HashMap<LinkId, LinkKey>,
     routes: Routes,
     pub established: Established,
 }
@@ -119,7 +121,7 @@ impl Connections {
     }
 
     /// Whether a link is being made for `key`.
-    pub fn is_attempting(&self, key: SessionKey) -> bool {
+    pub fn is_attempting(&self, key: LinkKey) -> bool {
         self.attempts.contains_key(&key)
     }
 
@@ -140,7 +142,7 @@ impl Connections {
     /// Starts to resolve the peer's address.
     pub fn dial(
         &mut self,
-        key: SessionKey,
+        key: LinkKey,
         worker: WorkerId,
         channel: &CmChannel,
         cx: &mut EventContext,
@@ -149,7 +151,8 @@ impl Connections {
         let started = CmId::new(channel, id.0).and_then(|cm| {
             cx.traffic_class(key).map_or(Ok(()), |class| cm.set_tos(class))?;
             let timeout = cx.context.settings.connect_timeout;
-            cm.resolve_address(key.local.with_port(0), service_address(key.remote), timeout)?;
+            let door = if key.call.is_some() { Door::Calls } else { Door::Rds };
+            cm.resolve_address(key.path.local.with_port(0), door.at(key.path.remote), timeout)?;
             Ok(cm)
         });
         match started {
@@ -161,21 +164,26 @@ impl Connections {
         }
     }
 
-    /// Answers a request that came to the listener at `local`.
-    pub fn request(&mut self, local: Host, request: ConnectRequest, cx: &mut EventContext) {
+    /// Answers a request that came to a listener at `local`.
+    pub fn request(
+        &mut self,
+        (local, door): (Host, Door),
+        request: ConnectRequest,
+        cx: &mut EventContext,
+    ) {
         let ConnectRequest { id: cm, peer } = request;
         // The new id starts with the listener's token, and its events must not be taken for those.
         cm.set_token(0);
         let Some(remote) = cm.peer_address() else { return refuse(cm) };
         let remote = Host::new(remote.ip(), local.scope());
-        let reply = match read_private_data(&peer, local, remote).and_then(|data| data.reply()) {
-            Ok(reply) => reply,
-            Err(violation) => {
-                cx.conductor.violation(remote, violation);
-                return refuse(cm);
-            }
-        };
-        let key = SessionKey { local, remote, tos: reply.tos };
+        let (key, reply) =
+            match read_request(&peer, Path { local, remote, transport: Transport::Rdma }, door) {
+                Ok(read) => read,
+                Err(violation) => {
+                    cx.conductor.violation(remote, violation);
+                    return refuse(cm);
+                }
+            };
         let Admission::Admitted { worker } = cx.conductor.admit(key) else { return refuse(cm) };
         let request = Request { cm, reply, reads: peer.reads };
         if let Some(ours) = self.attempts.get_mut(&key) {
@@ -185,7 +193,7 @@ impl Connections {
                 Step::Accepted(_) => Progress::Accepted,
             };
             let verdict = crossing::settle(progress, local < remote);
-            tracing::debug!("{key}: requests crossed while {progress:?}: {verdict:?}");
+            tracing::debug!("{}: requests crossed while {progress:?}: {verdict:?}", key.session);
             if verdict == Verdict::Hold {
                 ours.held.replace(request).into_iter().for_each(|older| refuse(older.cm));
                 return;
@@ -195,13 +203,7 @@ impl Connections {
         self.accept(key, worker, request, cx);
     }
 
-    fn accept(
-        &mut self,
-        key: SessionKey,
-        worker: WorkerId,
-        request: Request,
-        cx: &mut EventContext,
-    ) {
+    fn accept(&mut self, key: LinkKey, worker: WorkerId, request: Request, cx: &mut EventContext) {
         let Request { cm, reply, reads: offered } = request;
         let id = LinkId(next_token());
         cm.set_token(id.0);
@@ -211,7 +213,7 @@ impl Connections {
                 initiator_depth: ours.initiator_depth.min(offered.initiator_depth),
             };
             link.pair().activate(&cm, cx.path(key), Some(reads)).map_err(RdmaFault::of_call)?;
-            cm.accept(link.pair(), &params(&reply.encode(), reads)).map_err(RdmaFault::of_call)?;
+            cm.accept(link.pair(), &params(&reply, reads)).map_err(RdmaFault::of_call)?;
             Ok(link)
         });
         match accepted {
@@ -254,9 +256,10 @@ impl Connections {
             (Step::ResolvingRoute, CmEventKind::RouteResolved) => {
                 deadline = cx.deadline();
                 cx.new_link(id, &cm, worker).and_then(|(link, reads)| {
-                    let data = PrivateData::request(key.local.ip(), key.remote.ip(), key.tos);
-                    cm.connect(link.pair(), &params(&data.encode(), reads))
-                        .map_err(RdmaFault::of_call)?;
+                    let SessionKey { local, remote, tos } = key.session;
+                    let direct = || PrivateData::request(local.ip(), remote.ip(), tos).encode();
+                    let data = key.call.map_or_else(direct, |call| call.encode());
+                    cm.connect(link.pair(), &params(&data, reads)).map_err(RdmaFault::of_call)?;
                     Ok(Outcome::Pending(Step::Requested(link)))
                 })
             }
@@ -293,10 +296,10 @@ impl Connections {
         }
     }
 
-    /// Ends every attempt and link that `affected` picks, by its session and its HCA and port.
+    /// Ends every attempt and link that `affected` picks, by its key and its HCA and port.
     pub fn end_where(
         &mut self,
-        affected: impl Fn(SessionKey, Option<(DeviceId, u8)>) -> bool,
+        affected: impl Fn(LinkKey, Option<(DeviceId, u8)>) -> bool,
         fault: RdmaFault,
         cx: &mut EventContext,
     ) {
@@ -314,7 +317,7 @@ impl Connections {
     /// Our own attempt has failed: accepts the peer's request if one was held, or reports `error`.
     fn give_up(
         &mut self,
-        key: SessionKey,
+        key: LinkKey,
         worker: WorkerId,
         held: Option<Request>,
         error: LinkError,
@@ -344,12 +347,12 @@ impl Connections {
         self.attempts.values().map(|attempt| attempt.deadline).min()
     }
 
-    fn insert(&mut self, key: SessionKey, attempt: Attempt) {
+    fn insert(&mut self, key: LinkKey, attempt: Attempt) {
         self.attempt_keys.insert(attempt.id, key);
         self.attempts.insert(key, attempt);
     }
 
-    fn remove(&mut self, key: SessionKey) -> Option<Attempt> {
+    fn remove(&mut self, key: LinkKey) -> Option<Attempt> {
         let attempt = self.attempts.remove(&key)?;
         self.attempt_keys.remove(&attempt.id);
         Some(attempt)
@@ -373,14 +376,29 @@ fn read_private_data(peer: &PeerData, local: Host, remote: Host) -> Result<Priva
     Ok(data)
 }
 
+/// The link that a request asks for, and the private data that accepts it.
+fn read_request(peer: &PeerData, path: Path, door: Door) -> Result<(LinkKey, Vec<u8>), Violation> {
+    if door == Door::Calls {
+        let call = PathCall::decode(&peer.private_data)?;
+        return Ok((LinkKey::of_call(path, call), call.encode()));
+    }
+    let Path { local, remote, transport } = path;
+    let reply = read_private_data(peer, local, remote)?.reply()?;
+    Ok((LinkKey::direct(SessionKey { local, remote, tos: reply.tos }, transport), reply.encode()))
+}
+
 /// Checks the peer's response, and completes the handshake.
 fn confirm(
-    key: SessionKey,
+    key: LinkKey,
     cm: &CmId,
     (link, path): (&RdmaLink, PathSettings),
     peer: &PeerData,
 ) -> Result<(), LinkError> {
-    read_private_data(peer, key.local, key.remote)?.check_reply_version()?;
+    match key.call {
+        Some(call) if PathCall::decode(&peer.private_data)? == call => {}
+        Some(_) => return Err(Violation::Call.into()),
+        None => read_private_data(peer, key.path.local, key.path.remote)?.check_reply_version()?,
+    }
     link.pair().activate(cm, path, None).map_err(RdmaFault::of_call)?;
     cm.establish().map_err(RdmaFault::of_call)
 }

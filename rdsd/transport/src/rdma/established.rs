@@ -10,8 +10,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use rds_verbs::{CmId, DeviceId};
-use rdsd_base::{LinkError, LinkId};
-use rdsd_store::SessionKey;
+use rdsd_base::{LinkError, LinkId, LinkKey};
 
 use super::Wake;
 use super::teardown::{ClosingQueuePair, TeardownQueue};
@@ -21,7 +20,7 @@ use crate::Conductor;
 const DISCONNECT_TIME: Duration = Duration::from_secs(5);
 
 struct Entry {
-    key: SessionKey,
+    key: LinkKey,
     /// Set once the link has been dropped.
     closing: Option<ClosingQueuePair>,
     cm: CmId,
@@ -44,7 +43,7 @@ impl Established {
 
     /// Keeps the CM id of a new link, and returns where that link must send its queue pair when it
     /// is dropped.
-    pub fn insert(&mut self, id: LinkId, key: SessionKey, cm: CmId, wake: &Wake) -> TeardownQueue {
+    pub fn insert(&mut self, id: LinkId, key: LinkKey, cm: CmId, wake: &Wake) -> TeardownQueue {
         let entry = Entry { key, closing: None, cm, reported_lost: false, finished: false };
         self.links.insert(id, entry);
         TeardownQueue { dropped: self.dropped.0.clone(), wake: wake.clone() }
@@ -56,7 +55,7 @@ impl Established {
     }
 
     /// The links that have not been dropped, each with its HCA and port.
-    pub fn live(&self) -> impl Iterator<Item = (LinkId, SessionKey, Option<(DeviceId, u8)>)> {
+    pub fn live(&self) -> impl Iterator<Item = (LinkId, LinkKey, Option<(DeviceId, u8)>)> {
         let live = self.links.iter().filter(|(_, link)| link.closing.is_none());
         live.map(|(&id, link)| (id, link.key, link.cm.device()))
     }
@@ -66,7 +65,7 @@ impl Established {
         if let Some(link) = self.links.get_mut(&id).filter(|link| link.closing.is_none())
             && !std::mem::replace(&mut link.reported_lost, true)
         {
-            conductor.lost(link.key, id, error);
+            conductor.lost(link.key.session, id, error);
         }
     }
 

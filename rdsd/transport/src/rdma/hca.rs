@@ -256,7 +256,7 @@ impl Hca {
         }
         let completions =
             CompletionChannel::new(self.verbs(), worker.0 as u32).map_err(RdmaFault::Verbs)?;
-        let channel = Arc::new(Channel { completions, sessions: Default::default() });
+        let channel = Arc::new(Channel { completions, tasks: Default::default() });
         let id = NotifierId(next_token());
         conductor.add_notifier(worker, id, Box::new(channel.clone()));
         self.channels.insert(worker, (id, channel.clone()));

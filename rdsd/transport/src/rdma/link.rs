@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use rds_proto::counters::Counters;
 use rds_proto::wire::Violation;
 use rds_verbs::{CompletionError, QueuePair};
-use rdsd_base::{Capabilities, FrameSink, Link, LinkError, LinkId, Outbox};
+use rdsd_base::{Capabilities, FrameSink, Link, LinkError, LinkId, Outbox, Task};
 use rdsd_queues::DataPath;
-use rdsd_store::{SessionSlot, WorkerId};
+use rdsd_store::WorkerId;
 
 use super::chunks::Frame;
 use super::fault::RdmaFault;
@@ -63,13 +63,13 @@ impl Link for RdmaLink {
         Some(&self.device)
     }
 
-    fn watch(&mut self, _: WorkerId, session: SessionSlot) -> Result<(), LinkError> {
-        self.channel.sessions.lock().insert(self.id, session);
+    fn watch(&mut self, _: WorkerId, task: Task) -> Result<(), LinkError> {
+        self.channel.tasks.lock().insert(self.id, task);
         Ok(())
     }
 
     fn unwatch(&mut self, _: WorkerId) {
-        self.channel.sessions.lock().remove(&self.id);
+        self.channel.tasks.lock().remove(&self.id);
     }
 
     fn receive(

@@ -6,7 +6,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use rds_proto::Host;
-use rds_proto::wire::{RDMA_PORT_V4, RDMA_PORT_V6};
+use rds_proto::wire::{PATH_PORT, RDMA_PORT_V4, RDMA_PORT_V6};
 use rds_verbs::{CmChannel, CmId, DeviceId};
 use rdsd_base::Topic;
 
@@ -20,9 +20,30 @@ const CHECKS_PER_SCAN: usize = 4;
 /// The kernel fills GID tables a moment after a change, so all addresses are checked twice.
 const SCANS_AFTER_CHANGE: u8 = 2;
 
-/// Where RDS listens at `host`.
-pub fn service_address(host: Host) -> SocketAddr {
-    host.with_port(if host.ip().is_ipv4() { RDMA_PORT_V4 } else { RDMA_PORT_V6 })
+/// Which of an address's two listeners.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Door {
+    /// That for direct links.
+    Rds,
+    /// That for standbys.
+    Calls,
+}
+
+impl Door {
+    /// Where it is at `host`.
+    pub fn at(self, host: Host) -> SocketAddr {
+        host.with_port(match self {
+            Self::Calls => PATH_PORT,
+            Self::Rds if host.is_ipv4() => RDMA_PORT_V4,
+            Self::Rds => RDMA_PORT_V6,
+        })
+    }
+}
+
+/// Opens a listener, and gives its token too.
+fn listen(address: SocketAddr, channel: &CmChannel) -> rds_verbs::Result<(u64, CmId)> {
+    let token = next_token();
+    CmId::new(channel, token).and_then(|id| id.listen(address, BACKLOG).map(|()| (token, id)))
 }
 
 struct Listener {
@@ -31,6 +52,8 @@ struct Listener {
     port: u8,
     name: Arc<str>,
     _id: CmId,
+    /// The listener for calls, if one is wanted.
+    calls: Option<Result<(u64, CmId), ListenError>>,
 }
 
 /// Why an address that an HCA has is without a listener.
@@ -103,7 +126,24 @@ impl Listeners {
             }
         }
         self.full_scans = self.full_scans.saturating_sub(1);
+        self.open_for_calls(channel, context);
         left
+    }
+
+    fn open_for_calls(&mut self, channel: &CmChannel, context: &Context) {
+        for (&host, service) in &mut self.addresses {
+            let Service::Listening(Listener { calls, name, .. }) = service else { continue };
+            if !context.settings.takes_calls || host.is_link_local() {
+                *calls = None;
+            } else if !matches!(calls, Some(Ok(_))) {
+                let address = Door::Calls.at(host);
+                let opened = listen(address, channel).map_err(|it| ListenError::Verbs(address, it));
+                if let (Err(reason), None) = (&opened, &calls) {
+                    context.events.warn(Topic::Device, name, reason);
+                }
+                *calls = Some(opened);
+            }
+        }
     }
 
     /// Listens at `host` on whichever HCA has it now. Says whether it has left another HCA or port.
@@ -140,12 +180,11 @@ impl Listeners {
         let Some((device, port)) = hca_port else { return left };
         devices.open_through(device, host.with_port(0), context);
         let Some(name) = devices.get(device).map(|hca| hca.name.clone()) else { return left };
-        let (token, address) = (next_token(), service_address(host));
-        let id = CmId::new(channel, token).and_then(|id| id.listen(address, BACKLOG).map(|()| id));
-        *service = match id {
-            Ok(id) => {
+        let address = Door::Rds.at(host);
+        *service = match listen(address, channel) {
+            Ok((token, id)) => {
                 context.events.note(Topic::Device, &name, format_args!("listening on {address}"));
-                Service::Listening(Listener { token, device, port, name, _id: id })
+                Service::Listening(Listener { token, device, port, name, _id: id, calls: None })
             }
             Err(error) => {
                 let reason = match error.errno() {
@@ -182,8 +221,12 @@ impl Listeners {
     }
 
     /// The address of the listener with this token.
-    pub fn address_of(&self, token: u64) -> Option<Host> {
-        self.listening().find(|(_, listener)| listener.token == token).map(|(host, _)| host)
+    pub fn address_of(&self, token: u64) -> Option<(Host, Door)> {
+        self.listening().find_map(|(host, listener)| match listener.calls {
+            _ if listener.token == token => Some((host, Door::Rds)),
+            Some(Ok((own, _))) if own == token => Some((host, Door::Calls)),
+            _ => None,
+        })
     }
 
     /// Says whether an open HCA has got `host` since it was last checked. If so, the next scan checks it.
@@ -212,7 +255,8 @@ impl Listeners {
     /// Why listeners are missing.
     pub fn problems(&self) -> impl Iterator<Item = &ListenError> {
         self.addresses.values().filter_map(|service| match service {
-            Service::Blocked(reason) => Some(reason),
+            Service::Blocked(reason)
+            | Service::Listening(Listener { calls: Some(Err(reason)), .. }) => Some(reason),
             _ => None,
         })
     }

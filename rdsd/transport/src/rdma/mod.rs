@@ -30,9 +30,9 @@ use mio::Interest;
 use mio::unix::SourceFd;
 use rds_proto::{Host, admin};
 use rds_verbs::{AsyncEvent, CmChannel, CmEvent, CmEventKind, Device, DeviceId};
-use rdsd_base::{LinkId, Registrar, Topic};
+use rdsd_base::{LinkId, LinkKey, Registrar, Topic};
 use rdsd_queues::Wake;
-use rdsd_store::{SessionKey, WorkerId};
+use rdsd_store::WorkerId;
 
 use self::connections::{Connections, EventContext};
 use self::devices::Devices;
@@ -200,7 +200,7 @@ impl RdmaConnector {
         match (event.kind, listener) {
             (CmEventKind::DeviceRemoval, _) => {
                 let hca_port =
-                    cm.map_or_else(|| self.listeners.hca_port(listener?), |cm| cm.device());
+                    cm.map_or_else(|| self.listeners.hca_port(listener?.0), |cm| cm.device());
                 if let Some((device, _)) = hca_port {
                     self.remove_device(device, now, conductor);
                 }
@@ -208,11 +208,11 @@ impl RdmaConnector {
                     all.end(id, RdmaFault::DeviceRemoval.into(), cx)
                 });
             }
-            (CmEventKind::ConnectRequest(request), Some(local)) => {
-                self.step(now, conductor, |all, cx| all.request(local, request, cx));
+            (CmEventKind::ConnectRequest(request), Some(listener)) => {
+                self.step(now, conductor, |all, cx| all.request(listener, request, cx));
             }
             (CmEventKind::ConnectRequest(request), None) => connections::refuse(request.id),
-            (CmEventKind::AddressChange, Some(local)) => self.listeners.close(local),
+            (CmEventKind::AddressChange, Some((local, _))) => self.listeners.close(local),
             (kind, _) => self.step(now, conductor, |all, cx| all.event(id, kind, cx)),
         }
     }
@@ -283,7 +283,11 @@ impl Connector for RdmaConnector {
         for host in self.listeners.scan(candidates, channel, &mut self.devices, &self.context) {
             let (current, fault) = (self.listeners.hca_port(host), RdmaFault::AddressLeft(host));
             self.step(now, conductor, |all, cx| {
-                all.end_where(|key, hca_port| key.local == host && hca_port != current, fault, cx);
+                all.end_where(
+                    |key, hca_port| key.path.local == host && hca_port != current,
+                    fault,
+                    cx,
+                );
             });
         }
         self.listeners.served()
@@ -291,7 +295,7 @@ impl Connector for RdmaConnector {
 
     fn dial(
         &mut self,
-        key: SessionKey,
+        key: LinkKey,
         worker: WorkerId,
         now: Instant,
         conductor: &mut dyn Conductor,
@@ -299,13 +303,13 @@ impl Connector for RdmaConnector {
         if self.connections.is_attempting(key) {
             return;
         }
-        match self.channel.as_ref().filter(|_| self.listeners.hca_port(key.local).is_some()) {
+        match self.channel.as_ref().filter(|_| self.listeners.hca_port(key.path.local).is_some()) {
             Some(channel) => {
                 let devices = &mut self.devices;
                 let cx = &mut EventContext { context: &self.context, devices, conductor, now };
                 self.connections.dial(key, worker, channel, cx);
             }
-            None => conductor.failed(key, RdmaFault::NoDevice(key.local).into()),
+            None => conductor.failed(key, RdmaFault::NoDevice(key.path.local).into()),
         }
     }
 

@@ -9,16 +9,15 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use parking_lot::Mutex;
 use rds_verbs::CompletionChannel;
-use rdsd_base::LinkId;
-use rdsd_store::SessionSlot;
+use rdsd_base::{LinkId, Task};
 
 use crate::Notifier;
 
-/// The channel, and the session of each link that uses it.
+/// The channel, and the task of each link that uses it.
 pub struct Channel {
     pub completions: Arc<CompletionChannel>,
     /// Only the channel's worker locks this.
-    pub sessions: Mutex<HashMap<LinkId, SessionSlot>>,
+    pub tasks: Mutex<HashMap<LinkId, Task>>,
 }
 
 impl Notifier for Arc<Channel> {
@@ -31,11 +30,11 @@ impl Notifier for Arc<Channel> {
         let _ = registry.deregister(&mut SourceFd(&self.completions.as_raw_fd()));
     }
 
-    fn drain(&mut self, wake: &mut dyn FnMut(SessionSlot)) {
+    fn drain(&mut self, wake: &mut dyn FnMut(Task)) {
         // An error means that the device is gone, which the conductor hears too.
         while let Ok(Some(id)) = self.completions.next_event() {
-            let session = self.sessions.lock().get(&LinkId(id)).copied();
-            session.into_iter().for_each(&mut *wake);
+            let task = self.tasks.lock().get(&LinkId(id)).copied();
+            task.into_iter().for_each(&mut *wake);
         }
     }
 }

@@ -1,32 +1,29 @@
-//! Listens and dials on TCP.
+//! Makes direct links on TCP.
 //!
 //! Only a connection from the lower address to the higher carries traffic, so dials never cross.
 //! The higher end asks to be dialled by knocking: it connects and closes without a byte.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
+use std::collections::{BTreeSet, HashMap};
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mio::net::{TcpListener, TcpStream};
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
+use mio::net::TcpStream;
+use mio::{Interest, Token};
 use rds_proto::wire::TCP_PORT;
-use rds_proto::{Host, admin};
-use rdsd_base::{Admission, Fault, FaultKind, LinkId, Peer, Topic};
+use rds_proto::{Host, Transport, admin};
+use rdsd_base::{Admission, Fault, FaultKind, LinkId, LinkKey, Path, Peer};
 use rdsd_store::{SessionKey, WorkerId};
 use slab::Slab;
 
-use super::fault::{ListenError, TcpFault};
+use super::fault::TcpFault;
 use super::link::TcpLink;
+use super::listeners::Listeners;
 use super::sockets;
 use super::turns::{Turn, Turns};
+use super::watch::Watch;
 use crate::{Conductor, Connector, Context, Served, Settings};
 
-const LISTENERS: Token = Token(usize::MAX - 1);
-const ACCEPTS_PER_POLL: usize = 256;
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// How long we wait to be dialled back after a knock, and how long a second connection waits for
 /// the first to end.
 const SHORT_WAIT: Duration = Duration::from_secs(1);
@@ -53,16 +50,19 @@ struct Attempt {
     deadline: Instant,
 }
 
-/// Makes TCP links. Its listeners and unfinished connections are in an epoll set of its own, which
-/// is one descriptor in the conductor's.
+fn direct(key: SessionKey) -> LinkKey {
+    LinkKey::direct(key, Transport::Tcp)
+}
+
+fn dial_fault(error: io::Error) -> TcpFault {
+    TcpFault::of_dial(error, TCP_PORT)
+}
+
+/// Makes direct TCP links.
 pub struct TcpConnector {
     context: Context,
-    poll: Poll,
-    events: Events,
-    listeners: BTreeMap<Host, TcpListener>,
-    problems: BTreeMap<Host, ListenError>,
-    /// When to accept next, if a listener may have connections waiting.
-    accept_at: Option<Instant>,
+    watch: Watch,
+    listeners: Listeners,
     attempts: Slab<Attempt>,
     attempt_by_key: HashMap<SessionKey, usize>,
     deadlines: BTreeSet<(Instant, usize)>,
@@ -75,16 +75,10 @@ pub struct TcpConnector {
 impl TcpConnector {
     /// Makes a connector that listens nowhere yet.
     pub fn new(context: Context) -> io::Result<Self> {
-        let poll = Poll::new()?;
-        let source = &mut SourceFd(&poll.as_raw_fd());
-        context.registry.register(source, context.token, Interest::READABLE)?;
         Ok(Self {
+            watch: Watch::new(&context)?,
             context,
-            poll,
-            events: Events::with_capacity(256),
-            listeners: BTreeMap::new(),
-            problems: BTreeMap::new(),
-            accept_at: None,
+            listeners: Listeners::new(TCP_PORT),
             attempts: Slab::new(),
             attempt_by_key: HashMap::new(),
             deadlines: BTreeSet::new(),
@@ -94,15 +88,9 @@ impl TcpConnector {
         })
     }
 
-    fn listen(&self, host: Host) -> io::Result<TcpListener> {
-        let mut listener = sockets::listen(host, &self.context.settings)?;
-        self.poll.registry().register(&mut listener, LISTENERS, Interest::READABLE)?;
-        Ok(listener)
-    }
-
     fn begin(&mut self, key: SessionKey, mut step: Step, deadline: Instant) -> io::Result<()> {
         let index = self.attempts.vacant_key();
-        let registry = self.poll.registry();
+        let registry = self.watch.registry();
         match &mut step {
             Step::Connecting(stream) => {
                 registry.register(stream, Token(index), Interest::WRITABLE)?
@@ -130,48 +118,20 @@ impl TcpConnector {
         self.deadlines.remove(&(attempt.deadline, index));
         self.second_connections.remove(&index);
         if let Step::Connecting(stream) | Step::SecondConnection(stream) = &mut attempt.step {
-            let _ = self.poll.registry().deregister(stream);
+            let _ = self.watch.registry().deregister(stream);
         }
         attempt
     }
 
     fn establish(&mut self, key: SessionKey, stream: TcpStream, conductor: &mut dyn Conductor) {
         self.next_id += 1;
-        match sockets::tune(&stream) {
-            Ok(()) => {
-                let link = TcpLink::new(stream, self.context.worker_registries.clone());
-                conductor.established(key, LinkId(self.next_id), Box::new(link));
-            }
-            Err(error) => conductor.failed(key, TcpFault::Socket(error).into()),
-        }
+        TcpLink::establish((direct(key), LinkId(self.next_id)), stream, &self.context, conductor);
     }
 
     fn accept(&mut self, now: Instant, conductor: &mut dyn Conductor) {
-        self.accept_at = None;
-        let mut accepted = Vec::new();
-        for (&local, listener) in &self.listeners {
-            loop {
-                match listener.accept() {
-                    Ok((stream, remote)) => {
-                        accepted
-                            .push((SessionKey { local, remote: remote.into(), tos: 0 }, stream));
-                    }
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                    Err(error) => {
-                        let text = format_args!("cannot accept a TCP connection: {error}");
-                        self.context.events.warn(Topic::Link, local, text);
-                        self.accept_at = Some(now + ACCEPT_RETRY);
-                        break;
-                    }
-                }
-                if accepted.len() >= ACCEPTS_PER_POLL {
-                    self.accept_at = Some(now);
-                    break;
-                }
-            }
-        }
-        for (key, stream) in accepted {
-            if conductor.admit(key) != Admission::Refused {
+        for (Path { local, remote, .. }, stream) in self.listeners.accept(now, &self.context) {
+            let key = SessionKey { local, remote, tos: 0 };
+            if conductor.admit(direct(key)) != Admission::Refused {
                 self.handle_accepted(key, stream, now, conductor);
             }
         }
@@ -196,7 +156,7 @@ impl TcpConnector {
         }
         conductor.knocked(key);
         if let Err(error) = self.begin(key, Step::SecondConnection(stream), now + SHORT_WAIT) {
-            conductor.failed(key, TcpFault::Socket(error).into());
+            conductor.failed(direct(key), TcpFault::Socket(error).into());
         }
     }
 
@@ -205,10 +165,9 @@ impl TcpConnector {
         let Some(Attempt { key, step, .. }) = self.attempts.get(index) else { return };
         let key = *key;
         let outcome = match step {
-            Step::Connecting(stream) => match stream.take_error() {
-                Ok(Some(error)) | Err(error) => Err(error),
-                Ok(None) if stream.peer_addr().is_ok() => Ok(()),
-                Ok(None) => return,
+            Step::Connecting(stream) => match sockets::connected(stream) {
+                Some(outcome) => outcome,
+                None => return,
             },
             Step::SecondConnection(stream) => match conductor.peer(key) {
                 None => Ok(()),
@@ -217,14 +176,14 @@ impl TcpConnector {
             },
             Step::Queued | Step::Knocked => return,
         };
-        let outcome = outcome.map_err(TcpFault::of_dial);
+        let outcome = outcome.map_err(dial_fault);
         match &outcome {
             Err(fault) if fault.kind() == FaultKind::Path => self.turns.note_silence(key, now),
             _ => self.turns.note_answer(key, now),
         }
         let outcome = match (outcome, self.finish(index).step) {
             (Ok(()), Step::Connecting(_)) if key.local > key.remote => {
-                self.begin(key, Step::Knocked, now + SHORT_WAIT).map_err(TcpFault::of_dial)
+                self.begin(key, Step::Knocked, now + SHORT_WAIT).map_err(dial_fault)
             }
             (Ok(()), Step::Connecting(stream) | Step::SecondConnection(stream)) => {
                 return self.establish(key, stream, conductor);
@@ -232,7 +191,7 @@ impl TcpConnector {
             (outcome, _) => outcome,
         };
         if let Err(fault) = outcome {
-            conductor.failed(key, fault.into());
+            conductor.failed(direct(key), fault.into());
         }
     }
 
@@ -253,7 +212,7 @@ impl TcpConnector {
             .and_then(|stream| self.begin(key, Step::Connecting(stream), deadline));
         if let Err(error) = begun {
             self.turns.leave(key);
-            conductor.failed(key, TcpFault::of_dial(error).into());
+            conductor.failed(direct(key), dial_fault(error).into());
         }
     }
 
@@ -269,69 +228,38 @@ impl TcpConnector {
             Step::Knocked => TcpFault::NoDialBack,
             Step::SecondConnection(_) => TcpFault::SecondConnection,
         };
-        conductor.failed(key, fault.into());
+        conductor.failed(direct(key), fault.into());
     }
 }
 
 impl Connector for TcpConnector {
     fn serve(&mut self, candidates: &[Host], _: &mut dyn Conductor) -> Vec<Served> {
-        self.listeners.retain(|host, _| candidates.contains(host));
-        self.problems.retain(|host, _| candidates.contains(host));
-        for &host in candidates {
-            if self.listeners.contains_key(&host) {
-                continue;
-            }
-            match self.listen(host) {
-                Ok(listener) => {
-                    self.problems.remove(&host);
-                    self.listeners.insert(host, listener);
-                }
-                Err(error) => {
-                    let problem = ListenError { address: host.with_port(TCP_PORT), error };
-                    if !self.problems.contains_key(&host) {
-                        self.context.events.warn(Topic::Device, host, &problem);
-                    }
-                    self.problems.insert(host, problem);
-                }
-            }
-        }
-        self.listeners.keys().map(|&host| (host, None)).collect()
+        self.listeners.serve(candidates, self.watch.registry(), &self.context)
     }
 
-    fn dial(&mut self, key: SessionKey, _: WorkerId, now: Instant, conductor: &mut dyn Conductor) {
+    fn dial(&mut self, link: LinkKey, _: WorkerId, now: Instant, conductor: &mut dyn Conductor) {
+        let key = link.session;
         if self.attempt_by_key.contains_key(&key) {
             return;
         }
         let deadline = now + self.context.settings.connect_timeout;
         match self.begin(key, Step::Queued, deadline) {
             Ok(()) => self.turns.wait(key, now),
-            Err(error) => conductor.failed(key, TcpFault::of_dial(error).into()),
+            Err(error) => conductor.failed(direct(key), dial_fault(error).into()),
         }
     }
 
     fn poll(&mut self, now: Instant, conductor: &mut dyn Conductor) -> Option<Instant> {
         let mut ready: Vec<usize> = self.second_connections.iter().copied().collect();
-        // The conductor watches our epoll set edge-triggered, so every event must be taken now.
-        while self.poll.poll(&mut self.events, Some(Duration::ZERO)).is_ok()
-            && !self.events.is_empty()
-        {
-            for event in &self.events {
-                match event.token() {
-                    LISTENERS => self.accept_at = Some(now),
-                    Token(index) => ready.push(index),
-                }
-            }
-        }
+        ready.extend(self.watch.take_ready(&mut self.listeners, now));
         ready.into_iter().for_each(|index| self.advance(index, now, conductor));
-        if self.accept_at.is_some_and(|at| at <= now) {
-            self.accept(now, conductor);
-        }
+        self.accept(now, conductor);
         while let Some(&(_, index)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
             self.time_out(index, now, conductor);
         }
         self.take_turns(now, conductor);
         let deadline = self.deadlines.first().map(|(due, _)| *due);
-        [deadline, self.turns.deadline(), self.accept_at].into_iter().flatten().min()
+        [deadline, self.turns.deadline(), self.listeners.accept_at].into_iter().flatten().min()
     }
 
     fn reconfigure(&mut self, settings: Arc<Settings>) {
@@ -339,6 +267,6 @@ impl Connector for TcpConnector {
     }
 
     fn report(&self, status: &mut admin::Status) {
-        status.problems.extend(self.problems.values().map(ToString::to_string));
+        status.problems.extend(self.listeners.problems());
     }
 }

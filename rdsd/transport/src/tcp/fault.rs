@@ -3,14 +3,13 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
-use rds_proto::wire::TCP_PORT;
 use rdsd_base::{Fault, FaultKind};
 
 /// Why a TCP link ended or could not be made.
 #[derive(Debug, thiserror::Error)]
 pub enum TcpFault {
-    #[error("connection refused: nothing listens on the peer's TCP port {TCP_PORT}")]
-    Refused,
+    #[error("connection refused: nothing listens on the peer's TCP port {0}")]
+    Refused(u16),
     #[error("cannot connect: {0}")]
     Connect(io::Error),
     #[error("the peer did not answer: check the route and any firewall")]
@@ -35,10 +34,10 @@ pub enum TcpFault {
 }
 
 impl TcpFault {
-    /// The fault of a dial that ended with `error`.
-    pub fn of_dial(error: io::Error) -> Self {
+    /// The fault of a dial to `port` that ended with `error`.
+    pub fn of_dial(error: io::Error, port: u16) -> Self {
         match error.kind() {
-            ErrorKind::ConnectionRefused => Self::Refused,
+            ErrorKind::ConnectionRefused => Self::Refused(port),
             _ => Self::Connect(error),
         }
     }
@@ -47,7 +46,7 @@ impl TcpFault {
 impl Fault for TcpFault {
     fn kind(&self) -> FaultKind {
         match self {
-            Self::Refused | Self::NoDialBack | Self::SecondConnection | Self::Closed => {
+            Self::Refused(_) | Self::NoDialBack | Self::SecondConnection | Self::Closed => {
                 FaultKind::Peer
             }
             Self::ConnectTimeout => FaultKind::Path,

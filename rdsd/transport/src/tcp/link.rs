@@ -10,22 +10,42 @@ use mio::net::TcpStream;
 use mio::{Interest, Registry};
 use rds_proto::counters::Counters;
 use rds_proto::memory::Span;
-use rdsd_base::{ByteStream, Capabilities, FrameSink, Link, LinkError, Outbox, StreamReader};
-use rdsd_store::{SessionSlot, WorkerId};
+use rdsd_base::{
+    ByteStream, Capabilities, FrameSink, Link, LinkError, LinkId, LinkKey, Outbox, StreamReader,
+    Task,
+};
+use rdsd_store::WorkerId;
 
 use super::fault::TcpFault;
-use crate::Source;
+use super::sockets;
+use crate::{Conductor, Context, Source};
 
 /// A connected stream, and what has been read from it.
 pub(super) struct TcpLink {
     stream: TcpStream,
     received: StreamReader,
     worker_registries: Arc<[Registry]>,
+    is_watched: bool,
 }
 
 impl TcpLink {
-    pub(super) fn new(stream: TcpStream, worker_registries: Arc<[Registry]>) -> Self {
-        Self { stream, received: StreamReader::default(), worker_registries }
+    /// Hands a connected stream to the conductor.
+    pub fn establish(
+        (key, id): (LinkKey, LinkId),
+        stream: TcpStream,
+        context: &Context,
+        conductor: &mut dyn Conductor,
+    ) {
+        if let Err(error) = sockets::tune(&stream) {
+            return conductor.failed(key, TcpFault::Socket(error).into());
+        }
+        let (received, worker_registries) =
+            (StreamReader::default(), context.worker_registries.clone());
+        conductor.established(
+            key,
+            id,
+            Box::new(Self { stream, received, worker_registries, is_watched: false }),
+        );
     }
 }
 
@@ -59,17 +79,22 @@ impl Link for TcpLink {
         Capabilities::of_stream()
     }
 
-    fn watch(&mut self, worker: WorkerId, session: SessionSlot) -> Result<(), LinkError> {
+    fn watch(&mut self, worker: WorkerId, task: Task) -> Result<(), LinkError> {
         let (token, interest) =
-            (Source::Link(session).token(), Interest::READABLE | Interest::WRITABLE);
-        let registered =
-            self.worker_registries[worker.0].register(&mut self.stream, token, interest);
+            (Source::Task(task).token(), Interest::READABLE | Interest::WRITABLE);
+        let registry = &self.worker_registries[worker.0];
+        let registered = match std::mem::replace(&mut self.is_watched, true) {
+            true => registry.reregister(&mut self.stream, token, interest),
+            false => registry.register(&mut self.stream, token, interest),
+        };
         Ok(registered.map_err(TcpFault::Watch)?)
     }
 
     fn unwatch(&mut self, worker: WorkerId) {
-        // This fails only if `watch` did.
-        let _ = self.worker_registries[worker.0].deregister(&mut self.stream);
+        if std::mem::take(&mut self.is_watched) {
+            // This fails only if `watch` did.
+            let _ = self.worker_registries[worker.0].deregister(&mut self.stream);
+        }
     }
 
     fn receive(

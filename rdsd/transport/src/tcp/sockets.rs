@@ -1,11 +1,12 @@
 //! Opens the TCP sockets of links, and sets their options.
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use mio::net::{TcpListener, TcpStream};
-use rds_proto::Host;
-use rds_proto::wire::TCP_PORT;
+use rds_proto::wire::{PATH_PORT, TCP_PORT};
+use rdsd_base::Path;
 use rdsd_store::SessionKey;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
@@ -17,9 +18,9 @@ const BACKLOG: i32 = 1024;
 const KERNEL_PATHS: u16 = 8;
 const SOURCE_PORT_ATTEMPTS: usize = 8;
 
-/// Opens a listener on the RDS port of `local`.
-pub fn listen(local: Host, settings: &Settings) -> io::Result<TcpListener> {
-    let socket = open(local, TCP_PORT, settings)?;
+/// Opens a listener.
+pub fn listen(address: SocketAddr, settings: &Settings) -> io::Result<TcpListener> {
+    let socket = open(address, settings)?;
     socket.listen(BACKLOG)?;
     Ok(TcpListener::from_std(socket.into()))
 }
@@ -28,9 +29,12 @@ pub fn listen(local: Host, settings: &Settings) -> io::Result<TcpListener> {
 pub fn connect(key: SessionKey, settings: &Settings) -> io::Result<TcpStream> {
     let attempt = || {
         // The system's choice shows where its range of source ports is, and varies.
-        let chosen =
-            open(key.local, 0, settings)?.local_addr()?.as_socket().map_or(0, |it| it.port());
-        connect_from(chosen - chosen % KERNEL_PATHS, key, settings)
+        let chosen = open(key.local.with_port(0), settings)?
+            .local_addr()?
+            .as_socket()
+            .map_or(0, |it| it.port());
+        let local = key.local.with_port(chosen - chosen % KERNEL_PATHS);
+        connect_from(local, key.remote.with_port(TCP_PORT), settings)
     };
     let is_taken =
         |it: &io::Error| matches!(it.raw_os_error(), Some(libc::EADDRINUSE | libc::EADDRNOTAVAIL));
@@ -38,16 +42,32 @@ pub fn connect(key: SessionKey, settings: &Settings) -> io::Result<TcpStream> {
     attempts.find(|outcome| !outcome.as_ref().is_err_and(is_taken)).unwrap_or_else(attempt)
 }
 
-fn connect_from(port: u16, key: SessionKey, settings: &Settings) -> io::Result<TcpStream> {
-    let socket = open(key.local, port, settings)?;
-    match socket.connect(&key.remote.with_port(TCP_PORT).into()) {
+/// The same for a standby link.
+pub fn call(path: Path, settings: &Settings) -> io::Result<TcpStream> {
+    connect_from(path.local.with_port(0), path.remote.with_port(PATH_PORT), settings)
+}
+
+/// How connecting has ended, if it has.
+pub fn connected(stream: &TcpStream) -> Option<io::Result<()>> {
+    match stream.take_error() {
+        Ok(Some(error)) | Err(error) => Some(Err(error)),
+        Ok(None) => stream.peer_addr().is_ok().then_some(Ok(())),
+    }
+}
+
+fn connect_from(
+    local: SocketAddr,
+    remote: SocketAddr,
+    settings: &Settings,
+) -> io::Result<TcpStream> {
+    let socket = open(local, settings)?;
+    match socket.connect(&remote.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(TcpStream::from_std(socket.into())),
     }
 }
 
-fn open(local: Host, port: u16, settings: &Settings) -> io::Result<Socket> {
-    let address = local.with_port(port);
+fn open(address: SocketAddr, settings: &Settings) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     // A new IPv6 address is tentative for a while, and could not be bound otherwise.
     if address.is_ipv6() {
@@ -56,7 +76,7 @@ fn open(local: Host, port: u16, settings: &Settings) -> io::Result<Socket> {
     if settings.tcp_avoids_bbr {
         avoid_bbr(&socket);
     }
-    socket.set_reuse_address(port != 0)?;
+    socket.set_reuse_address(address.port() != 0)?;
     socket.bind(&address.into())?;
     Ok(socket)
 }

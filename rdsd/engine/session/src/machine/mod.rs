@@ -4,6 +4,8 @@
 //! the oldest when a link comes up. It stores the [`Numbering`] together with each change that this
 //! describes, before any frame that tells of the change leaves.
 
+mod liveness;
+
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
@@ -12,11 +14,13 @@ use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::client::MAX_TRANSFER_BYTES;
 use rds_proto::wire::{
     Extension, Extensions, FEATURE_ATOMICS, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING,
-    FEATURE_TRAINS, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Header, Hello, MAP_BYTES, PROBE_PORT,
-    TransferRequest, Violation, flag,
+    FEATURE_PATHS, FEATURE_TRAINS, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Header, Hello, MAP_BYTES,
+    PROBE_PORT, TransferRequest, Violation, flag,
 };
-use rdsd_base::{Capabilities, Peer, Silence, Timeouts};
+use rdsd_base::{Capabilities, Peer, Timeouts};
 use rdsd_store::layout::{Body, Envelope, Numbering, Origin, Unacknowledged};
+
+use crate::Probing;
 
 /// How long an ack that nobody asked for waits for a message that could carry it. It can wait this
 /// long because an rdsd asks whenever it needs one, and it should because a lone ack wakes both ends.
@@ -31,7 +35,8 @@ const FEATURES: u32 = FEATURE_PACKING
     | FEATURE_HANDSHAKE
     | FEATURE_HOLDS
     | FEATURE_TRAINS
-    | FEATURE_ATOMICS;
+    | FEATURE_ATOMICS
+    | FEATURE_PATHS;
 
 /// What [`Numbering::peer_identity`] is before any peer has spoken.
 pub const NO_IDENTITY: u64 = 0;
@@ -62,6 +67,8 @@ pub enum Content {
     Hold(u16),
     /// This port has room again.
     Release(u16),
+    /// The addresses that the peer has for paths.
+    PathList,
 }
 
 /// What to do about a frame.
@@ -102,6 +109,9 @@ struct Link {
     deferring: bool,
     /// Whether the peer is to be asked at once to show that it is alive.
     probes: bool,
+    probing: Probing,
+    /// When an answer was first found to be due, if one still is.
+    awaits_since: Option<Instant>,
     /// The source port and number of each unanswered ack ping, oldest first.
     ack_pings: VecDeque<(u16, u64)>,
     ack_ping_due: Option<Instant>,
@@ -129,7 +139,12 @@ impl Link {
         self.peer.is_some_and(|peer| peer.has(FEATURE_ATOMICS))
     }
 
-    fn transfer_content(&self, header: &Header) -> Result<Option<Content>, Violation> {
+    fn knows_paths(&self) -> bool {
+        self.peer.is_some_and(|peer| peer.has(FEATURE_PATHS))
+    }
+
+    /// What a frame carries if it is no message, but may have a payload.
+    fn unnumbered_content(&self, header: &Header) -> Result<Option<Content>, Violation> {
         Ok(match header.extensions.first() {
             Some(Extension::TransferRequest(request)) if self.copies_transfers() => {
                 let payload_bytes = if request.writes { request.length } else { 0 };
@@ -146,6 +161,7 @@ impl Link {
             {
                 Some(Content::TransferAnswer(allowed))
             }
+            Some(Extension::PathList) if self.knows_paths() => Some(Content::PathList),
             _ => None,
         })
     }
@@ -178,13 +194,15 @@ pub struct Machine {
     peer_floor: u64,
     /// Once this number is sent, the peer is asked for an ack.
     ask_after: Option<u64>,
+    watches_path: bool,
     link: Option<Link>,
 }
 
 impl Machine {
     /// Starts or recovers a session of the daemon with this `incarnation`.
     pub fn new(numbering: Numbering, incarnation: u64, timeouts: Timeouts) -> Self {
-        Self { numbering, incarnation, timeouts, peer_floor: 0, ask_after: None, link: None }
+        let (peer_floor, ask_after, watches_path, link) = Default::default();
+        Self { numbering, incarnation, timeouts, peer_floor, ask_after, watches_path, link }
     }
 
     /// What the caller must store.
@@ -291,6 +309,8 @@ impl Machine {
             ack_due: None,
             deferring: false,
             probes: false,
+            probing: Probing::new(now),
+            awaits_since: None,
             ack_pings: VecDeque::new(),
             ack_ping_due: None,
             heard: now,
@@ -317,28 +337,9 @@ impl Machine {
         }
     }
 
-    /// Asks an rdsd peer for a sign of life.
-    pub fn probe(&mut self) {
-        if let Some(link) = &mut self.link {
-            link.probes = true;
-        }
-    }
-
-    /// When the link last brought anything.
-    pub fn heard_at(&self) -> Option<Instant> {
-        self.link.as_ref().map(|link| link.heard)
-    }
-
     /// The link is gone.
     pub fn link_down(&mut self) {
         self.link = None;
-    }
-
-    /// Bytes have arrived, if not yet a whole frame.
-    pub fn handle_activity(&mut self, now: Instant) {
-        if let Some(link) = self.link.as_mut().filter(|link| link.peer.is_some()) {
-            link.heard = now;
-        }
     }
 
     /// Fails if a header's sequence number or ack is impossible.
@@ -376,7 +377,7 @@ impl Machine {
             link.owe_ack_by(now);
         }
         if !header.extensions.is_empty()
-            && let Some(content) = link.transfer_content(header)?
+            && let Some(content) = link.unnumbered_content(header)?
         {
             return Ok(Reaction { content, ..reaction });
         }
@@ -384,6 +385,9 @@ impl Machine {
             && header.sequence != 0
             && !link.has_heartbeats();
         if header.is_ack_only() && !is_oracles_heartbeat {
+            if link.knows_paths() {
+                link.probing.take(&header.extensions, now);
+            }
             match (header.extensions.first(), link.has_holds()) {
                 (Some(Extension::Floor(floor)), _) => self.peer_floor = floor,
                 (Some(Extension::Hold { port }), true) => reaction.content = Content::Hold(port),
@@ -461,6 +465,7 @@ impl Machine {
     /// The header of a map. It repeats the last ack instead of carrying a newer one, because a kernel
     /// would act on the ack first, and send more to a port that the map is about to mark.
     pub fn map_header(&mut self) -> Header {
+        self.confirm_path();
         let hello = self.hello_header();
         let Some(link) = &mut self.link else { return hello };
         if !std::mem::replace(&mut link.hello_sent, true) {
@@ -547,61 +552,5 @@ impl Machine {
         if let Some(link) = &mut self.link {
             link.ack_ping_due = None;
         }
-    }
-
-    /// An ack frame or heartbeat, if one is due. `floor` gives the lowest number still logged.
-    #[inline]
-    pub fn poll_ack(
-        &mut self,
-        now: Instant,
-        floor: impl FnOnce() -> Option<u64>,
-    ) -> Option<Header> {
-        let interval = self.timeouts.peer / 3;
-        let link = self.link.as_mut()?;
-        let is_sent = |awaited: &mut u64| link.sent.is_some_and(|(_, last)| *awaited <= last);
-        let hastens = self.ask_after.take_if(is_sent).is_some();
-        let is_silent = now >= link.heard.max(link.asked) + interval;
-        let asks =
-            link.has_heartbeats() && (std::mem::take(&mut link.probes) || hastens || is_silent);
-        // A peer in the middle of a long message cannot ask for a heartbeat, so it gets one unasked.
-        let reassures = link.has_heartbeats() && now >= link.spoke + interval;
-        if !(asks || reassures || link.ack_due.is_some_and(|due| now >= due)) {
-            return None;
-        }
-        let mut header = Header { ack: link.take_ack(now), ..Header::default() };
-        if asks {
-            header.flags = flag::ACK_REQUIRED;
-            link.asked = now;
-        }
-        if link.has_heartbeats() {
-            let floor = floor().unwrap_or(self.numbering.next_sequence);
-            header.extensions = Extensions::of([Extension::Floor(floor)]);
-        }
-        Some(header)
-    }
-
-    fn give_up_at(&self) -> Option<(Instant, Silence)> {
-        let link = self.link.as_ref()?;
-        match link.peer {
-            None => Some((link.heard + self.timeouts.connect, Silence::NoGreeting)),
-            Some(Peer::Kernel) => None,
-            Some(Peer::Rdsd { .. }) => {
-                Some((link.heard + self.timeouts.peer * 9 / 10, Silence::NoHeartbeat))
-            }
-        }
-    }
-
-    /// Whether the link has been silent for too long. Call it after reading what has arrived.
-    pub fn check_silence(&self, now: Instant) -> Result<(), Silence> {
-        self.give_up_at().filter(|(at, _)| now >= *at).map_or(Ok(()), |(_, silence)| Err(silence))
-    }
-
-    /// When to poll again. A link that cannot send just now waits only for the peer's silence.
-    pub fn next_deadline(&self, can_send: bool) -> Option<Instant> {
-        let link = self.link.as_ref()?;
-        let quiet_since = link.heard.max(link.asked).min(link.spoke);
-        let heartbeat = link.has_heartbeats().then(|| quiet_since + self.timeouts.peer / 3);
-        let sends = [heartbeat, link.ack_due, link.ack_ping_due].into_iter().filter(|_| can_send);
-        sends.chain([self.give_up_at().map(|(at, _)| at)]).flatten().min()
     }
 }

@@ -1,0 +1,123 @@
+//! The dials that `paths` and `tcp_fallback` add to the one that every session without a link makes.
+
+use std::time::{Duration, Instant};
+
+use rds_proto::Transport;
+use rds_proto::wire::path_flag;
+use rdsd_base::{LinkKey, Path, Peer, Policy, Timeouts};
+use rdsd_store::SessionKey;
+
+use super::entry::{Attached, Dialler, Entry};
+use super::paths::Paths;
+use super::{Dial, Peers};
+use crate::conductor::rerouting::Displacement;
+
+/// The direct dial of a session without a link has this head start, so that two links seldom cross.
+const HEAD_START: Duration = Duration::from_millis(20);
+/// A peer that keeps listing other addresses can have no more than this many dialled at once.
+const MAX_ATTEMPTS: usize = 48;
+
+impl Entry {
+    /// The standbys that are missing, each with the time from which it may be dialled.
+    fn missing_standbys(&self, paths: &Paths, policy: &Policy) -> Vec<(LinkKey, Option<Instant>)> {
+        if !paths.leads() && !self.links.is_empty() {
+            return Vec::new();
+        }
+        let is_taken = |path| {
+            let mut links = self.standbys.iter().chain(self.links.first());
+            links.any(|link| link.key.path == path)
+        };
+        let free = paths.candidates.iter().map(|candidate| candidate.path);
+        let free = free.filter(|&path| !is_taken(path) && self.obstacle(path, policy).is_none());
+        let at = paths.unlinked_since.map(|since| since + HEAD_START);
+        free.map(|path| (LinkKey { session: self.session.key, path, call: paths.call }, at))
+            .collect()
+    }
+
+    /// When a session without a link may try TCP. To a kernel that costs what is unacknowledged, so
+    /// RDMA has all the time that making a link may take.
+    pub(super) fn fallback_at(&self, timeouts: Timeouts) -> Option<Instant> {
+        let paths = self.paths.as_ref()?;
+        let is_known_to_lack_rdma =
+            self.session.transport() == Transport::Tcp || paths.is_fallback_due;
+        let wait = match paths.candidates.is_empty() {
+            _ if self.session.was_with_kernel_on_rdma() => timeouts.connect,
+            true if is_known_to_lack_rdma => Duration::ZERO,
+            _ => timeouts.path,
+        };
+        Some(paths.unlinked_since? + wait)
+    }
+
+    /// When to dial the session's own address although it has a link: to find a new owner of that
+    /// address while only a path leads to the old one, or to bring a kernel back to RDMA.
+    fn second_dial_at(&self, paths: &Paths, home: Path, timeouts: Timeouts) -> Option<Instant> {
+        let present = self.greeted_link().filter(|_| self.links.len() == 1)?;
+        let (since, health) = (present.works_since?, paths.health.get(&home));
+        if present.peer == Some(Peer::Kernel) && present.key.path != home {
+            // Most such kernels have no HCA, so there is no hurry.
+            let probation = health.map_or(Duration::ZERO, |it| it.probation(timeouts.failback));
+            let last = health.and_then(|it| it.direct.not_before).map_or(since, |at| at.max(since));
+            return Some(last + probation.max(timeouts.failback));
+        }
+        let is_at_home = |link: &Attached| link.key.is_home() && link.works();
+        let is_up = paths.own.first().is_some_and(|own| !own.has(path_flag::DOWN));
+        let vacant_since = health.and_then(|it| it.vacant_since).map_or(since, |at| at.max(since));
+        (is_up && !self.all_links().any(is_at_home)).then_some(vacant_since + timeouts.path)
+    }
+}
+
+impl Peers {
+    /// Starts the dials that are due, and says when the next will be.
+    pub(super) fn dial_paths(
+        &mut self,
+        key: SessionKey,
+        policy: &Policy,
+        now: Instant,
+    ) -> Option<Instant> {
+        let (transport, falls_back) = {
+            let addresses = self.network.addresses();
+            if Displacement::of(key, &self.network, &addresses).is_some()
+                || !policy.allows(key.remote.ip())
+            {
+                return None;
+            }
+            (addresses.networked.get(&key.local)?.0, addresses.falls_back(key.local))
+        };
+        let entry = &self.entries[&key];
+        let (paths, direct) = (entry.paths.as_ref()?, LinkKey::direct(key, transport));
+        let mut wanted = entry.missing_standbys(paths, policy);
+        let second_at = entry.second_dial_at(paths, direct.path, policy.timeouts);
+        wanted.extend(second_at.map(|at| (direct, Some(at))));
+        let fallback_at =
+            entry.fallback_at(policy.timeouts).filter(|_| falls_back && entry.links.is_empty());
+        let mut next = None;
+        match fallback_at {
+            Some(at) if key.tos == 0 => {
+                wanted.push((LinkKey::direct(key, Transport::Tcp), Some(at)))
+            }
+            // TCP has one link for every ToS. If a limit refuses its session, the next review asks again.
+            Some(at) if at <= now && entry.session.has_messages() => {
+                let _ = self.sessions.open(key.with_tos(0), transport, entry.session.opener);
+            }
+            _ => next = fallback_at.filter(|&at| at > now),
+        }
+
+        let worker = entry.session.waker.worker();
+        let Entry { attempts, paths: Some(paths), .. } = self.entries.get_mut(&key)? else {
+            return None;
+        };
+        for (link, at) in wanted {
+            let health = paths.health.get(&link.path);
+            let retry = health.map(|it| if link.call.is_some() { it.call } else { it.direct });
+            match at.max(retry.and_then(|it| it.not_before)) {
+                _ if attempts.contains_key(&link) || attempts.len() >= MAX_ATTEMPTS => {}
+                Some(at) if at > now => next = Some(next.map_or(at, |next| at.min(next))),
+                _ => {
+                    attempts.insert(link, Dialler::We);
+                    self.path_dials.push_back(Dial { link, worker });
+                }
+            }
+        }
+        next
+    }
+}
