@@ -64,6 +64,10 @@ pub struct Status {
     /// Standing faults in words, such as a device skipped or a listener that cannot bind.
     pub problems: Vec<String>,
     pub addresses: Vec<Address>,
+    /// The setting of that name.
+    pub tcp_fallback: bool,
+    /// The addresses that the setting `paths` comes to, best first.
+    pub path_addresses: Vec<IpAddr>,
     /// The local addresses that the operator has drained.
     pub drained_addresses: Vec<IpAddr>,
     pub devices: Vec<Device>,

@@ -43,6 +43,12 @@ impl Attempt {
     }
 }
 
+/// The node that a connection to `host` reaches. One without a carrier may still have that address.
+pub fn owner(nodes: &[Node], host: Host) -> Option<usize> {
+    let owners = (0..nodes.len()).filter(|&index| nodes[index].owns(host));
+    owners.min_by_key(|&index| !nodes[index].has_carrier(host))
+}
+
 fn kernels_name(link: LinkKey) -> kernel::Path {
     (link.session.remote, link.session.tos, link.path.transport)
 }
@@ -65,7 +71,7 @@ impl Hosts<'_> {
     /// Whom a connection to `host` reaches.
     fn owner(&self, host: Host) -> Option<Party> {
         let kernel = self.kernel.as_ref().filter(|kernel| kernel.address.0 == host);
-        let node = self.nodes.iter().position(|node| node.owns(host));
+        let node = owner(self.nodes, host);
         node.map(Party::Node).or(kernel.map(|_| Party::Kernel))
     }
 
@@ -244,6 +250,9 @@ impl Dialling {
             || !hosts.node(party).is_none_or(has_route)
         {
             return Err(CableFault::Unanswered);
+        }
+        if transport == Transport::Rdma && hosts.node(party).is_some_and(|node| !node.has_device) {
+            return Err(CableFault::Refused);
         }
         let is_direct_stream = transport == Transport::Tcp && key.call.is_none();
         let far_key = match key.call {

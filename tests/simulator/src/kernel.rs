@@ -71,6 +71,8 @@ pub struct Kernel {
     pub quota: u64,
     pub is_oracles: bool,
     pub answered_heartbeats: u64,
+    /// How many messages its socket has read.
+    pub reads: usize,
     /// Whether it also takes links on the transport that its socket does not use.
     pub has_both_transports: bool,
     transport: Transport,
@@ -87,12 +89,13 @@ impl Kernel {
     pub fn new(host: Host, transport: Transport, quota: u64, clock: &Clock) -> Self {
         let (connections, maps, congested_until, has_work) = Default::default();
         let (address, clock) = ((host, PORT), clock.clone());
-        let (is_oracles, answered_heartbeats, has_both_transports) = Default::default();
+        let (is_oracles, answered_heartbeats, reads, has_both_transports) = Default::default();
         Self {
             address,
             quota,
             is_oracles,
             answered_heartbeats,
+            reads,
             has_both_transports,
             transport,
             connections,
@@ -259,6 +262,7 @@ impl Kernel {
                 {
                     let id = oracle.arrived((peer, header.source_port), reader, &payload);
                     self.clock.trace(format_args!("the kernel reads {id}"));
+                    self.reads += 1;
                 }
             }
             match received {

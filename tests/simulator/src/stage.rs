@@ -7,12 +7,13 @@ use std::ops::Range;
 
 use rds_proto::{Host, Transport};
 use rdsd_base::Policy;
+use rdsd_fakes::host;
 use rdsd_store::{SessionKey, Uid};
 
 use crate::clock::{Micros, SECOND};
-use crate::oracle::{Address, Party};
+use crate::oracle::{Address, Excuses, Party};
 use crate::program::{Cue, Program};
-use crate::scenario::Scenario;
+use crate::scenario::{FLOATING_HOST, Scenario};
 use crate::world::World;
 use crate::{Fault, Multipath, Node, Quality};
 
@@ -33,6 +34,8 @@ pub struct Setting {
     pub transport: Option<Transport>,
     /// The kernel's, if it is another.
     pub kernel_transport: Option<Transport>,
+    /// Whether the kernel takes links on both.
+    pub kernel_has_both: bool,
     /// The `paths` and `tcp_fallback` of every daemon.
     pub multipath: Multipath,
     /// The cables, if the seed is not to choose them.
@@ -83,6 +86,7 @@ impl Stage {
             }
         });
         world.nodes.iter_mut().for_each(|node| node.reload(setting.policy.clone()));
+        world.kernel.iter_mut().for_each(|it| it.has_both_transports = setting.kernel_has_both);
         Self(world)
     }
 
@@ -139,16 +143,11 @@ impl Stage {
 
     /// Has the kernel say that it has used a program's offer, and waits until the program has read that.
     pub fn use_offer_from_kernel(&mut self, actor: Actor) {
-        let (to, world) = (self.0.programs[actor.0].address, &mut self.0);
-        let from = world.kernel.as_ref().expect("there is a kernel").address;
-        let destination = world.destination(Party::Kernel, from.0, to);
-        let kernel = world.kernel.as_mut().expect("there is a kernel");
-        kernel.quota += 1;
-        kernel.send(destination, 8, &mut world.oracle);
-        kernel.name_key(to.0, world.offers[&to].cookie.key());
-        self.run_until("it is lost", 10 * SECOND, |it| {
-            it.0.programs[actor.0].reads_from.contains_key(&from)
-        });
+        let to = self.0.programs[actor.0].address;
+        self.send_from_kernel(to, 8);
+        let key = self.0.offers[&to].cookie.key();
+        self.0.kernel.as_mut().expect("there is a kernel").name_key(to.0, key);
+        self.run_until("it is lost", 10 * SECOND, |it| it.arrivals_from_kernel(actor) > 0);
     }
 
     /// Stops a program's reader, or lets it go on.
@@ -162,11 +161,70 @@ impl Stage {
         self.0.close(actor.0, 0);
     }
 
-    /// Takes [`FLOATING_HOST`](crate::FLOATING_HOST) from the host that has it, if any does, and gives
+    /// Takes [`FLOATING_HOST`] from the host that has it, if any does, and gives
     /// it to another if one is named.
     pub fn move_address(&mut self, to: Option<usize>) {
         let span = self.random(SECOND);
         crate::faults::move_address(&mut self.0, to, span);
+    }
+
+    /// Gives [`FLOATING_HOST`] to a host although one without a carrier still has it. What has been
+    /// sent there so far may go to either.
+    pub fn take_over_address(&mut self, node: usize) {
+        self.0.nodes[node].hosts.insert(host(FLOATING_HOST));
+        self.0.nodes[node].announce_addresses();
+        self.0.oracle.excuse(Excuses::ANY, |it| it.flow.to.0 == host(FLOATING_HOST));
+    }
+
+    /// Gives one of a host's rails a carrier, or takes that away.
+    pub fn set_carrier(&mut self, node: usize, rail: usize, has_carrier: bool) {
+        self.0.set_carrier(node, rail, has_carrier);
+    }
+
+    /// Has one of a host's rails drop all that comes to it for `span`, and perhaps all that leaves too.
+    pub fn silence_rail(&mut self, node: usize, rail: usize, span: Micros, both_ways: bool) {
+        self.0.silence_rail(node, rail, span, both_ways);
+    }
+
+    /// Has the operator drain one of a host's rails, or undo that.
+    pub fn drain(&mut self, node: usize, rail: usize, is_drained: bool) {
+        self.0.nodes[node].drain(rail, is_drained);
+    }
+
+    /// Takes a host's HCA away, or gives it back. What is on its way to a kernel may be dropped.
+    pub fn set_hca(&mut self, node: usize, has_hca: bool) {
+        let World { nodes, oracle, kernel, .. } = &mut self.0;
+        if !has_hca {
+            let on_hca = nodes[node].ends.iter().filter(|end| end.transport() == Transport::Rdma);
+            on_hca.for_each(|end| end.cut(0, 0));
+            oracle.excuse(Excuses::DROPPED, |it| kernel.iter().any(|k| k.address == it.flow.to));
+        }
+        nodes[node].has_device = has_hca;
+        nodes[node].announce_addresses();
+    }
+
+    /// Has the kernel send a message of `length` bytes.
+    pub fn send_from_kernel(&mut self, to: Address, length: usize) {
+        let (from, world) = (self.kernel_address(), &mut self.0);
+        let destination = world.destination(Party::Kernel, from.0, to);
+        let kernel = world.kernel.as_mut().expect("there is a kernel");
+        kernel.quota += 1;
+        kernel.send(destination, length, &mut world.oracle);
+    }
+
+    /// The address of the kernel's socket.
+    pub fn kernel_address(&self) -> Address {
+        self.0.kernel.as_ref().expect("there is a kernel").address
+    }
+
+    /// How many messages the kernel has read.
+    pub fn reads_by_kernel(&self) -> usize {
+        self.0.kernel.as_ref().map_or(0, |kernel| kernel.reads)
+    }
+
+    /// How many of the kernel's messages a program has read.
+    pub fn arrivals_from_kernel(&self, reader: Actor) -> usize {
+        self.0.programs[reader.0].reads_from.get(&self.kernel_address()).copied().unwrap_or(0)
     }
 
     /// Lets the daemon that shares an address reach the others.
@@ -205,6 +263,12 @@ impl Stage {
     /// Has a reload move a host's addresses to `transport`.
     pub fn set_transport(&mut self, node: usize, transport: Transport) {
         self.0.nodes[node].transport = transport;
+        self.0.nodes[node].announce_addresses();
+    }
+
+    /// Has a reload change a host's `paths` and `tcp_fallback`.
+    pub fn set_multipath(&mut self, node: usize, multipath: Multipath) {
+        self.0.nodes[node].multipath = multipath;
         self.0.nodes[node].announce_addresses();
     }
 

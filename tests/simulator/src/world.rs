@@ -13,7 +13,7 @@ use rdsd_store::SessionKey;
 
 use crate::clock::{Micros, SECOND};
 use crate::cluster::{place_programs, start_nodes};
-use crate::dialling::{Dialling, Hosts};
+use crate::dialling::{self, Dialling, Hosts};
 use crate::faults::move_address;
 use crate::kernel::Kernel;
 use crate::oracle::{Address, Destination, Excuses, MessageId, Oracle, Party};
@@ -259,7 +259,7 @@ impl World {
 
     /// The node that a connection to `host` reaches.
     pub fn owner(&self, host: Host) -> Option<usize> {
-        self.nodes.iter().position(|node| node.owns(host))
+        dialling::owner(&self.nodes, host)
     }
 
     fn is_at_home(&self, program: &Program) -> bool {

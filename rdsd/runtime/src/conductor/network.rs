@@ -324,6 +324,8 @@ impl Network {
 
     pub fn report(&self, addresses: Addresses, status: &mut admin::Status) {
         status.problems.extend(self.missing.iter().map(Missing::to_string));
+        status.tcp_fallback = self.settings.tcp_fallback;
+        status.path_addresses = addresses.paths.iter().map(|host| host.ip()).collect();
         // An item is at fault only if none of its addresses can be used.
         let is_usable = |host: &Host| addresses.outlets.contains_key(host);
         let unusable = self.path_items.iter().filter(|item| !item.hosts.iter().any(is_usable));

@@ -6,6 +6,8 @@
 mod addresses;
 mod budgets;
 mod congestion;
+mod failover;
+mod fallback;
 mod identity;
 mod line;
 mod offers;

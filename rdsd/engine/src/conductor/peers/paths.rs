@@ -235,15 +235,13 @@ impl Peers {
         for &path in &known {
             let entry = &self.entries[&key];
             let works = entry.all_links().any(|link| link.key.path == path && link.works());
-            match entry.obstacle(path, policy).filter(|_| !works) {
-                Some(obstacle) => self.note_failure(key, path, obstacle.into(), now),
-                None if self
-                    .paths_mut(key)
-                    .is_some_and(|it| it.health_of(path, now).note_link(works, now)) =>
-                {
-                    self.events().note(Topic::Link, key, format_args!("path {path} works again"));
-                }
-                None => {}
+            if let Some(obstacle) = entry.obstacle(path, policy).filter(|_| !works) {
+                self.note_failure(key, path, obstacle.into(), now);
+            } else if let Some(paths) = self.paths_mut(key)
+                && paths.health_of(path, now).note_link(works, now)
+                && paths.candidate(path).is_some()
+            {
+                self.events().note(Topic::Link, key, format_args!("path {path} works again"));
             }
         }
         let is_linked = self.entries[&key].greeted_link().is_some();

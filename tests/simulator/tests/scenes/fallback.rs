@@ -1,0 +1,148 @@
+//! RDMA addresses that may also use TCP.
+
+use rds_proto::Transport;
+use rds_simulator::{MILLISECOND, Multipath, SECOND, Setting, Stage};
+
+use crate::failover::{Pair, await_standbys};
+use crate::{LARGE_BUFFER, count, hosts, play, reach, start};
+
+fn with_fallback(nodes: u8) -> Setting {
+    Setting {
+        transport: Some(Transport::Rdma),
+        multipath: Multipath { tcp_fallback: true, ..Multipath::default() },
+        ..hosts(nodes)
+    }
+}
+
+/// Whether a host has sessions with a link, and all of those are on `transport`.
+fn is_on(stage: &Stage, node: usize, transport: Transport) -> bool {
+    let linked: Vec<_> =
+        stage.node(node).status().sessions.into_iter().filter(|it| it.peer.is_some()).collect();
+    !linked.is_empty()
+        && linked
+            .iter()
+            .all(|it| (it.transport, it.on_fallback) == (transport, transport == Transport::Tcp))
+}
+
+#[test]
+fn a_session_goes_from_rdma_to_tcp_and_back() {
+    play(Setting { types_of_service: Some(&[0, 5]), ..with_fallback(2) }, |stage| {
+        let (pair, node) = (Pair::start(stage), stage.random(2) as usize);
+        assert!(is_on(stage, 0, Transport::Rdma));
+        stage.set_hca(node, false);
+        pair.exchange(stage, 100 * MILLISECOND);
+        stage.run_for(100 * MILLISECOND);
+        assert!(is_on(stage, 0, Transport::Tcp) && count(stage, 1, "tcp_fallbacks") > 0);
+
+        stage.restart_unnoticed(node, 0);
+        pair.exchange(stage, 2 * SECOND);
+        stage.set_hca(node, true);
+        stage.run_until("it does not return", 6 * SECOND, |it| is_on(it, 0, Transport::Rdma));
+        pair.exchange(stage, SECOND);
+    });
+}
+
+#[test]
+fn hosts_that_first_meet_on_tcp_move_to_rdma_with_each_type_of_service() {
+    play(Setting { types_of_service: Some(&[5]), ..with_fallback(2) }, |stage| {
+        stage.set_hca(1, false);
+        let pair = Pair([0, 1].map(|node| start(stage, node, 4000, LARGE_BUFFER)));
+        pair.exchange(stage, 2 * SECOND);
+        stage.set_hca(1, true);
+        stage.run_until("they stay", 2 * SECOND, |it| is_on(it, 0, Transport::Rdma));
+        // Later messages follow those that are unacknowledged.
+        stage.finish(pair.0[0].0, SECOND);
+        pair.exchange(stage, SECOND);
+        await_standbys(stage);
+        let sessions = stage.node(0).status().sessions;
+        assert!(sessions.iter().any(|it| it.tos == 5 && it.counters["messages_sent"] == 10));
+    });
+}
+
+#[test]
+fn one_address_talks_to_hosts_with_an_hca_and_without() {
+    play(Setting { types_of_service: Some(&[0, 5]), ..with_fallback(3) }, |stage| {
+        // The host without has the address between the others', and no setting of its own.
+        stage.set_transport(1, Transport::Tcp);
+        stage.set_multipath(1, Multipath::default());
+        let programs = [0, 1, 2].map(|node| start(stage, node, 4000, LARGE_BUFFER));
+        let first = stage.random(3) as usize;
+        for from in [first, (first + 1) % 3, (first + 2) % 3] {
+            for to in (0..3).filter(|&to| to != from) {
+                reach(stage, programs[from].0, programs[to], 10);
+            }
+        }
+        for session in stage.node(0).status().sessions.iter().filter(|it| it.peer.is_some()) {
+            let lacks_hca = session.remote == stage.node(1).host.ip();
+            assert_eq!(session.on_fallback, lacks_hca, "{session:?}");
+        }
+    });
+}
+
+#[test]
+fn a_kernel_without_an_hca_is_reached_by_tcp() {
+    for kernel in [10, 90] {
+        let setting = Setting {
+            kernel: Some(kernel),
+            kernel_transport: Some(Transport::Tcp),
+            ..with_fallback(1)
+        };
+        play(Setting { types_of_service: Some(&[0, 5]), ..setting }, |stage| {
+            let ((program, own), to) =
+                (start(stage, 0, 4000, LARGE_BUFFER), stage.kernel_address());
+            if stage.random(2) == 0 {
+                stage.send_from_kernel(own, 100);
+                stage.run_until("it is lost", SECOND, |it| it.arrivals_from_kernel(program) == 1);
+            }
+            stage.send(program, to, 10, 100);
+            stage.run_until("they are lost", 2 * SECOND, |it| it.reads_by_kernel() == 10);
+            stage.run_for(20 * SECOND);
+            assert!(is_on(stage, 0, Transport::Tcp));
+            assert_eq!(count(stage, 0, "links_established"), 1);
+        });
+    }
+}
+
+#[test]
+fn a_change_of_transport_repeats_nothing_to_a_kernel_or_from_it() {
+    for kernel in [10, 90] {
+        play(
+            Setting { kernel: Some(kernel), kernel_has_both: true, ..with_fallback(1) },
+            |stage| {
+                let ((program, own), to) =
+                    (start(stage, 0, 4000, LARGE_BUFFER), stage.kernel_address());
+                // The HCA goes with messages delivered each way, and not yet acknowledged.
+                stage.send(program, to, 5, 3000);
+                stage.finish(program, SECOND);
+                stage.send_at_once(program, to, 20, 3000);
+                (0..5).for_each(|_| stage.send_from_kernel(own, 100));
+                stage.run_until("it is stuck", SECOND, |it| it.arrivals_from_kernel(program) > 1);
+                stage.set_hca(0, false);
+                stage.run_for(4 * SECOND);
+                assert_eq!(count(stage, 0, "tcp_fallbacks"), 0, "RDMA has not had its time");
+                stage.run_until("it does not fall back", 3 * SECOND, |it| {
+                    is_on(it, 0, Transport::Tcp)
+                });
+                stage.finish(program, SECOND);
+
+                // The way back is planned, so it drops nothing.
+                let dropped = count(stage, 0, "restart_dropped");
+                stage.set_hca(0, true);
+                let mut goal = stage.reads_by_kernel();
+                for _ in 0..2000 {
+                    if is_on(stage, 0, Transport::Rdma) {
+                        break;
+                    }
+                    stage.send(program, to, 1, 100);
+                    stage.run_for(MILLISECOND);
+                    goal += 1;
+                }
+                assert!(is_on(stage, 0, Transport::Rdma));
+                stage.run_until("some are lost", SECOND, |it| {
+                    it.reads_by_kernel() == goal && it.arrivals_from_kernel(program) == 5
+                });
+                assert_eq!(count(stage, 0, "restart_dropped"), dropped);
+            },
+        );
+    }
+}
