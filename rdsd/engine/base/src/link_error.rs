@@ -22,6 +22,21 @@ pub enum LinkError {
     Transport(Arc<dyn Fault>),
 }
 
+impl LinkError {
+    /// Whether it shows a fault of the link's path, and not a choice or a daemon's death.
+    pub fn is_paths_fault(&self) -> bool {
+        use Decision::{InterfaceDown, NoHca, PeerHasNoHca, PeersInterfaceDown};
+        match self {
+            Self::Silence(silence) => *silence != Silence::NoClose,
+            Self::Transport(fault) => matches!(fault.kind(), FaultKind::Path | FaultKind::Device),
+            Self::Decision(decision) => {
+                matches!(decision, InterfaceDown | PeersInterfaceDown | NoHca | PeerHasNoHca)
+            }
+            Self::Violation(_) => false,
+        }
+    }
+}
+
 impl<F: Fault> From<F> for LinkError {
     fn from(fault: F) -> Self {
         Self::Transport(Arc::new(fault))

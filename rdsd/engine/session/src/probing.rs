@@ -15,6 +15,8 @@ pub struct Probing {
     answered: Option<(Instant, Instant)>,
     /// When either end last probed, or the link began.
     probed_at: Instant,
+    /// When the last answered probe was sent, until its round trip is known.
+    timed_from: Option<Instant>,
     /// As either end last measured it, or 0.
     round_trip_micros: u32,
 }
@@ -22,8 +24,16 @@ pub struct Probing {
 impl Probing {
     /// Starts with a probe wanted.
     pub fn new(now: Instant) -> Self {
-        let (owes_echo, open_since, answered, round_trip_micros) = Default::default();
-        Self { is_wanted: true, owes_echo, open_since, answered, probed_at: now, round_trip_micros }
+        let (owes_echo, open_since, answered, timed_from, round_trip_micros) = Default::default();
+        Self {
+            is_wanted: true,
+            owes_echo,
+            open_since,
+            answered,
+            probed_at: now,
+            timed_from,
+            round_trip_micros,
+        }
     }
 
     /// Has a probe follow all that has been sent so far.
@@ -62,7 +72,16 @@ impl Probing {
 
     fn take_echo(&mut self, now: Instant) {
         if let Some(sent) = self.open_since.take() {
-            self.answered = Some((sent, now));
+            (self.answered, self.timed_from) = (Some((sent, now)), Some(sent));
+            self.finish_timing(now);
+        }
+    }
+
+    /// The time is read once a round, and an echo can come within the round that sent its probe.
+    /// Its round trip is then taken in the next.
+    #[inline]
+    pub fn finish_timing(&mut self, now: Instant) {
+        if let Some(sent) = self.timed_from.take_if(|sent| *sent < now) {
             self.round_trip_micros = (now - sent).as_micros().clamp(1, u32::MAX.into()) as u32;
         }
     }

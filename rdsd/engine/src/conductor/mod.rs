@@ -151,7 +151,7 @@ impl Conductor {
             ReportKind::SessionOpened(session) => self.peers.session_opened(session, now),
             ReportKind::Greeted { key, id, peer } => {
                 if self.peers.greeted(key, id, peer, now) {
-                    self.rerouting.survey(&self.router, now);
+                    self.rerouting.survey_siblings(key, &self.router, now);
                 }
                 self.reroute(now);
             }

@@ -52,6 +52,16 @@ impl Rerouting {
         router.backpressure.change(|congestion| congestion.set_departed(departed));
     }
 
+    /// Looks only at the sessions between the addresses of `key`.
+    pub fn survey_siblings(&mut self, key: SessionKey, router: &Router, now: Instant) {
+        for key in router.sessions.siblings(key).iter().map(|session| session.key) {
+            match Displacement::of(key, &router.network, &router.network.addresses()) {
+                Some(why) => _ = self.0.entry(key).or_insert((why, now)),
+                None => _ = self.0.remove(&key),
+            }
+        }
+    }
+
     /// Moves the messages that can go on.
     pub fn advance(&self, (router, peers): (&Router, &Peers), journal: &mut Journal, now: Instant) {
         router.awaits_rerouting.store(!self.0.is_empty(), SeqCst);

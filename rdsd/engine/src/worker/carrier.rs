@@ -192,8 +192,11 @@ impl Carrier {
         {
             return Ok(Next::Poll);
         }
-        let shrink_at = self.busy_at.map(|busy_at| busy_at + SHRINK_AFTER);
-        Ok(Next::Rest([self.check(context)?, shrink_at].into_iter().flatten().min()))
+        let due = self.check(context)?;
+        Ok(Next::Rest(match self.busy_at {
+            Some(busy_at) => due.into_iter().chain([busy_at + SHRINK_AFTER]).min(),
+            None => due.map(|at| context.coalesce(at, context.router.network.policy().timeouts)),
+        }))
     }
 
     /// Fails if the link's time is up, and otherwise says when to look again.

@@ -183,7 +183,7 @@ impl Links {
     }
 
     /// Ends a session's link, and gives it the next in line.
-    fn end(&mut self, slot: SessionSlot, reason: LinkError, context: &mut Context) {
+    fn end(&mut self, slot: SessionSlot, mut reason: LinkError, context: &mut Context) {
         let Some(carrier) = self.carriers.get_mut(slot) else { return };
         let session = Arc::clone(&carrier.session);
         if carrier.contender.as_ref().is_some_and(Contender::is_refused) {
@@ -196,9 +196,17 @@ impl Links {
         // A contender on which the peer has spoken is the link that the peer is using.
         if !next.as_ref().is_some_and(Spare::has_spoken)
             && let Some(Some(standby)) = self.change_standbys(slot, |it| it.take_successor(context))
-            && let Some(silent) = next.replace(standby)
         {
-            silent.hand_back(Decision::Redundant.into(), context);
+            // The peer's close may be read before the hello that it sent first.
+            if standby.has_spoken()
+                && matches!(reason, LinkError::Transport(_))
+                && !reason.is_paths_fault()
+            {
+                reason = Decision::PeerMoved.into();
+            }
+            if let Some(silent) = next.replace(standby) {
+                silent.hand_back(Decision::Redundant.into(), context);
+            }
         }
         match next {
             Some(spare) => self.replace(session, spare, reason, context),

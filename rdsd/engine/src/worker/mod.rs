@@ -11,7 +11,7 @@ mod standbys;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdsd_base::Task;
+use rdsd_base::{Task, Timeouts};
 use rdsd_store::{Journal, SocketSlot, WorkerId};
 
 use self::links::Links;
@@ -33,6 +33,20 @@ struct Context {
     poll_for: Duration,
     /// What the links have sent and received in this round.
     carried_bytes: u64,
+}
+
+impl Context {
+    /// Puts a distant deadline off to the next of a few moments that all links share. Otherwise each
+    /// idle link would wake the worker by itself, and its two ends would ask each other at once.
+    fn coalesce(&self, deadline: Instant, timeouts: Timeouts) -> Instant {
+        // A silent peer is given up after nine tenths of the time-out, so this keeps within it.
+        let step = timeouts.peer / 12;
+        if deadline < self.now + 3 * step {
+            return deadline;
+        }
+        let past_moment = (deadline - self.started_at).as_nanos() % step.as_nanos();
+        deadline + step - Duration::from_nanos(past_moment as u64)
+    }
 }
 
 /// Polls the sockets and links that have been busy lately. One that falls quiet is armed, looked at

@@ -17,9 +17,6 @@ use super::spare::Spare;
 use crate::Report;
 use crate::runtime::{Plan, ReportKind, RoundTrip};
 
-/// Routine probes are put forward to this many moments in each period, to share wake-ups.
-const PROBE_MOMENTS: u32 = 4;
-
 /// What the standbys need to know of the session's link.
 #[derive(Clone, Copy)]
 pub(super) struct Present {
@@ -88,11 +85,7 @@ impl Standby {
         context: &Context,
     ) -> Result<Next, LinkError> {
         let (now, was_ready) = (context.now, self.is_ready());
-        let probe_at = |probing: &Probing| {
-            let (at, step) = (probing.probed_at() + period, period / PROBE_MOMENTS);
-            let past_moment = (at - context.started_at).as_nanos() % step.as_nanos();
-            at - Duration::from_nanos(past_moment as u64)
-        };
+        let probe_at = |probing: &Probing| probing.probed_at() + period;
         if now >= probe_at(&self.probing) {
             self.probing.request_unless_open();
         }
@@ -101,6 +94,7 @@ impl Standby {
         if !is_busy && self.spare.link.arm(!self.spare.outbox.is_empty())? {
             is_busy = self.exchange(session, now)?;
         }
+        self.probing.finish_timing(now);
         self.round_trip.set(self.probing.round_trip());
         if self.is_ready() && !was_ready {
             let ready = ReportKind::StandbyReady { key: session.key, id: self.spare.id };
@@ -187,7 +181,10 @@ impl Standbys {
             }
             let pace = pace(standby, (self.plan.leads, is_target), timeouts);
             match standby.serve(&self.session, pace, context) {
-                Ok(own) => next = next.sooner(own),
+                Ok(Next::Rest(due)) => {
+                    next = next.sooner(Next::Rest(due.map(|at| context.coalesce(at, timeouts))))
+                }
+                Ok(Next::Poll) => next = Next::Poll,
                 Err(reason) => failed.push((standby.spare.id, reason)),
             }
         }

@@ -4,6 +4,7 @@ mod answers;
 mod beacon;
 mod clients;
 mod descriptors;
+mod lapsed;
 mod listener;
 mod lookout;
 mod network;
@@ -274,7 +275,7 @@ impl Daemon {
             self.tick(now);
         }
         let next_look = self.network.answer_questions(&mut self.engine);
-        let next_poll = self.network.poll(now, &mut self.engine.peers);
+        let next_poll = self.network.poll(now, &mut self.engine);
         self.next_network_deadline = next_look.into_iter().chain(next_poll).min();
         signalled
     }

@@ -15,6 +15,7 @@ use rdsd_base::Decision;
 use rdsd_engine::{Addresses, Conductor, Dial, Lookout as _, Peers};
 use rdsd_transport::{Connector, Context, RdmaConnector, TcpCalls, TcpConnector};
 
+use super::lapsed::Lapsed;
 use super::lookout::Lookout;
 use super::newcomers::Newcomers;
 use super::outlets::{self, Item};
@@ -40,6 +41,7 @@ pub(super) struct Network {
     on_host: BTreeSet<Host>,
     tcp_candidates: Vec<Host>,
     path_items: Vec<Item>,
+    lapsed: Lapsed,
     /// The addresses that an HCA serves. With paths, one stays among them while its HCA is away.
     rdma_hosts: BTreeSet<Host>,
     /// The interfaces of paths, and whether each had a carrier when the engine was last told.
@@ -88,6 +90,7 @@ impl Network {
             on_host: BTreeSet::new(),
             tcp_candidates: Vec::new(),
             path_items: Vec::new(),
+            lapsed: Lapsed::default(),
             rdma_hosts: engine.former_rdma_hosts(),
             carriers: BTreeSet::new(),
             missing: Vec::new(),
@@ -105,7 +108,11 @@ impl Network {
 
     /// Finds new HCAs, and tries again whatever has failed.
     pub fn tick(&mut self, engine: &mut Conductor) {
-        if self.has_scan_failed { self.rescan(engine) } else { self.serve(engine) }
+        if self.has_scan_failed || self.lapsed.has_overdue() {
+            self.rescan(engine)
+        } else {
+            self.serve(engine)
+        }
     }
 
     fn rescan(&mut self, engine: &mut Conductor) {
@@ -122,7 +129,9 @@ impl Network {
 
     fn take_addresses(&mut self, mut configured: Vec<Configured>) {
         if self.settings.has_paths() {
-            outlets::keep_through_outage(&self.configured, &mut configured, &mut self.kernel);
+            self.lapsed.keep(&self.configured, &mut configured, &mut self.kernel);
+        } else {
+            self.lapsed = Lapsed::default();
         }
         let usable = configured.iter().filter(|it| !it.is_tentative).map(|it| it.host).collect();
         let before = std::mem::replace(&mut self.on_host, usable);
@@ -217,7 +226,9 @@ impl Network {
             .retain(|host| self.settings.has_paths() && candidates.binary_search(host).is_ok());
         self.rdma_hosts.extend(on_hca.keys());
 
-        let falling_back = self.rdma_hosts.iter().filter(|_| self.settings.tcp_fallback);
+        // A link-local address has no standby, and so no way back to RDMA.
+        let falling_back =
+            self.rdma_hosts.iter().filter(|it| self.settings.tcp_fallback && !it.is_link_local());
         let wanted: Vec<_> = self.tcp_candidates.iter().chain(falling_back).copied().collect();
         let mut on_tcp: Vec<_> =
             self.tcp.serve(&wanted, relay).into_iter().map(|(host, _)| host).collect();
@@ -255,7 +266,16 @@ impl Network {
     }
 
     /// Dials what is due and lets the transports work. Returns their next deadline.
-    pub fn poll(&mut self, now: Instant, peers: &mut Peers) -> Option<Instant> {
+    pub fn poll(&mut self, now: Instant, engine: &mut Conductor) -> Option<Instant> {
+        let deadline = self.poll_transports(now, &mut engine.peers);
+        if !self.rdma.as_mut().is_some_and(RdmaConnector::take_loss) {
+            return deadline;
+        }
+        self.serve(engine);
+        Some(now)
+    }
+
+    fn poll_transports(&mut self, now: Instant, peers: &mut Peers) -> Option<Instant> {
         let relay = &mut Relay { peers, post: &self.post };
         while let Some(Dial { link, worker }) = relay.peers.take_dial(now) {
             match (link.path.transport, &mut self.rdma) {

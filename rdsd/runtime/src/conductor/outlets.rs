@@ -56,24 +56,3 @@ pub(super) fn describe(
 pub(super) fn carriers(addresses: &Addresses) -> BTreeSet<(u32, bool)> {
     addresses.outlets.values().map(|it| (it.interface, !it.address.has(path_flag::DOWN))).collect()
 }
-
-/// Keeps the IPv6 addresses that Linux takes from an interface which is set down, or makes tentative
-/// until it has been up again for a moment. Sessions outlive that, as they do with IPv4.
-pub(super) fn keep_through_outage(
-    before: &[Configured],
-    now: &mut Vec<Configured>,
-    kernel: &mut Kernel,
-) {
-    let at_risk = before
-        .iter()
-        .filter(|it| !it.host.is_ipv4() && !it.host.is_link_local() && !it.is_tentative);
-    let places: BTreeMap<_, _> =
-        now.iter().enumerate().map(|(index, it)| (it.host, index)).collect();
-    for old in at_risk {
-        match places.get(&old.host).map(|&index| &mut now[index]) {
-            Some(new) => new.is_tentative &= new.is_duplicate || new.interface != old.interface,
-            None if kernel.is_set_down(old.interface) => now.push(old.clone()),
-            None => {}
-        }
-    }
-}

@@ -76,6 +76,7 @@ pub struct RdmaConnector {
     context: Context,
     problem: Option<ScanError>,
     has_scanned: bool,
+    has_lost_device: bool,
 }
 
 impl RdmaConnector {
@@ -92,6 +93,7 @@ impl RdmaConnector {
             context,
             problem: None,
             has_scanned: false,
+            has_lost_device: false,
         })
     }
 
@@ -102,6 +104,11 @@ impl RdmaConnector {
             Some((host, self.devices.get(device)?.registrar.clone() as Arc<dyn Registrar>))
         };
         hosts.iter().filter_map(registrar_of).collect()
+    }
+
+    /// Whether an HCA has gone since the last call, so that [`Connector::serve`] is due.
+    pub fn take_loss(&mut self) -> bool {
+        std::mem::take(&mut self.has_lost_device)
     }
 
     /// Whether any HCA is open.
@@ -176,6 +183,7 @@ impl RdmaConnector {
         now: Instant,
         conductor: &mut dyn Conductor,
     ) {
+        self.has_lost_device = true;
         self.listeners.close_device(device);
         self.connections.established.finish_device(device);
         self.step(now, conductor, |connections, cx| {

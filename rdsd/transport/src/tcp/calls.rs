@@ -1,6 +1,6 @@
 //! Makes standby links on TCP. Either end may dial one, and opens it with a [`PathCall`].
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
 use std::io::{self, ErrorKind, Read, Write};
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,7 +9,7 @@ use mio::net::TcpStream;
 use mio::{Interest, Token};
 use rds_proto::wire::{PATH_PORT, PathCall};
 use rds_proto::{Host, admin};
-use rdsd_base::{Admission, LinkId, LinkKey, Path};
+use rdsd_base::{Admission, LinkId, LinkKey, Path, Topic};
 use rdsd_store::WorkerId;
 
 use super::fault::TcpFault;
@@ -42,7 +42,8 @@ pub struct TcpCalls {
     listeners: Listeners,
     /// By token, which is the order in which they began.
     attempts: BTreeMap<usize, Attempt>,
-    dials: HashMap<LinkKey, usize>,
+    /// Those of them that are ours, by local address.
+    dials: BTreeMap<Host, HashSet<LinkKey>>,
     next_token: usize,
 }
 
@@ -75,9 +76,14 @@ impl TcpCalls {
         let mut attempt = self.attempts.remove(&token)?;
         let _ = self.watch.registry().deregister(&mut attempt.stream);
         if let Purpose::Dial(link) = &attempt.purpose {
-            self.dials.remove(link);
+            self.dials.entry(link.path.local).and_modify(|dials| _ = dials.remove(link));
+            self.dials.retain(|_, dials| !dials.is_empty());
         }
         Some(attempt)
+    }
+
+    fn dial_count(&self) -> usize {
+        self.dials.values().map(HashSet::len).sum()
     }
 
     /// Moves an attempt on if its connection is ready for that.
@@ -122,10 +128,14 @@ impl TcpCalls {
                 self.advance(token, conductor);
             }
             // A daemon speaks at once, so the oldest of those that have not is the one to go.
-            if self.attempts.len() - self.dials.len() > self.context.settings.max_silent_calls {
+            if self.attempts.len() - self.dial_count() > self.context.settings.max_silent_calls {
                 let is_silent = |(_, it): &(_, &Attempt)| matches!(it.purpose, Purpose::Answer(..));
                 let oldest = self.attempts.iter().find(is_silent).map(|(&token, _)| token);
                 oldest.and_then(|token| self.finish(token));
+                let text = format_args!(
+                    "too many connections to port {PATH_PORT} have said nothing; the oldest is closed"
+                );
+                self.context.events.warn(Topic::Link, path.local, text);
             }
         }
     }
@@ -137,19 +147,19 @@ impl Connector for TcpCalls {
     }
 
     fn dial(&mut self, link: LinkKey, _: WorkerId, now: Instant, conductor: &mut dyn Conductor) {
-        if self.dials.contains_key(&link) {
+        let beside = self.dials.get(&link.path.local);
+        if beside.is_some_and(|dials| dials.contains(&link)) {
             return;
         }
         // The dials on a dead rail take long, and must leave room for those on the others.
-        let beside = self.dials.keys().filter(|other| other.path.local == link.path.local).count();
         let most = self.context.settings.max_tcp_dials;
-        if beside >= most / 2 || self.dials.len() >= 2 * most {
+        if beside.map_or(0, HashSet::len) >= most / 2 || self.dial_count() >= 2 * most {
             return conductor.failed(link, TcpFault::NoTurn.into());
         }
         let begun = sockets::call(link.path, &self.context.settings)
             .and_then(|stream| self.begin(Purpose::Dial(link), stream, now));
         match begun {
-            Ok(token) => _ = self.dials.insert(link, token),
+            Ok(_) => _ = self.dials.entry(link.path.local).or_default().insert(link),
             Err(error) => conductor.failed(link, TcpFault::of_dial(error, PATH_PORT).into()),
         }
     }

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
+use rds_proto::wire::TCP_PORT;
 use rdsd_base::{Fault, FaultKind};
 
 /// Why a TCP link ended or could not be made.
@@ -76,7 +77,10 @@ pub struct ListenError {
 impl ListenError {
     fn hint(&self) -> &'static str {
         match self.error.kind() {
-            ErrorKind::AddrInUse => "; another rdsd or the rds_tcp module holds the port",
+            ErrorKind::AddrInUse if self.address.port() == TCP_PORT => {
+                "; another rdsd or the rds_tcp module holds the port"
+            }
+            ErrorKind::AddrInUse => "; another program holds the port",
             _ => "",
         }
     }

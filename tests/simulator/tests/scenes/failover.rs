@@ -272,3 +272,21 @@ fn standbys_that_work_are_dialled_once() {
         assert_eq!(count(stage, 0, "path_failures") + count(stage, 1, "path_failures"), 0);
     });
 }
+
+#[test]
+fn a_rail_that_is_mended_while_the_other_is_dead_is_used_at_once() {
+    play(rails(2, PathsSetting::InOrder), |stage| {
+        let pair = Pair::start(stage);
+        let nodes = [&[0][..], &[1], &[0, 1]][stage.random(3) as usize];
+        nodes.iter().for_each(|&node| stage.set_carrier(node, 0, false));
+        pair.exchange(stage, 20 * MILLISECOND);
+        stage.run_for(100 * MILLISECOND);
+        // Neither end can tell the other of the repair.
+        match stage.random(4) as usize {
+            node @ 0..2 => stage.set_carrier(node, 1, false),
+            node => stage.silence_rail(node - 2, 1, 7 * SECOND, true),
+        }
+        nodes.iter().for_each(|&node| stage.set_carrier(node, 0, true));
+        pair.exchange(stage, SECOND);
+    });
+}

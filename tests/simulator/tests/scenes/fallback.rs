@@ -52,8 +52,8 @@ fn hosts_that_first_meet_on_tcp_move_to_rdma_with_each_type_of_service() {
         stage.run_until("they stay", 2 * SECOND, |it| is_on(it, 0, Transport::Rdma));
         // Later messages follow those that are unacknowledged.
         stage.finish(pair.0[0].0, SECOND);
-        pair.exchange(stage, SECOND);
         await_standbys(stage);
+        pair.exchange(stage, SECOND);
         let sessions = stage.node(0).status().sessions;
         assert!(sessions.iter().any(|it| it.tos == 5 && it.counters["messages_sent"] == 10));
     });

@@ -82,8 +82,11 @@ impl Machine {
         let hastens = self.ask_after.take_if(is_sent).is_some();
         let is_silent = now >= link.heard.max(link.asked) + interval;
         let doubts = std::mem::take(&mut link.probes) || is_silent;
-        if may_probe && (doubts || now >= link.probing.probed_at() + self.timeouts.peer) {
-            link.probing.request_unless_open();
+        if may_probe {
+            link.probing.finish_timing(now);
+            if doubts || now >= link.probing.probed_at() + self.timeouts.peer {
+                link.probing.request_unless_open();
+            }
         }
         let asks = link.has_heartbeats() && (doubts || hastens);
         // A peer in the middle of a long message cannot ask for a heartbeat, so it gets one unasked.

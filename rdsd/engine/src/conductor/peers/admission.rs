@@ -41,6 +41,10 @@ impl Peers {
     /// [`Peers::failed`] or [`Peers::knocked`], unless it gives way to a dial that will.
     pub fn admit(&mut self, link: LinkKey, now: Instant) -> Admission {
         let key = link.session;
+        if link.call.is_some() && self.peer_paths(key).is_none() {
+            // The call may have overtaken the worker's report of the peer's list.
+            self.read_peer_paths(key, now);
+        }
         let session = match self.open_for_peer(link) {
             Ok(session) => session,
             Err(why) => {
@@ -58,6 +62,9 @@ impl Peers {
             self.schedule(key, Some(now + self.network.policy().timeouts.connect));
         }
         self.review(key, now);
+        if link == LinkKey::direct(key, Transport::Rdma) {
+            self.expect_transport(key, Transport::Rdma);
+        }
         Admission::Admitted { worker }
     }
 

@@ -8,41 +8,45 @@ use rdsd_base::{LinkKey, Path, Peer, Policy, Timeouts};
 use rdsd_store::SessionKey;
 
 use super::entry::{Attached, Dialler, Entry};
+use super::pairing::Candidate;
 use super::paths::Paths;
 use super::{Dial, Peers};
 use crate::conductor::rerouting::Displacement;
 
-/// The direct dial of a session without a link has this head start, so that two links seldom cross.
+/// A call waits this long for what should come first: a direct link, our list of addresses, or the
+/// leader's own call.
 const HEAD_START: Duration = Duration::from_millis(20);
 /// A peer that keeps listing other addresses can have no more than this many dialled at once.
 const MAX_ATTEMPTS: usize = 48;
 
 impl Entry {
     /// The standbys that are missing, each with the time from which it may be dialled.
-    fn missing_standbys(&self, paths: &Paths, policy: &Policy) -> Vec<(LinkKey, Option<Instant>)> {
-        if !paths.leads() && !self.links.is_empty() {
-            return Vec::new();
-        }
-        let is_taken = |path| {
-            let mut links = self.standbys.iter().chain(self.links.first());
-            links.any(|link| link.key.path == path)
+    fn missing_standbys(&self, paths: &Paths, policy: &Policy) -> Vec<(LinkKey, Instant)> {
+        let missing = |&Candidate { path, .. }| {
+            let (health, mut links) =
+                (paths.health.get(&path)?, self.standbys.iter().chain(self.links.first()));
+            // The leader may not have heard that our end of the path works again.
+            let mended_at = health.mended_at.filter(|_| !paths.leads());
+            let is_ours_to_dial = paths.leads() || self.links.is_empty() || mended_at.is_some();
+            let is_free = links.all(|link| link.key.path != path)
+                && self.obstacle(path, None, policy).is_none();
+            let waits_since =
+                [Some(health.known_since), paths.unlinked_since, mended_at].into_iter().max()??;
+            let link = LinkKey { session: self.session.key, path, call: paths.call };
+            (is_ours_to_dial && is_free).then_some((link, waits_since + HEAD_START))
         };
-        let free = paths.candidates.iter().map(|candidate| candidate.path);
-        let free = free.filter(|&path| !is_taken(path) && self.obstacle(path, policy).is_none());
-        let at = paths.unlinked_since.map(|since| since + HEAD_START);
-        free.map(|path| (LinkKey { session: self.session.key, path, call: paths.call }, at))
-            .collect()
+        paths.candidates.iter().filter_map(missing).collect()
     }
 
     /// When a session without a link may try TCP. To a kernel that costs what is unacknowledged, so
     /// RDMA has all the time that making a link may take.
     pub(super) fn fallback_at(&self, timeouts: Timeouts) -> Option<Instant> {
         let paths = self.paths.as_ref()?;
-        let is_known_to_lack_rdma =
-            self.session.transport() == Transport::Tcp || paths.is_fallback_due;
-        let wait = match paths.candidates.is_empty() {
+        let last = (self.session.transport() == Transport::Tcp).then_some(Transport::Tcp);
+        let wait = match paths.expected_transport.or(last) {
             _ if self.session.was_with_kernel_on_rdma() => timeouts.connect,
-            true if is_known_to_lack_rdma => Duration::ZERO,
+            Some(Transport::Rdma) if paths.candidates.is_empty() => timeouts.connect,
+            Some(_) if paths.candidates.is_empty() => Duration::ZERO,
             _ => timeouts.path,
         };
         Some(paths.unlinked_since? + wait)
@@ -87,14 +91,12 @@ impl Peers {
         let (paths, direct) = (entry.paths.as_ref()?, LinkKey::direct(key, transport));
         let mut wanted = entry.missing_standbys(paths, policy);
         let second_at = entry.second_dial_at(paths, direct.path, policy.timeouts);
-        wanted.extend(second_at.map(|at| (direct, Some(at))));
+        wanted.extend(second_at.map(|at| (direct, at)));
         let fallback_at =
             entry.fallback_at(policy.timeouts).filter(|_| falls_back && entry.links.is_empty());
         let mut next = None;
         match fallback_at {
-            Some(at) if key.tos == 0 => {
-                wanted.push((LinkKey::direct(key, Transport::Tcp), Some(at)))
-            }
+            Some(at) if key.tos == 0 => wanted.push((LinkKey::direct(key, Transport::Tcp), at)),
             // TCP has one link for every ToS. If a limit refuses its session, the next review asks again.
             Some(at) if at <= now && entry.session.has_messages() => {
                 let _ = self.sessions.open(key.with_tos(0), transport, entry.session.opener);
@@ -109,7 +111,7 @@ impl Peers {
         for (link, at) in wanted {
             let health = paths.health.get(&link.path);
             let retry = health.map(|it| if link.call.is_some() { it.call } else { it.direct });
-            match at.max(retry.and_then(|it| it.not_before)) {
+            match Some(at).max(retry.and_then(|it| it.not_before)) {
                 _ if attempts.contains_key(&link) || attempts.len() >= MAX_ATTEMPTS => {}
                 Some(at) if at > now => next = Some(next.map_or(at, |next| at.min(next))),
                 _ => {

@@ -16,6 +16,7 @@ pub(super) struct Attached {
     pub id: LinkId,
     pub key: LinkKey,
     pub device: Option<String>,
+    pub made_at: Instant,
     /// What the peer is, once it has spoken for the session there.
     pub peer: Option<Peer>,
     /// When it first did so, or answered a probe.

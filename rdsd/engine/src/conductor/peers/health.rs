@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use rdsd_base::{Decision, FaultKind, LinkError, Silence};
+use rdsd_base::LinkError;
+
+use super::pairing::Candidate;
 
 /// The wait before a failback doubles this often at most.
 const MAX_DOUBLINGS: u32 = 3;
@@ -28,38 +30,41 @@ pub(super) struct Health {
     pub vacant_since: Option<Instant>,
     /// Whether an attempt to connect it has failed since then.
     pub is_unreachable: bool,
+    pub known_since: Instant,
+    has_own_outage: bool,
+    /// When an outage at our end was over, unless a link has worked since.
+    pub mended_at: Option<Instant>,
+    /// When the peer began to say that its end is out.
+    pub peers_outage_since: Option<Instant>,
     pub direct: Retry,
     pub call: Retry,
 }
 
-/// Whether a link that ended so shows a fault of its path, and not a choice or a daemon's death.
-pub(super) fn is_paths_fault(reason: &LinkError) -> bool {
-    match reason {
-        LinkError::Silence(silence) => *silence != Silence::NoClose,
-        LinkError::Transport(fault) => matches!(fault.kind(), FaultKind::Path | FaultKind::Device),
-        LinkError::Decision(decision) => matches!(
-            decision,
-            Decision::InterfaceDown
-                | Decision::PeersInterfaceDown
-                | Decision::NoHca
-                | Decision::PeerHasNoHca
-        ),
-        LinkError::Violation(_) => false,
-    }
-}
-
 impl Health {
     pub fn new(now: Instant) -> Self {
-        let (works_since, flaps, last_failure, is_unreachable, direct, call) = Default::default();
         Self {
-            works_since,
-            flaps,
-            last_failure,
+            works_since: None,
+            flaps: 0,
+            last_failure: None,
             vacant_since: Some(now),
-            is_unreachable,
-            direct,
-            call,
+            is_unreachable: false,
+            known_since: now,
+            has_own_outage: false,
+            mended_at: None,
+            peers_outage_since: None,
+            direct: Retry::default(),
+            call: Retry::default(),
         }
+    }
+
+    /// Takes what the two ends' lists say of it now.
+    pub fn note_outages(&mut self, candidate: &Candidate, now: Instant) {
+        let had_own = std::mem::replace(&mut self.has_own_outage, candidate.own_outage.is_some());
+        if had_own != self.has_own_outage {
+            self.mended_at = had_own.then_some(now);
+        }
+        self.peers_outage_since =
+            candidate.peers_outage.map(|_| self.peers_outage_since.unwrap_or(now));
     }
 
     /// Says whether it has a link that works. Returns whether that ends a failure.
@@ -68,7 +73,7 @@ impl Health {
             self.vacant_since.get_or_insert(now);
             return false;
         }
-        (self.vacant_since, self.is_unreachable) = (None, false);
+        (self.vacant_since, self.is_unreachable, self.mended_at) = (None, false, None);
         let has_recovered = self.works_since.is_none() && self.flaps > 0;
         self.works_since.get_or_insert(now);
         has_recovered

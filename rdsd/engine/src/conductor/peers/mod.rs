@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use rds_proto::counters::{Counter, Counters};
 use rds_proto::{Host, Transport};
-use rdsd_base::{Decision, EventLog, Link, LinkError, LinkId, LinkKey, Peer, Topic};
+use rdsd_base::{Decision, EventLog, FaultKind, Link, LinkError, LinkId, LinkKey, Peer, Topic};
 use rdsd_session::Session;
 use rdsd_store::{SessionKey, State, WorkerId};
 
@@ -160,6 +160,7 @@ impl Peers {
             id,
             key: made,
             device: link.device().map(str::to_owned),
+            made_at: now,
             peer: None,
             works_since: None,
             is_leaving: false,
@@ -199,7 +200,10 @@ impl Peers {
         let is_linkless = entry.links.is_empty();
         self.note_end(link, None, &error, now);
         if link.call.is_none() && is_linkless && is_last_hope {
-            self.paths_mut(key).into_iter().for_each(|paths| paths.is_fallback_due = true);
+            // A kernel refuses a request that crosses its own.
+            if !matches!(&error, LinkError::Transport(fault) if fault.kind() == FaultKind::Peer) {
+                self.expect_transport(key, Transport::Tcp);
+            }
             self.retry(key, error, false, now);
         } else if link.call.is_none() && (is_linkless || self.peer(key).is_some()) {
             self.handshakes.remove(&key);
@@ -234,8 +238,8 @@ impl Peers {
                 self.path_dials.push_back(Dial { link, worker: entry.session.waker.worker() });
             }
         } else if let Some(paths) = entry.paths.as_mut().filter(|_| is_fallback) {
-            paths.is_fallback_due = true;
             paths.health_of(link.path, now).direct.not_before = None;
+            self.expect_transport(key, Transport::Tcp);
             self.review(key, now);
         } else {
             self.schedule(key, Some(now));

@@ -6,18 +6,22 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use rds_proto::Transport;
 use rds_proto::counters::Counter;
 use rds_proto::wire::{PathAddress, PathCall, path_flag};
-use rdsd_base::{Decision, LinkError, LinkId, LinkKey, Path, Policy, Timeouts, Topic};
+use rdsd_base::{Decision, FaultKind, LinkError, LinkId, LinkKey, Path, Policy, Timeouts, Topic};
 use rdsd_store::SessionKey;
 use rdsd_store::layout::PeerPaths;
 
 use super::entry::{Attached, Entry};
-use super::health::{Health, is_paths_fault};
+use super::health::Health;
 use super::pairing::{self, Candidate};
 use super::{Peers, WORKING_LINK_AGE};
 use crate::Command;
 use crate::runtime::{CommandKind, Plan, Switch};
+
+/// So many calls may be refused before status blames their path.
+const FORGIVEN_REFUSALS: u32 = 3;
 
 /// What is known of one session's paths.
 #[derive(Default)]
@@ -35,8 +39,8 @@ pub(super) struct Paths {
     pub favourite: Option<Path>,
     /// Since when the peer has not spoken on any link.
     pub unlinked_since: Option<Instant>,
-    /// Whether there has been a sign since then that RDMA will not do.
-    pub is_fallback_due: bool,
+    /// The transport that the peer has seemed to have since then.
+    pub expected_transport: Option<Transport>,
     pub review_at: Option<Instant>,
     /// What the worker was last told.
     plan: Plan,
@@ -63,13 +67,22 @@ impl Paths {
 }
 
 impl Entry {
-    /// Why a path cannot be used just now. What the peer last said may be stale once the link is gone.
-    pub(super) fn obstacle(&self, path: Path, policy: &Policy) -> Option<Decision> {
-        let candidate = self.paths.as_ref()?.candidate(path)?;
+    /// Why a path cannot be used just now, or a link that was made on it at some time.
+    pub(super) fn obstacle(
+        &self,
+        path: Path,
+        made_at: Option<Instant>,
+        policy: &Policy,
+    ) -> Option<Decision> {
+        let paths = self.paths.as_ref()?;
+        let (candidate, health) = (paths.candidate(path)?, paths.health.get(&path)?);
+        // News of a repair cannot cross a dead link, so the peer's word yields to any sign of one.
+        let is_believed = match made_at {
+            Some(made_at) => Some(made_at) <= health.peers_outage_since,
+            None => !self.links.is_empty() && health.mended_at.is_none(),
+        };
         let barred = (!policy.allows(path.remote.ip())).then_some(Decision::NotAllowed);
-        barred
-            .or(candidate.own_outage)
-            .or(candidate.peers_outage.filter(|_| !self.links.is_empty()))
+        barred.or(candidate.own_outage).or(candidate.peers_outage.filter(|_| is_believed))
     }
 
     /// Why a link that began as a standby has no place any more.
@@ -94,13 +107,13 @@ impl Entry {
         policy: &Policy,
         now: Instant,
     ) -> (Vec<(LinkId, Decision)>, Option<Instant>) {
-        let is_clear = |link: &Attached| self.obstacle(link.key.path, policy).is_none();
+        let obstacle = |link: &Attached| self.obstacle(link.key.path, Some(link.made_at), policy);
+        let is_clear = |link: &Attached| obstacle(link).is_none();
         let has_way_out = self.standbys.iter().any(|standby| standby.works() && is_clear(standby));
         let (mut unwanted, mut next) = (Vec::new(), None);
         for (index, link) in self.all_links().enumerate().filter(|(_, link)| !link.is_leaving) {
             let is_standby = index < self.standbys.len();
-            let obstacle =
-                self.obstacle(link.key.path, policy).filter(|_| is_standby || has_way_out);
+            let obstacle = obstacle(link).filter(|_| is_standby || has_way_out);
             let mut reason = self.objection_to_call(&link.key, policy).or(obstacle);
             // A peer that calls on a path in use may have lost that link. It has time to show so.
             if is_standby && self.is_surplus(index) {
@@ -159,7 +172,7 @@ impl Peers {
             entry.paths =
                 Some(Box::new(Paths { told: entry.session.peer_paths(), ..Paths::default() }));
         }
-        self.find_candidates(key);
+        self.find_candidates(key, now);
         if !is_on {
             self.forget_paths(key);
         }
@@ -204,7 +217,7 @@ impl Peers {
         }
     }
 
-    fn find_candidates(&mut self, key: SessionKey) {
+    fn find_candidates(&mut self, key: SessionKey, now: Instant) {
         let own = self.network.addresses().path_list(key.local, &self.drained);
         let peer = self.peer_paths(key).filter(|it| !it.addresses.is_empty() && !own.is_empty());
         let call = peer.map(|peer| PathCall {
@@ -217,12 +230,15 @@ impl Peers {
         let peer = peer.filter(|_| has_own_links);
         let mut candidates = peer.map_or(Vec::new(), |it| pairing::candidates(&own, &it.addresses));
         let addresses = self.network.addresses();
-        candidates.retain(|it| !addresses.is_here(it.path.remote));
+        candidates.retain(|it| it.path.remote == key.remote || !addresses.is_here(it.path.remote));
         let Some(Entry { paths: Some(paths), session, .. }) = self.entries.get_mut(&key) else {
             return;
         };
         if paths.own != own {
             session.set_paths(own.clone());
+        }
+        for candidate in &candidates {
+            paths.health_of(candidate.path, now).note_outages(candidate, now);
         }
         (paths.own, paths.call, paths.candidates) = (own, call, candidates);
     }
@@ -235,7 +251,7 @@ impl Peers {
         for &path in &known {
             let entry = &self.entries[&key];
             let works = entry.all_links().any(|link| link.key.path == path && link.works());
-            if let Some(obstacle) = entry.obstacle(path, policy).filter(|_| !works) {
+            if let Some(obstacle) = entry.obstacle(path, None, policy).filter(|_| !works) {
                 self.note_failure(key, path, obstacle.into(), now);
             } else if let Some(paths) = self.paths_mut(key)
                 && paths.health_of(path, now).note_link(works, now)
@@ -248,7 +264,16 @@ impl Peers {
         if let Some(paths) = self.paths_mut(key) {
             paths.health.retain(|path, _| path.is_home_of(key) || known.contains(path));
             paths.unlinked_since = (!is_linked).then(|| paths.unlinked_since.unwrap_or(now));
-            paths.is_fallback_due &= !is_linked;
+            paths.expected_transport.take_if(|_| is_linked);
+        }
+    }
+
+    /// There has been a sign of which transport the peer has. One of RDMA outweighs the others.
+    pub(super) fn expect_transport(&mut self, key: SessionKey, transport: Transport) {
+        if let Some(paths) = self.paths_mut(key)
+            && paths.expected_transport != Some(Transport::Rdma)
+        {
+            paths.expected_transport = Some(transport);
         }
     }
 
@@ -271,7 +296,7 @@ impl Peers {
                 .is_some_and(|(last, _)| last.to_string() == reason.to_string());
         // A follower leaves a path only if it has failed.
         let is_fault =
-            is_paths_fault(&reason) || matches!(reason, LinkError::Decision(Decision::PeerMoved));
+            reason.is_paths_fault() || matches!(reason, LinkError::Decision(Decision::PeerMoved));
         let has_failed = is_fault && health.note_fault(failback, now);
         health.note_link(false, now);
         health.is_unreachable = true;
@@ -294,14 +319,18 @@ impl Peers {
     ) {
         let LinkKey { session: key, path, call } = link;
         let Some(entry @ Entry { paths: Some(paths), .. }) = self.entries.get(&key) else { return };
+        let refusals = paths.health.get(&path).map_or(0, |health| health.call.failures);
         let is_failure = match reason {
             _ if entry.all_links().any(|other| other.key.path == path && other.works()) => false,
             LinkError::Decision(Decision::PeerMoved) => paths.leads(),
             LinkError::Violation(_) => true,
             // While there is a link, a direct dial only looks for another daemon at the address.
             _ if works_since.is_none() && call.is_none() && paths.call.is_some() => false,
-            LinkError::Transport(_) if works_since.is_none() => true,
-            _ => is_paths_fault(reason),
+            // The first calls may come before the peer has read our list.
+            LinkError::Transport(fault) if works_since.is_none() => {
+                fault.kind() != FaultKind::Peer || call.is_none() || refusals >= FORGIVEN_REFUSALS
+            }
+            _ => reason.is_paths_fault(),
         };
         if is_failure {
             self.note_failure(key, path, reason.clone(), now);
