@@ -27,6 +27,15 @@ pub struct Flags {
     #[arg(value_parser = |text: &str| AddressSelector.parse(text.trim()))]
     pub tcp: Vec<Selector>,
 
+    /// Let RDMA addresses also use TCP: for peers with no HCA, and while no RDMA path works
+    #[arg(long)]
+    pub tcp_fallback: bool,
+
+    /// Let these of the host's addresses carry any session, best first; may be repeated
+    #[arg(long, value_name = "ADDRESS|CIDR|INTERFACE", value_delimiter = ',')]
+    #[arg(value_parser = |text: &str| AddressSelector.parse(text.trim()))]
+    pub paths: Vec<Selector>,
+
     /// How many threads carry traffic [default: 1]
     #[arg(long, value_name = "N", value_parser = |text: &str| Count(1, MAX_WORKERS).parse(text))]
     pub workers: Option<usize>,
@@ -56,6 +65,10 @@ impl Flags {
         }
         if !self.tcp.is_empty() {
             settings.tcp.clone_from(&self.tcp);
+        }
+        settings.tcp_fallback |= self.tcp_fallback;
+        if !self.paths.is_empty() {
+            settings.paths.clone_from(&self.paths);
         }
         if let Some(count) = self.workers {
             settings.workers.count = count;

@@ -74,11 +74,13 @@ impl Config {
     /// Warnings about settings that are valid, but probably not what was meant.
     pub fn warnings(&self) -> Vec<String> {
         let mut doubts = Vec::new();
-        for selector in &self.settings.tcp {
-            if let Selector::Interface(name) = selector
-                && !has_interface_or_label(name)
-            {
-                doubts.push(format!("tcp: this host has no interface {name:?} just now"));
+        for (key, selectors) in [("tcp", &self.settings.tcp), ("paths", &self.settings.paths)] {
+            for selector in selectors {
+                if let Selector::Interface(name) = selector
+                    && !has_interface_or_label(name)
+                {
+                    doubts.push(format!("{key}: this host has no interface {name:?} just now"));
+                }
             }
         }
         doubts

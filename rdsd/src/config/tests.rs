@@ -198,3 +198,19 @@ fn flags_win_and_a_reload_changes_only_live_keys() {
     std::fs::write(path, CLEAN.replace("7s", "9s") + "oops").unwrap();
     assert_eq!(running.reload(&flags), None);
 }
+
+#[test]
+fn the_flags_for_failover_keep_their_order_and_leave_the_file_alone_when_absent() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let load = |text: &str, flags: &[&str]| {
+        std::fs::write(&file, text).unwrap();
+        let start = ["rdsd", "--config", file.path().to_str().unwrap()];
+        Config::load(&Flags::parse_from([&start, flags].concat())).unwrap()
+    };
+    let text = "tcp_fallback = true\npaths = [\"lo\", \"absent0\", \"::1\"]";
+    let flags = ["--paths", "lo, absent0", "--tcp-fallback", "--paths", "::1"];
+    for config in [load(text, &[]), load("paths = '192.0.2.1'", &flags)] {
+        assert_eq!(config.non_default_lines().join("\n"), text);
+        assert_eq!(config.warnings(), ["paths: this host has no interface \"absent0\" just now"]);
+    }
+}
