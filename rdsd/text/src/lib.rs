@@ -3,5 +3,6 @@
 #![forbid(unsafe_code)]
 
 pub mod metrics;
+pub mod paths;
 pub mod terminal;
 pub mod units;

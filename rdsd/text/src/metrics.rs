@@ -1,12 +1,14 @@
 //! A [`Status`] in Prometheus's text format.
 //!
 //! Sockets are summed by user. A series for each socket would mean thousands of short-lived series,
-//! because sockets come and go on ephemeral ports.
+//! because sockets come and go on ephemeral ports. Paths are summed by their local end, which is
+//! what an operator repairs, so that their series do not grow with the cluster.
 
 use std::collections::BTreeMap;
 
+use crate::paths::{STATES, state_name};
 use crate::terminal::escape_controls;
-use rds_proto::admin::{Session, SessionState, Socket, Status};
+use rds_proto::admin::{PathStatus, Session, SessionState, Socket, Status};
 use rds_proto::counters::{Counter, Scope};
 
 /// The media type of what [`render`] gives.
@@ -23,12 +25,15 @@ pub struct Gauge {
     /// One sentence on what is measured.
     pub help: &'static str,
     samples: fn(&Status) -> Vec<Sample>,
+    /// How many of what the samples count make one of the unit in the name.
+    divisor: u64,
 }
 
 macro_rules! gauges {
-    ($($name:literal $help:literal $samples:expr,)*) => {
+    ($($name:literal $(/ $divisor:literal)? $help:literal $samples:expr,)*) => {
         /// Every gauge.
-        pub const GAUGES: &[Gauge] = &[$(Gauge { name: $name, help: $help, samples: $samples },)*];
+        pub const GAUGES: &[Gauge] =
+            &[$(Gauge { name: $name, help: $help, samples: $samples, divisor: 1 $(* $divisor)? },)*];
     };
 }
 
@@ -60,6 +65,15 @@ gauges! {
         |status| by_session(status, |session| session.unacknowledged_bytes),
     "session_congested_ports" "Ports that a session's peer reports congested."
         |status| by_session(status, |session| session.congested_ports.into()),
+    "session_on_fallback" "1 if a session of an RDMA address is on TCP."
+        |status| by_session(status, |session| session.on_fallback.into()),
+    "paths" "The paths that start at a local address, by transport and state."
+        path_states,
+    "path_round_trip_seconds" / 1_000_000 "The longest round trip among those paths, as last measured."
+        longest_round_trips,
+    "address_drained" "1 for each local address that is drained."
+        |status| status.drained_addresses.iter()
+            .map(|address| (labels(&[("local", &address.to_string())]), 1)).collect(),
     "sockets" "A user's open sockets."
         |status| by_user(status, |_| 1),
     "sockets_congested" "A user's sockets whose port is congested."
@@ -74,21 +88,28 @@ gauges! {
 pub fn render(status: &Status) -> String {
     let mut text = String::new();
     for gauge in GAUGES {
-        family(&mut text, gauge.name, "gauge", gauge.help, (gauge.samples)(status));
+        family(&mut text, gauge.name, "gauge", gauge.help, (gauge.samples)(status), gauge.divisor);
     }
     for counter in Counter::ALL {
         let (name, help) = (counter.name(), counter.help());
         let Some(&total) = status.counters.get(name) else { continue };
-        family(&mut text, &format!("{name}_total"), "counter", help, unlabelled(total));
+        family(&mut text, &format!("{name}_total"), "counter", help, unlabelled(total), 1);
         if counter.scope() == Scope::Session {
             let each = by_session(status, |session| *session.counters.get(name).unwrap_or(&0));
-            family(&mut text, &format!("session_{name}_total"), "counter", help, each);
+            family(&mut text, &format!("session_{name}_total"), "counter", help, each, 1);
         }
     }
     text
 }
 
-fn family(text: &mut String, name: &str, kind: &str, help: &str, samples: Vec<Sample>) {
+fn family(
+    text: &mut String,
+    name: &str,
+    kind: &str,
+    help: &str,
+    samples: Vec<Sample>,
+    divisor: u64,
+) {
     // Prometheus allows each series only once, so samples with the same labels are summed.
     let mut series = BTreeMap::<String, u64>::new();
     for (labels, value) in samples {
@@ -97,7 +118,10 @@ fn family(text: &mut String, name: &str, kind: &str, help: &str, samples: Vec<Sa
     }
     if !series.is_empty() {
         *text += &format!("# HELP rdsd_{name} {help}\n# TYPE rdsd_{name} {kind}\n");
-        text.extend(series.iter().map(|(labels, value)| format!("rdsd_{name}{labels} {value}\n")));
+        text.extend(series.iter().map(|(labels, &value)| match divisor {
+            1 => format!("rdsd_{name}{labels} {value}\n"),
+            _ => format!("rdsd_{name}{labels} {}\n", value as f64 / divisor as f64),
+        }));
     }
 }
 
@@ -120,6 +144,36 @@ fn port_states(status: &Status) -> Vec<Sample> {
         })
     });
     ports.collect()
+}
+
+/// Every path, by its local address and its transport.
+fn paths_by_start(status: &Status) -> BTreeMap<[String; 2], Vec<&PathStatus>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for it in status.sessions.iter().flat_map(|session| &session.paths) {
+        let start = [it.path.local.to_string(), it.path.transport.to_string()];
+        groups.entry(start).or_default().push(it);
+    }
+    groups
+}
+
+/// A state that no path is in counts 0, so that an alert on it has a series to watch.
+fn path_states(status: &Status) -> Vec<Sample> {
+    let samples = paths_by_start(status).into_iter().flat_map(|([local, transport], paths)| {
+        STATES.map(|state| {
+            let pairs =
+                [("local", &*local), ("transport", &transport), ("state", state_name(state))];
+            (labels(&pairs), paths.iter().filter(|path| path.state == state).count() as u64)
+        })
+    });
+    samples.collect()
+}
+
+fn longest_round_trips(status: &Status) -> Vec<Sample> {
+    let samples = paths_by_start(status).into_iter().filter_map(|([local, transport], paths)| {
+        let micros = paths.iter().filter_map(|path| path.round_trip_micros).max()?;
+        Some((labels(&[("local", &local), ("transport", &transport)]), micros))
+    });
+    samples.collect()
 }
 
 fn by_session(status: &Status, value: impl Fn(&Session) -> u64) -> Vec<Sample> {
