@@ -5,6 +5,7 @@ mod daemon;
 mod doctor;
 mod events;
 mod interrupt;
+mod paths;
 mod ping;
 mod pipe;
 mod run;
@@ -48,6 +49,8 @@ enum Command {
     Doctor(doctor::Flags),
     /// Show recent changes of links and devices, with their reasons
     Events(events::Flags),
+    /// Show the paths of each session, or drain some for maintenance
+    Paths(paths::Flags),
     /// Drop and redial every link to a peer; no message is lost
     Reset {
         /// Its address or name
@@ -105,6 +108,7 @@ fn execute(command: Command, daemon: &Daemon) -> Result<ExitCode> {
         Command::Status(flags) => status::run(daemon, &flags),
         Command::Top(flags) => top::run(daemon, &flags),
         Command::Events(flags) => events::run(daemon, &flags),
+        Command::Paths(flags) => paths::run(daemon, &flags),
         Command::Reset { peer } => reset(daemon, &peer),
         Command::Metrics => print(rds_text::metrics::render(&daemon.status()?)),
         Command::Send(flags) => pipe::send(daemon, &flags),
@@ -141,8 +145,12 @@ mod tests {
             let name = command.get_name();
             let section =
                 page.split("\n.SS ").find(|section| section.starts_with(name)).expect(name);
-            for flag in command.get_arguments().filter_map(|argument| argument.get_long()) {
+            let inner = command.get_subcommands().flat_map(|inner| inner.get_arguments());
+            for flag in command.get_arguments().chain(inner).filter_map(|it| it.get_long()) {
                 assert!(section.contains(&format!("--{flag}")), "{name} --{flag}");
+            }
+            for inner in command.get_subcommands().map(|inner| inner.get_name()) {
+                assert!(section.contains(&format!("{name} {inner}")), "{name} {inner}");
             }
         }
     }

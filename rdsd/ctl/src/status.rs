@@ -40,6 +40,7 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<()> {
     text.extend(
         status.problems.iter().map(|problem| format!("PROBLEM: {}\n", escape_controls(problem))),
     );
+    text += &drained(&status);
     let sections = [
         ("Devices", devices(&status)),
         ("Addresses", addresses(&status)),
@@ -74,6 +75,27 @@ pub fn remote(session: &Session) -> String {
     match session.tos {
         0 => session.remote.to_string(),
         tos => format!("{} tos {tos}", session.remote),
+    }
+}
+
+/// "192.0.2.1 -> 192.0.2.2", as events name a session.
+pub fn ends(session: &Session) -> String {
+    format!("{} -> {}", session.local, remote(session))
+}
+
+/// The transport, with whatever is unusual about the path in use.
+pub fn via(session: &Session) -> String {
+    let fallback = if session.on_fallback { " (fallback)" } else { "" };
+    let detour = session.path.filter(|it| (it.local, it.remote) != (session.local, session.remote));
+    let detour = detour.map(|it| format!(" over {} -> {}", it.local, it.remote));
+    format!("{}{fallback}{}", session.transport, detour.unwrap_or_default())
+}
+
+/// A line that names the drained addresses, if there are any.
+pub fn drained(status: &Status) -> String {
+    match &status.drained_addresses[..] {
+        [] => String::new(),
+        addresses => format!("DRAINED: {}\n", words::listed(addresses)),
     }
 }
 
@@ -126,7 +148,7 @@ fn sessions(status: &Status) -> Table {
         row![
             session.local,
             remote(session),
-            session.transport,
+            via(session),
             words::state(session.state),
             session.peer.as_deref().unwrap_or("-"),
             rounded_size(session.queued_bytes),

@@ -1,9 +1,9 @@
 //! Numbers and names as people read and type them.
 
-use std::net::SocketAddr;
-use std::time::Duration;
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, SystemTime};
 
-use rds_proto::admin::{SessionState, Socket};
+use rds_proto::admin::{PathStatus, SessionState, Socket};
 use rds_text::units::{UnitError, parse_duration, parse_size};
 
 /// "1 session", "2 sessions".
@@ -39,6 +39,29 @@ pub fn state(state: SessionState) -> &'static str {
         SessionState::Down => "down",
         SessionState::Connecting => "connecting",
         SessionState::Up => "up",
+    }
+}
+
+/// "192.0.2.1, 192.0.2.2".
+pub fn listed(addresses: &[IpAddr]) -> String {
+    addresses.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(", ")
+}
+
+/// Why a path last failed, and how long ago.
+pub fn last_failure(path: &PathStatus) -> Option<String> {
+    let why = path.last_failure.as_ref()?;
+    let Some(millis) = path.last_failure_unix_millis else { return Some(why.clone()) };
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    Some(format!("{why} ({} ago)", age(now.saturating_sub(Duration::from_millis(millis)))))
+}
+
+/// A time in whole units, of which it has at least two unless they are seconds.
+fn age(time: Duration) -> String {
+    match time.as_secs() {
+        seconds @ ..120 => format!("{seconds} s"),
+        seconds @ ..7200 => format!("{} min", seconds / 60),
+        seconds @ ..172_800 => format!("{} h", seconds / 3600),
+        seconds => format!("{} days", seconds / 86_400),
     }
 }
 
@@ -96,6 +119,8 @@ mod tests {
         assert_eq!([0, 999, 1000, 12_003_004].map(grouped), ["0", "999", "1,000", "12,003,004"]);
         let times = [12_340, 456_000, 7_890_000, 2_500_000_000].map(Duration::from_nanos);
         assert_eq!(times.map(latency), ["12.3 us", "456 us", "7.89 ms", "2.50 s"]);
+        let ages = [119, 120, 7200, 172_800].map(Duration::from_secs);
+        assert_eq!(ages.map(age), ["119 s", "2 min", "2 h", "2 days"]);
         assert_eq!(duration("0.2"), duration("200ms"));
     }
 

@@ -8,7 +8,7 @@ use rds_proto::admin::Status;
 use rds_proto::wire::TCP_PORT;
 use rds_text::units::rounded_size;
 
-use super::{Findings, SEPARATE_DAEMONS};
+use super::{Findings, PATH_PORT, SEPARATE_DAEMONS};
 
 const RAISE_MEMLOCK: &str = "set LimitMEMLOCK=infinity with `systemctl edit rdsd`, or `ulimit -l unlimited` where rdsd starts";
 /// What follows a device's name in the daemon's problem with it.
@@ -48,6 +48,7 @@ pub fn check(status: &Status, findings: &mut Findings) {
     check_memlock(status, findings);
     for problem in &status.problems {
         let has = |words: &str| problem.to_lowercase().contains(words);
+        let key = if has("path address") || has("for paths") { "paths" } else { "tcp" };
         if has("socket file") {
             let fix = "stop the other rdsd or clear the path; rdsd then makes its file by itself";
             findings.fail("socket", problem, fix);
@@ -59,8 +60,9 @@ pub fn check(status: &Status, findings: &mut Findings) {
         } else if has("another daemon") {
             findings.fail("peer", problem, SEPARATE_DAEMONS);
         } else if is_about_a_held_port(problem) {
+            let port = if has(&format!(":{PATH_PORT}: ")) { PATH_PORT } else { TCP_PORT };
             let fix = format!(
-                "end what holds the port: `ss -tlnp sport = {TCP_PORT}` or `rdma resource show cm_id` \
+                "end what holds the port: `ss -tlnp sport = {port}` or `rdma resource show cm_id` \
                  names it; rdsd then listens by itself"
             );
             findings.fail("listener", problem, fix);
@@ -77,10 +79,17 @@ pub fn check(status: &Status, findings: &mut Findings) {
                 findings.warn("devices", problem, fix)
             }
         } else if has("no interface") {
-            let fix = "if none is to come, correct `tcp` and reload; `ip link` lists them";
+            let fix =
+                format!("if none is to come, correct `{key}` and reload; `ip link` lists them");
             findings.warn("addresses", problem, fix);
         } else if has("served when it comes") {
-            let fix = "if it is not to come, correct `tcp` and reload; `ip address` lists them";
+            let fix = format!(
+                "if it is not to come, correct `{key}` and reload; `ip address` lists them"
+            );
+            findings.warn("addresses", problem, fix);
+        } else if has("has no transport") {
+            let fix = "add it to `tcp` or take it out of `paths`, and reload; if it should have an \
+                       HCA, see `rdma link`";
             findings.warn("addresses", problem, fix);
         } else if has("hugepages") {
             let fix = "raise vm.nr_hugepages (or \

@@ -3,6 +3,7 @@
 mod access;
 mod fabric;
 mod host;
+mod paths;
 mod traffic;
 
 use std::process::ExitCode;
@@ -16,6 +17,10 @@ use crate::{print, words};
 
 const SEPARATE_DAEMONS: &str = "give each daemon an address of its own as its peers see it, or let \
                                 the programs behind that address share one daemon";
+
+/// The most findings of each kind that are listed. `rdsctl status` and `rdsctl paths` have the rest.
+const MOST_LISTED: usize = 5;
+const PATH_PORT: u16 = 16386;
 
 #[derive(Debug, clap::Args)]
 pub struct Flags {
@@ -79,6 +84,9 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<ExitCode> {
             findings.show()?;
             traffic::check_peer(daemon, status, peer, flags, &mut findings);
         }
+        // The ping may have opened a session, and so found its paths.
+        let newer = flags.peer.as_ref().and_then(|_| daemon.status().ok());
+        paths::check(newer.as_ref().unwrap_or(status), &mut findings);
     }
     findings.show()?;
     let (faults, warnings) = (findings.faults, findings.warnings);

@@ -9,14 +9,11 @@ use rds_proto::counters::Counter;
 use rds_proto::wire::TCP_PORT;
 use rds_text::units::rounded_size;
 
-use super::{Findings, Flags, SEPARATE_DAEMONS};
+use super::{Findings, Flags, MOST_LISTED, SEPARATE_DAEMONS};
 use crate::daemon::{Daemon, Peer, Route};
 use crate::interrupt::Interrupt;
 use crate::ping::Pinger;
-use crate::words;
-
-/// The most findings of each kind that are listed. `rdsctl status` has the rest.
-const MOST_LISTED: usize = 5;
+use crate::{status, words};
 
 pub fn check(status: &Status, findings: &mut Findings) {
     let warnings = findings.warnings;
@@ -96,7 +93,7 @@ pub fn check_peer(
         Ok(Some(time)) => {
             let how = daemon.session(route).filter(|session| session.transport != Transport::Local);
             let how = how.map_or("on this host".into(), |session| {
-                format!("by {}; its RDS is {}", session.transport, session.peer.unwrap_or_default())
+                format!("by {}; its RDS is {}", status::via(&session), session.peer.unwrap_or_default())
             });
             findings.ok("peer", format!("{remote} answers {local} in {}, {how}", words::latency(time)));
         }
@@ -131,18 +128,19 @@ fn explain_silence(session: Option<Session>, route: Route, findings: &mut Findin
         SEPARATE_DAEMONS.into()
     } else if by_rdma && has(&["nothing listens"]) {
         format!(
-            "on {remote}, start rdsd or load rds_rdma; its address must not be listed under `tcp`"
+            "on {remote}, start rdsd or load rds_rdma; if its address uses TCP, set tcp_fallback here"
         )
     } else if !by_rdma && has(&["refused", "nothing listens"]) {
         format!(
-            "on {remote}, start rdsd with --tcp {remote}, or load rds_tcp: both ends must use TCP"
+            "on {remote}, start rdsd with --tcp {remote}, or load rds_tcp; if its address uses RDMA, \
+             set tcp_fallback there"
         )
     } else if has(&["refused", "reset", "closed", "hung up", "broken pipe"]) {
         format!("it hangs up: on {remote}, add {local} to allow_peers, and read `rdsctl events`")
     } else if by_rdma {
         format!(
             "check that `ping {remote}` works and that it uses RDMA too, that the MTUs match, and that \
-             firewalls pass UDP port 4791 (RoCE); then try rping"
+             firewalls pass UDP port 4791 (RoCE); then try rping; if it has no HCA, set tcp_fallback here"
         )
     } else {
         format!(
