@@ -24,7 +24,7 @@ fn wait_for_port(daemon: &Daemon, port: u16) {
 #[test]
 fn every_command_fails_where_no_daemon_answers() {
     let directory = tempfile::tempdir().unwrap();
-    let commands = "status,status --json,top,events,metrics,reset ::1,ping ::1,send [::1]:7,recv [::1]:7,stress";
+    let commands = "status,status --json,top,events,metrics,paths,paths --json,paths drain lo,reset ::1,ping ::1,send [::1]:7,recv [::1]:7,stress";
     for words in commands.split(',') {
         let mut command = Command::new(built("rdsctl"));
         command.env("RDSD_SOCKET", directory.path().join("absent")).args(words.split(' '));

@@ -34,7 +34,7 @@ pub fn expect(command: impl Fn() -> Command, finding: &str, fix: &str) {
     });
 }
 
-fn doctor<'a>(daemon: &'a Daemon, arguments: &'a str) -> impl Fn() -> Command + 'a {
+pub fn doctor<'a>(daemon: &'a Daemon, arguments: &'a str) -> impl Fn() -> Command + 'a {
     move || {
         let mut command = daemon.rdsctl();
         command.arg("doctor").args(arguments.split_whitespace());

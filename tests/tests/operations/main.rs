@@ -6,6 +6,7 @@ mod doctor;
 mod logging;
 mod metrics;
 mod packages;
+mod paths;
 mod rpm;
 mod supervision;
 mod support;

@@ -15,7 +15,7 @@ const ADDRESS: &str = "127.0.0.1:9385";
 const LISTEN: &str = "metrics.listen = '127.0.0.1:9385'";
 
 #[track_caller]
-fn assert_promtool_accepts(metrics: &str) {
+pub fn assert_promtool_accepts(metrics: &str) {
     let promtool = built("rdsd").ancestors().nth(2).unwrap().join("tools/promtool");
     assert!(promtool.exists(), "{} is missing: `make test` fetches it", promtool.display());
     let file = tempfile::NamedTempFile::new().unwrap();

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use rds_proto::admin::{Queue, Request};
 use rds_proto::wire::TCP_PORT;
-use rds_tests::{Daemon, admin, built, released, run, wait_until};
+use rds_tests::{Daemon, Host, admin, built, released, run, wait_until};
 use serde_json::{Value, json};
 
 use crate::image::{self, Image};
@@ -127,4 +127,13 @@ fn every_field_of_the_release_is_still_there() {
     for list in ["/messages/unacknowledged", "/messages/unread", "/status/problems"] {
         assert!(old.pointer(&format!("{list}/0")).is_some(), "{list} is empty, and shows nothing");
     }
+}
+
+#[test]
+fn this_rdsctl_finds_no_paths_in_the_release_and_says_why_it_cannot_drain() {
+    let daemon = released::daemon().on(&Host::isolated()).start();
+    assert_eq!(run(daemon.rdsctl().args(["paths", "--json"])).trim(), "[]");
+    let output = daemon.rdsctl().args(["paths", "drain", "lo"]).output().unwrap();
+    let text = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && text.contains("too old to have paths"), "{text}");
 }
