@@ -5,10 +5,10 @@ use std::path::Path;
 
 use rds::Transport;
 use rds_proto::admin::Status;
-use rds_proto::wire::TCP_PORT;
+use rds_proto::wire::{PATH_PORT, TCP_PORT};
 use rds_text::units::rounded_size;
 
-use super::{Findings, PATH_PORT, SEPARATE_DAEMONS};
+use super::{Findings, SEPARATE_DAEMONS};
 
 const RAISE_MEMLOCK: &str = "set LimitMEMLOCK=infinity with `systemctl edit rdsd`, or `ulimit -l unlimited` where rdsd starts";
 /// What follows a device's name in the daemon's problem with it.
@@ -49,6 +49,7 @@ pub fn check(status: &Status, findings: &mut Findings) {
     for problem in &status.problems {
         let has = |words: &str| problem.to_lowercase().contains(words);
         let key = if has("path address") || has("for paths") { "paths" } else { "tcp" };
+        let port = if has(&format!(":{PATH_PORT}: ")) { PATH_PORT } else { TCP_PORT };
         if has("socket file") {
             let fix = "stop the other rdsd or clear the path; rdsd then makes its file by itself";
             findings.fail("socket", problem, fix);
@@ -59,8 +60,7 @@ pub fn check(status: &Status, findings: &mut Findings) {
             findings.fail("memlock", problem, RAISE_MEMLOCK);
         } else if has("another daemon") {
             findings.fail("peer", problem, SEPARATE_DAEMONS);
-        } else if is_about_a_held_port(problem) {
-            let port = if has(&format!(":{PATH_PORT}: ")) { PATH_PORT } else { TCP_PORT };
+        } else if is_about_a_held_port(problem) || port == PATH_PORT && has("in use") {
             let fix = format!(
                 "end what holds the port: `ss -tlnp sport = {port}` or `rdma resource show cm_id` \
                  names it; rdsd then listens by itself"

@@ -20,7 +20,6 @@ const SEPARATE_DAEMONS: &str = "give each daemon an address of its own as its pe
 
 /// The most findings of each kind that are listed. `rdsctl status` and `rdsctl paths` have the rest.
 const MOST_LISTED: usize = 5;
-const PATH_PORT: u16 = 16386;
 
 #[derive(Debug, clap::Args)]
 pub struct Flags {

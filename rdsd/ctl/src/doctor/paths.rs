@@ -5,9 +5,9 @@ use std::net::IpAddr;
 
 use rds::Transport;
 use rds_proto::admin::{PathState, PathStatus, Session, SessionState, Status};
-use rds_proto::wire::TCP_PORT;
+use rds_proto::wire::{PATH_PORT, TCP_PORT};
 
-use super::{Findings, MOST_LISTED, PATH_PORT};
+use super::{Findings, MOST_LISTED};
 use crate::words;
 
 pub fn check(status: &Status, findings: &mut Findings) {

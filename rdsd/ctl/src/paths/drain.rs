@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail};
 use rds::Transport;
 use rds_proto::admin::{Drained, PathState, Request, Session};
 use rds_proto::client::Refusal;
@@ -64,14 +64,12 @@ pub fn undrain(daemon: &Daemon, target: &Target) -> Result<()> {
 /// Gives the addresses that the daemon has applied it to.
 fn request(daemon: &Daemon, Target { name }: &Target, drained: bool) -> Result<Vec<IpAddr>> {
     let request = Request::Drain { target: name.clone(), drained };
-    let addresses = match rds_client::admin::query::<Drained>(&daemon.path, &request) {
+    match rds_client::admin::query::<Drained>(&daemon.path, &request) {
         Err(error) if error.errno() == Refusal::Version.errno() => {
             bail!("the running rdsd is too old to have paths to drain; upgrade it, and restart it")
         }
-        reply => reply?.map_err(|why| anyhow!(why))?,
-    };
-    ensure!(!addresses.is_empty(), "{name} has no address that this applies to");
-    Ok(addresses)
+        reply => reply?.map_err(|why| anyhow!(why)),
+    }
 }
 
 fn uses(session: &Session, addresses: &[IpAddr]) -> bool {
