@@ -8,7 +8,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result};
 use rds::{Socket, Transport};
 use rds_proto::Host;
-use rds_proto::admin::{Session, Status};
+use rds_proto::admin::{PathState, Session, Status};
 
 /// A host, with a port if one was given.
 #[derive(Clone, Debug)]
@@ -98,7 +98,9 @@ impl Daemon {
                 .with_context(|| format!("{from} and {peer} are of different IP versions"));
         }
         let status = self.status()?;
-        let served = |&remote| Some(Route { local: served_source(&status, remote)?, remote });
+        let source =
+            |remote| failed_over_source(&status, remote).or(served_source(&status, remote));
+        let served = |&remote| Some(Route { local: source(remote)?, remote });
         match remotes.iter().find_map(served) {
             Some(route) => Ok(route),
             // Binding or sending will then say why the daemon cannot use that address.
@@ -137,6 +139,19 @@ pub fn kernel_source(mut remote: SocketAddr) -> std::io::Result<SocketAddr> {
         SocketAddr::V6(local) => SocketAddrV6::new(*local.ip(), 0, 0, local.scope_id()).into(),
         local => (local.ip(), 0).into(),
     })
+}
+
+/// The local address of a session with `remote` that has left its own rail. The routing table then
+/// has no way there, or one from another address.
+fn failed_over_source(status: &Status, remote: SocketAddr) -> Option<SocketAddr> {
+    let session = status.sessions.iter().find(|session| {
+        let mut own = session.paths.iter().filter(|it| it.path.local == session.local).peekable();
+        session.remote == remote.ip()
+            && session.path.is_some()
+            && own.peek().is_some()
+            && own.all(|it| it.state == PathState::Down)
+    })?;
+    Some((session.local, 0).into())
 }
 
 /// The best of the daemon's addresses for reaching `remote`.

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::doctor::{doctor, expect};
 use crate::metrics::assert_promtool_accepts;
-use crate::support::{NOBODY, assert_fails, assert_row, public_copy, rdsctl};
+use crate::support::{NOBODY, assert_fails, assert_row, outcome, public_copy, rdsctl};
 
 const TWO_RAILS: &str = "paths = ['198.18.0.0/24', '198.18.1.0/24']\ntimeouts.failback = 0";
 const SESSION: &str = "198.18.0.1 -> 198.18.0.2";
@@ -40,6 +40,7 @@ fn wait_for_states(one: &Member, other: &Member, states: [PathState; 2]) {
 fn every_view_shows_a_healthy_standby_and_then_one_that_is_down() {
     let (_network, [a, b]) = rails([TWO_RAILS; 2]);
     assert_fails(a.daemon.rdsctl().args(["paths", "198.18.0.2"]), 1, "no session with 198.18.0.2");
+    assert_row(&rdsctl(&a.daemon, "paths"), "No session has paths yet");
     a.ping(&b);
     wait_for_states(&a, &b, [Active, Standby]);
     wait_until("a round trip", || {
@@ -49,7 +50,8 @@ fn every_view_shows_a_healthy_standby_and_then_one_that_is_down() {
     let text = rdsctl(&a.daemon, "paths 198.18.1.2");
     assert_row(&text, &format!("{SESSION} 198.18.0.1 198.18.0.2 tcp active"));
     assert_row(&text, &format!("{SESSION} 198.18.1.1 198.18.1.2 tcp standby"));
-    assert!(text.ends_with("s\n"), "no round trip in:\n{text}");
+    let after_state = text.split(" standby ").nth(1).unwrap().trim_start();
+    assert!(after_state.starts_with(char::is_numeric), "no round trip in:\n{text}");
     assert_row(&rdsctl(&a.daemon, "status"), "198.18.0.1 198.18.0.2 tcp up");
     assert_row(&rdsctl(&a.daemon, "doctor"), "ok paths none is down, and a standby is ready for 1");
 
@@ -79,6 +81,18 @@ fn every_view_shows_a_healthy_standby_and_then_one_that_is_down() {
 }
 
 #[test]
+fn commands_reach_a_peer_although_the_route_to_it_is_gone() {
+    let (_network, [a, b]) = rails([TWO_RAILS; 2]);
+    a.ping(&b);
+    wait_for_states(&a, &b, [Active, Standby]);
+    a.host.sh("ip link set eth0 down");
+    wait_for_states(&a, &b, [Down, Active]);
+    let text = rdsctl(&a.daemon, "doctor 198.18.0.2 -W 60");
+    assert_row(&text, "ok peer 198.18.0.2 answers 198.18.0.1 in");
+    assert_row(&text, "by tcp over 198.18.1.1 -> 198.18.1.2;");
+}
+
+#[test]
 fn a_drain_moves_the_session_shows_everywhere_and_is_undone() {
     let (_network, [a, b]) = rails([TWO_RAILS; 2]);
     a.ping(&b);
@@ -95,6 +109,9 @@ fn a_drain_moves_the_session_shows_everywhere_and_is_undone() {
     expect(doctor(&a.daemon, ""), "warn paths drained", "rdsctl paths undrain 198.18.0.1");
     wait_until("the peer to show it", || rdsctl(&b.daemon, "paths").contains("standby, drained"));
 
+    let (_, text) = outcome(a.daemon.rdsctl().args(["paths", "drain", "eth1", "-W", "60"]));
+    assert_row(&text, "other drained paths now carry 1 session");
+    rdsctl(&a.daemon, "paths undrain eth1");
     assert_row(&rdsctl(&a.daemon, "paths undrain eth0"), "Sessions may use 198.18.0.1");
     wait_for_states(&a, &b, [Active, Standby]);
     assert!(!rdsctl(&a.daemon, "status").contains("DRAINED"));
@@ -133,9 +150,12 @@ fn a_drain_is_refused_for_a_wrong_target_one_peer_or_another_user() {
 
 #[test]
 fn each_end_is_told_when_only_one_has_paths() {
-    let (_network, [a, b]) = rails([TWO_RAILS, ""]);
+    let (_network, [a, b]) = rails([TWO_RAILS, "version = 1"]);
     expect(doctor(&a.daemon, "198.18.0.2"), "only one path to 198.18.0.2", "on both ends");
     assert_row(&rdsctl(&b.daemon, "paths"), "set `paths` or `tcp_fallback` on both ends");
+    // The fallback alone promises a TCP address no second path.
+    b.daemon.reload("tcp_fallback = true");
+    wait_until("its one path", || rdsctl(&b.daemon, "paths").contains("active"));
     assert!(!rdsctl(&b.daemon, "doctor").contains(" paths "));
 }
 

@@ -31,6 +31,7 @@ pub fn check_kernel_modules(status: Option<&Status>, findings: &mut Findings) {
             Transport::Rdma => !status.devices.is_empty(),
             _ => {
                 status.addresses.iter().any(|own| own.transport == transport)
+                    || status.tcp_fallback && !status.devices.is_empty()
                     || status.problems.iter().any(|problem| problem.contains("TCP"))
             }
         });

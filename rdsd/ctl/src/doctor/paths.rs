@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use rds::Transport;
+use rds_proto::Host;
 use rds_proto::admin::{PathState, PathStatus, Session, SessionState, Status};
 use rds_proto::wire::{PATH_PORT, TCP_PORT};
 
@@ -16,7 +17,9 @@ pub fn check(status: &Status, findings: &mut Findings) {
     let up: Vec<_> = status.sessions.iter().filter(|it| it.state == SessionState::Up).collect();
     check_standbys(&up, findings);
     check_fallbacks(&up, findings);
-    check_lone_paths(&up, findings);
+    if !status.path_addresses.is_empty() {
+        check_lone_paths(&up, findings);
+    }
     check_drains(status, findings);
     let has_standby = |it: &&&Session| it.paths.iter().any(|it| it.state == PathState::Standby);
     let covered = up.iter().filter(has_standby).count() as u64;
@@ -76,7 +79,8 @@ fn check_fallbacks(sessions: &[&Session], findings: &mut Findings) {
 
 fn check_lone_paths(sessions: &[&Session], findings: &mut Findings) {
     let mut lone = (sessions.iter())
-        .filter(|it| it.paths.len() == 1 && it.peer.as_deref() == Some("rdsd") && !it.on_fallback)
+        .filter(|it| it.paths.len() == 1 && it.peer.as_deref() == Some("rdsd"))
+        .filter(|it| !Host::from(it.local).is_link_local())
         .peekable();
     if lone.peek().is_some() {
         findings.warn(

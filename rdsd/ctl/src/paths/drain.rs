@@ -37,9 +37,10 @@ pub fn drain(daemon: &Daemon, flags: &DrainFlags) -> Result<()> {
     let addresses = request(daemon, &flags.target, true)?;
     let (names, start) = (words::listed(&addresses), Instant::now());
     let staying = loop {
-        let mut sessions = daemon.status()?.sessions;
-        sessions.retain(|session| uses(session, &addresses));
+        let all = daemon.status()?.sessions;
+        let (sessions, others): (Vec<_>, _) = all.into_iter().partition(|it| uses(it, &addresses));
         if sessions.is_empty() {
+            warn_of_other_drains(&others);
             return print(format!("Drained {names}: no session is carried there.\n"));
         } else if start.elapsed() >= flags.timeout {
             break sessions;
@@ -69,6 +70,15 @@ fn request(daemon: &Daemon, Target { name }: &Target, drained: bool) -> Result<V
             bail!("the running rdsd is too old to have paths to drain; upgrade it, and restart it")
         }
         reply => reply?.map_err(|why| anyhow!(why)),
+    }
+}
+
+/// A drain can push sessions back onto a rail that was drained before, and may be about to be cut.
+fn warn_of_other_drains(sessions: &[Session]) {
+    let paths = sessions.iter().flat_map(|session| &session.paths);
+    if let count @ 1.. = paths.filter(|it| it.state == PathState::Active && it.drained).count() {
+        let sessions = words::counted(count as u64, "session");
+        complain(format!("other drained paths now carry {sessions}; see `rdsctl paths`"));
     }
 }
 

@@ -90,12 +90,11 @@ fn show(mut status: Status, peer: Option<&Peer>) -> Result<()> {
 }
 
 fn explain_absence(status: &Status) -> &'static str {
-    if status.sessions.iter().any(|session| session.transport != rds::Transport::Local) {
+    if status.path_addresses.is_empty() && !status.tcp_fallback {
         "Each session has only its own pair of addresses. For failover, set `paths` or \
          `tcp_fallback` on both ends: see rdsd.toml(5).\n"
     } else {
-        "There is no session with another host. With `paths` or `tcp_fallback` set on both ends, \
-         `rdsctl ping PEER` opens one and finds its paths.\n"
+        "No session has paths yet. `rdsctl ping PEER` opens one, and finds its paths.\n"
     }
 }
 
