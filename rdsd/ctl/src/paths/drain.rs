@@ -36,15 +36,18 @@ const MOST_NAMED: usize = 10;
 pub fn drain(daemon: &Daemon, flags: &DrainFlags) -> Result<()> {
     let addresses = request(daemon, &flags.target, true)?;
     let (names, start) = (words::listed(&addresses), Instant::now());
+    // A session that is between two links uses no path, so one look could miss where it lands.
+    let mut was_clear = false;
     let staying = loop {
         let all = daemon.status()?.sessions;
-        let (sessions, others): (Vec<_>, _) = all.into_iter().partition(|it| uses(it, &addresses));
-        if sessions.is_empty() {
+        let (staying, others): (Vec<_>, _) = all.into_iter().partition(|it| uses(it, &addresses));
+        if staying.is_empty() && was_clear {
             warn_of_other_drains(&others);
             return print(format!("Drained {names}: no session is carried there.\n"));
-        } else if start.elapsed() >= flags.timeout {
-            break sessions;
+        } else if !staying.is_empty() && start.elapsed() >= flags.timeout {
+            break staying;
         }
+        was_clear = staying.is_empty();
         std::thread::sleep(POLL_INTERVAL);
     };
     for session in staying.iter().take(MOST_NAMED) {
