@@ -81,6 +81,16 @@ fn every_view_shows_a_healthy_standby_and_then_one_that_is_down() {
 }
 
 #[test]
+fn doctor_finds_a_closed_port_at_first_contact() {
+    let (_network, [a, b]) = rails([&*format!("{TWO_RAILS}\ntimeouts.connect = '500ms'"); 2]);
+    let text = b.host.while_dropping("iifname eth1 tcp dport 16386", || {
+        let ask = || rdsctl(&a.daemon, "doctor 198.18.0.2 -W 60");
+        a.host.while_dropping("iifname eth1 tcp dport 16386", ask)
+    });
+    assert_row(&text, "the standby path by tcp from 198.18.1.1 to 198.18.1.2 is down");
+}
+
+#[test]
 fn commands_reach_a_peer_although_the_route_to_it_is_gone() {
     let (_network, [a, b]) = rails([TWO_RAILS; 2]);
     a.ping(&b);

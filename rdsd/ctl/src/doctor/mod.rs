@@ -83,8 +83,7 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<ExitCode> {
             findings.show()?;
             traffic::check_peer(daemon, status, peer, flags, &mut findings);
         }
-        // The ping may have opened a session, and so found its paths.
-        let newer = flags.peer.as_ref().and_then(|_| daemon.status().ok());
+        let newer = flags.peer.as_ref().and_then(|it| paths::settle(daemon, it, flags.timeout));
         paths::check(newer.as_ref().unwrap_or(status), &mut findings);
     }
     findings.show()?;

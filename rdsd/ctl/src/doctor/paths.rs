@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
 use rds::Transport;
 use rds_proto::Host;
@@ -9,7 +10,28 @@ use rds_proto::admin::{PathState, PathStatus, Session, SessionState, Status};
 use rds_proto::wire::{PATH_PORT, TCP_PORT};
 
 use super::{Findings, MOST_LISTED};
+use crate::daemon::{Daemon, Peer};
 use crate::words;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// The status once each path to `peer` has connected or failed. The doctor's ping may have been the
+/// first contact, and standbys are dialled only after that.
+pub fn settle(daemon: &Daemon, peer: &Peer, timeout: Duration) -> Option<Status> {
+    let (addresses, start) = (peer.candidates(), Instant::now());
+    let is_unsettled = |session: &Session| {
+        session.state == SessionState::Up
+            && addresses.iter().any(|it| it.ip() == session.remote)
+            && session.paths.iter().any(|it| it.state == PathState::Connecting)
+    };
+    loop {
+        let status = daemon.status().ok()?;
+        if !status.sessions.iter().any(is_unsettled) || start.elapsed() >= timeout {
+            return Some(status);
+        }
+        std::thread::sleep(POLL_INTERVAL);
+    }
+}
 
 pub fn check(status: &Status, findings: &mut Findings) {
     let warnings = findings.warnings;
