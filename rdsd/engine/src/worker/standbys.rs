@@ -17,6 +17,9 @@ use super::spare::Spare;
 use crate::Report;
 use crate::runtime::{Plan, ReportKind, RoundTrip};
 
+/// A hello that has arrived whole takes no more reads than this.
+const HELLO_READS: usize = 8;
+
 /// What the standbys need to know of the session's link.
 #[derive(Clone, Copy)]
 pub(super) struct Present {
@@ -231,8 +234,9 @@ impl Standbys {
     pub fn take_successor(&mut self, context: &Context) -> Option<Spare> {
         let mut failed = Vec::new();
         for standby in &mut self.links {
-            let exchanged = standby.exchange(&self.session, context.now);
-            failed.extend(exchanged.err().map(|reason| (standby.spare.id, reason)));
+            let exchanges = std::iter::repeat_with(|| standby.exchange(&self.session, context.now));
+            let last = exchanges.take(HELLO_READS).find(|moved| !matches!(moved, Ok(true)));
+            failed.extend(last.and_then(Result::err).map(|reason| (standby.spare.id, reason)));
         }
         failed.iter().for_each(|(id, reason)| self.end(|it| it == *id, reason, context));
         let chosen = self.links.iter().position(|it| it.is_chosen_by_peer() && !it.is_outrun);
@@ -274,6 +278,6 @@ fn pace(
         (true, _) => (timeouts.path / 2, timeouts.path),
         (false, true) => (timeouts.peer, patience),
         // The leader's probes serve both ends.
-        (false, false) => (2 * timeouts.peer, patience),
+        (false, false) => (timeouts.peer * 5 / 4, patience),
     }
 }

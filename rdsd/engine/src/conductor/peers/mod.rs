@@ -64,7 +64,7 @@ pub struct Peers {
     /// When the paths of sessions are next to be reviewed, and the dials that have come of that.
     reviews: BTreeSet<(Instant, SessionKey)>,
     path_dials: VecDeque<Dial>,
-    /// How many sessions have been spread to each local address.
+    /// How many sessions have been spread to each rail.
     allotted: BTreeMap<Host, usize>,
     /// The sessions whose peer has asked for a link and has not yet spoken on it.
     handshakes: BTreeSet<SessionKey>,

@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use rds_proto::Transport;
 use rds_proto::counters::Counter;
 use rds_proto::wire::{PathAddress, PathCall, path_flag};
+use rds_proto::{Host, Transport};
 use rdsd_base::{Decision, FaultKind, LinkError, LinkId, LinkKey, Path, Policy, Timeouts, Topic};
 use rdsd_store::SessionKey;
 use rdsd_store::layout::PeerPaths;
@@ -23,6 +23,14 @@ use crate::runtime::{CommandKind, Plan, Switch};
 /// So many calls may be refused before status blames their path.
 const FORGIVEN_REFUSALS: u32 = 3;
 
+/// Where several paths are best: the one that a session has been allotted.
+#[derive(Clone, Copy)]
+struct Favourite {
+    path: Path,
+    /// The address that stands for its local one in `paths`.
+    rail: Host,
+}
+
 /// What is known of one session's paths.
 #[derive(Default)]
 pub(super) struct Paths {
@@ -35,8 +43,7 @@ pub(super) struct Paths {
     /// Best first.
     pub candidates: Vec<Candidate>,
     pub health: BTreeMap<Path, Health>,
-    /// Where several paths are best: the one that this session has been allotted.
-    pub favourite: Option<Path>,
+    favourite: Option<Favourite>,
     /// Since when the peer has not spoken on any link.
     pub unlinked_since: Option<Instant>,
     /// The transport that the peer has seemed to have since then.
@@ -62,7 +69,7 @@ impl Paths {
     /// Lower is better.
     fn rank(&self, path: Path) -> impl Ord + use<> {
         let standing = self.candidate(path).map(|it| it.standing);
-        (standing.is_none(), standing, self.favourite != Some(path))
+        (standing.is_none(), standing, self.favourite.is_none_or(|it| it.path != path))
     }
 }
 
@@ -348,7 +355,7 @@ impl Peers {
         }
     }
 
-    /// Where several paths are best, gives the session the one whose local address has the fewest.
+    /// Where several paths are best, gives the session the one whose rail has the fewest.
     fn allot_favourite(&mut self, key: SessionKey) {
         let Some(paths) = &self.entries[&key].paths else { return };
         let best = paths.candidates.first().filter(|_| paths.leads()).map(|it| it.standing);
@@ -356,22 +363,26 @@ impl Peers {
         let equals: Vec<_> = equals.map(|candidate| candidate.path).collect();
         if equals.len() < 2 {
             self.set_favourite(key, None);
-        } else if paths.favourite.is_none_or(|path| !equals.contains(&path)) {
+        } else if paths.favourite.is_none_or(|it| !equals.contains(&it.path)) {
+            let rail_of = |host| self.network.addresses().outlets.get(&host)?.listed_as;
+            let choices = equals
+                .into_iter()
+                .map(|path| Favourite { path, rail: rail_of(path.local).unwrap_or(path.local) });
             // Each leader counts only its own sessions, so they must not all start alike.
             let load =
-                |path: &Path| (self.allotted.get(&path.local).copied(), self.runtime.random());
-            self.set_favourite(key, equals.into_iter().min_by_key(load));
+                |it: &Favourite| (self.allotted.get(&it.rail).copied(), self.runtime.random());
+            self.set_favourite(key, choices.min_by_key(load));
         }
     }
 
-    fn set_favourite(&mut self, key: SessionKey, favourite: Option<Path>) {
+    fn set_favourite(&mut self, key: SessionKey, favourite: Option<Favourite>) {
         let Some(paths) = self.paths_mut(key) else { return };
         if let Some(old) = std::mem::replace(&mut paths.favourite, favourite) {
-            self.allotted.entry(old.local).and_modify(|count| *count -= 1);
+            self.allotted.entry(old.rail).and_modify(|count| *count -= 1);
             self.allotted.retain(|_, count| *count > 0);
         }
         if let Some(new) = favourite {
-            *self.allotted.entry(new.local).or_default() += 1;
+            *self.allotted.entry(new.rail).or_default() += 1;
         }
     }
 
