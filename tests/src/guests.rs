@@ -205,6 +205,14 @@ impl Node {
         println!("{:6.1} s: {name}", self.started.elapsed().as_secs_f32());
     }
 
+    /// The same node for the rest of a scenario that the native node has left: its barriers wait
+    /// for the guests alone. Pass no more barriers on `self`.
+    pub fn among_guests(&self) -> Self {
+        let all = self.all.iter().copied().filter(|&number| number != NATIVE).collect();
+        let (shared, barriers_passed) = (self.shared.clone(), self.barriers_passed.clone());
+        Self { all, shared, barriers_passed, ..*self }
+    }
+
     /// Gives the other nodes a value, under a key that this node uses once.
     pub fn publish(&self, key: &str, value: &str) {
         let draft = self.shared.join(format!("draft.{key}.{}", self.number));

@@ -8,18 +8,9 @@ use rds_proto::admin::SessionState;
 use rds_tests::traffic::{End, Plan, Sizes};
 use rds_tests::{Daemon, Endpoint, Lab, Node, checks, scale, sh, wait_for, wait_until};
 
-use crate::support::{other, wait_until_served, wait_until_up};
+use crate::support::{ADD_FIRST_HCA, BRIDGE, delete_hca, other, wait_until_served, wait_until_up};
 
-/// On some kernels Soft-RoCE never connects again once its interface has been set down. So the
-/// HCA sits on a bridge, which loses its carrier when eth0 goes down, as if a cable were pulled.
-const BRIDGE: &str = "
-    ip addr flush dev eth0
-    ip link add cable type bridge
-    ip link set eth0 master cable
-    ip addr add 198.18.0.1/24 dev cable
-    ip link set cable up";
 const SETTLING: Duration = Duration::from_millis(50);
-const ADD_FIRST_HCA: &str = "rdma link add rxe0 type rxe netdev cable";
 
 #[test]
 fn faults_lose_nothing() {
@@ -139,14 +130,6 @@ impl Victim<'_> {
         assert_eq!(self.daemon.counter("link_errors"), errors, "the other HCA's link suffered");
         println!("the address moved to a second HCA");
     }
-}
-
-/// The kernel waits, and cannot be interrupted, until the daemon has let go.
-fn delete_hca(name: &str) {
-    let mut deletion =
-        std::process::Command::new("rdma").args(["link", "delete", name]).spawn().expect("rdma");
-    let status = wait_for("`rdma link delete` to finish", || deletion.try_wait().expect("a child"));
-    assert!(status.success());
 }
 
 fn too_little_memlock(node: &Node, old: Daemon, local: IpAddr, remote: IpAddr) {

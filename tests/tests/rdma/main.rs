@@ -5,6 +5,7 @@ mod atomics;
 mod between_daemons;
 mod cluster;
 mod devices;
+mod failover;
 mod injections;
 mod kernel;
 mod oracle;

@@ -4,10 +4,20 @@ use std::net::IpAddr;
 
 use rds_proto::Transport;
 use rds_proto::admin::SessionState;
-use rds_tests::{Daemon, Node, Stack, sh, wait_until};
+use rds_tests::{Daemon, Node, Stack, sh, wait_for, wait_until};
 
 /// On a busy machine an emulated guest stalls for longer than a peer is usually given.
 pub const PATIENT: &str = "[timeouts]\npeer = \"60s\"\nconnect = \"60s\"";
+
+/// On some kernels Soft-RoCE never connects again once its interface has been set down. So the
+/// HCA sits on a bridge, which loses its carrier when eth0 goes down, as if a cable were pulled.
+pub const BRIDGE: &str = "
+    ip addr flush dev eth0
+    ip link add cable type bridge
+    ip link set eth0 master cable
+    ip addr add 198.18.0.1/24 dev cable
+    ip link set cable up";
+pub const ADD_FIRST_HCA: &str = "rdma link add rxe0 type rxe netdev cable";
 
 /// The other guest's number.
 pub fn other(node: &Node) -> u8 {
@@ -21,6 +31,14 @@ pub fn add_addresses(interface: &str, addresses: impl IntoIterator<Item = IpAddr
         IpAddr::V6(_) => format!("addr add {address}/64 dev {interface} nodad\n"),
     };
     sh(&format!("ip -batch - <<END\n{}END", addresses.into_iter().map(line).collect::<String>()));
+}
+
+/// The kernel waits, and cannot be interrupted, until the daemon has let go.
+pub fn delete_hca(name: &str) {
+    let mut deletion =
+        std::process::Command::new("rdma").args(["link", "delete", name]).spawn().expect("rdma");
+    let status = wait_for("`rdma link delete` to finish", || deletion.try_wait().expect("a child"));
+    assert!(status.success());
 }
 
 /// Waits until the daemon serves `address` on `device`.
