@@ -11,7 +11,7 @@ pub(crate) struct Spare {
     pub id: LinkId,
     pub key: LinkKey,
     pub link: Box<dyn Link>,
-    /// What it has brought for the session. It is read no further once it has brought anything.
+    /// What it has brought for the session. It is hardly read any further once that is anything.
     pub frames: Frames,
     /// What it has begun to send.
     pub outbox: Outbox,

@@ -66,11 +66,13 @@ impl Standby {
 
     /// Receives and sends once, and says whether anything moved.
     fn exchange(&mut self, session: &Session, now: Instant) -> Result<bool, LinkError> {
-        if self.is_chosen_by_peer() {
+        // After the peer's hello it is read only to find out whether the peer has given it up again.
+        if self.spare.frames.0.len() > 1 {
             return Ok(false);
         }
+        let has_hello = self.is_chosen_by_peer();
         let Self { spare: Spare { link, frames, outbox, .. }, probing, .. } = self;
-        let sink = &mut Sink { probing, kept: frames, has_hello: false, now };
+        let sink = &mut Sink { probing, kept: frames, has_hello, now };
         let arrived = link.receive(sink, &session.counters, now)?;
         if outbox.is_empty() && probing.is_due(true) {
             let extensions = Extensions::of(probing.poll(true, now));
@@ -93,9 +95,11 @@ impl Standby {
             self.probing.request_unless_open();
         }
         let mut is_busy = self.exchange(session, now)?;
-        // Whatever came just before the link was armed will wake nobody.
-        if !is_busy && self.spare.link.arm(!self.spare.outbox.is_empty())? {
-            is_busy = self.exchange(session, now)?;
+        // A close may follow a hello, and whatever came just before the link was armed wakes nobody.
+        if self.is_chosen_by_peer() && is_busy
+            || !is_busy && self.spare.link.arm(!self.spare.outbox.is_empty())?
+        {
+            is_busy |= self.exchange(session, now)?;
         }
         self.probing.finish_timing(now);
         self.round_trip.set(self.probing.round_trip());
