@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use nix::sys::signal::Signal;
-use rds_proto::admin::{Request, Session, Status};
+use rds_proto::admin::{Drained, Request, Session, Status};
 use rds_proto::client::SOCKET_PATH_VARIABLE;
 use tempfile::TempDir;
 
@@ -273,6 +273,14 @@ impl Daemon {
         admin::request::<usize>(&self.socket_path(), &Request::Reset { peer }).expect("a reset");
     }
 
+    /// Drains an address or an interface, or undoes that. Gives the addresses concerned.
+    #[track_caller]
+    pub fn set_drained(&self, target: impl ToString, drained: bool) -> Vec<IpAddr> {
+        let request = Request::Drain { target: target.to_string(), drained };
+        let reply: Drained = admin::request(&self.socket_path(), &request).expect("a reply");
+        reply.expect("a drain")
+    }
+
     /// Runs `work` while the serving process is stopped. Its host's kernel still takes what peers
     /// send, so that is delivered afterwards, whatever `work` has done to the network.
     #[track_caller]
@@ -337,6 +345,16 @@ impl Daemon {
         send_signal(pid, Signal::SIGKILL).expect("killing rdsd");
         wait_for_state(pid, "Z");
         killed_at
+    }
+
+    /// The same for several, of which none lives to see another's successor.
+    #[track_caller]
+    pub fn crash_together(daemons: &[&Self]) {
+        let pids: Vec<_> = daemons.iter().map(|daemon| daemon.stop()).collect();
+        for pid in pids {
+            send_signal(pid, Signal::SIGKILL).expect("killing rdsd");
+            wait_for_state(pid, "Z");
+        }
     }
 
     /// Sends SIGTERM to the process that was started, and waits for it to end.

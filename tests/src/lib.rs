@@ -15,6 +15,7 @@ pub mod incast;
 mod netlink;
 mod network;
 mod process;
+pub mod rails;
 pub mod raw_client;
 mod readiness;
 pub mod released;

@@ -67,6 +67,11 @@ impl Host {
         ipv6_of(0, self.number)
     }
 
+    /// Its IPv4 address on one of two [`Rails`](crate::rails::Rails): 198.18.`rail`.N.
+    pub fn ipv4_on(&self, rail: u8) -> IpAddr {
+        ipv4_of(rail, self.number)
+    }
+
     /// A path that names the namespace.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.namespace.as_raw_fd())
@@ -144,31 +149,51 @@ impl Host {
 #[derive(Debug)]
 pub struct Network {
     switch: Host,
+    /// The number of the interface that each host has on it.
+    nic: u8,
 }
 
 impl Network {
     /// A bridge and N hosts on it, numbered from 1.
     pub fn with_hosts<const N: usize>() -> (Self, [Host; N]) {
-        let network = Self { switch: Host::isolated() };
-        network.switch.sh("ip link add switch type bridge; ip link set switch up");
+        let network = Self::for_nic(0);
         let hosts = std::array::from_fn(|index| network.add_host(index as u8 + 1));
         (network, hosts)
+    }
+
+    pub(crate) fn for_nic(nic: u8) -> Self {
+        let switch = Host::isolated();
+        switch.sh("ip link add switch type bridge; ip link set switch up");
+        Self { switch, nic }
     }
 
     /// Adds a host whose `eth0` has 198.18.0.`number` and fd00:18::`number`.
     pub fn add_host(&self, number: u8) -> Host {
         let host = Host { number, ..Host::isolated() };
+        self.plug_in(&host);
+        host
+    }
+
+    pub(crate) fn plug_in(&self, host: &Host) {
+        let (nic, number) = (self.nic, host.number);
         host.sh(&format!(
-            "ip link add eth0 index {INTERFACE_INDEX} type veth peer name port{number} netns {}",
+            "ip link add eth{nic} index {} type veth peer name port{number} netns {}",
+            INTERFACE_INDEX + u32::from(nic),
             self.switch.path()
         ));
         self.switch.sh(&format!("ip link set port{number} master switch up"));
         host.sh(&format!(
-            "ip addr add {}/24 dev eth0; ip addr add {}/64 dev eth0 nodad; ip link set eth0 up",
-            host.ipv4(),
-            host.ipv6()
+            "ip addr add {}/24 dev eth{nic}; ip addr add {}/64 dev eth{nic} nodad
+             ip link set eth{nic} up",
+            ipv4_of(nic, number),
+            ipv6_of(nic, number)
         ));
-        host
+    }
+
+    /// Runs shell commands on the switch, in which `$port` is the one that leads to `host`.
+    #[track_caller]
+    pub(crate) fn at_port_of(&self, host: &Host, script: &str) {
+        self.switch.sh(&format!("port=port{}; {script}", host.number));
     }
 
     /// Silently drops everything to and from `host`. Its own interface stays up.

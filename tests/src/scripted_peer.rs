@@ -22,7 +22,12 @@ pub struct ScriptedPeer(pub TcpStream);
 impl ScriptedPeer {
     /// Connects from one of `host`'s addresses, and says nothing yet.
     pub fn dial(host: &Host, from: IpAddr, to: IpAddr) -> Self {
-        let (from, to) = (on_network(from, 0), on_network(to, TCP_PORT));
+        Self::dial_port(host, from, to, TCP_PORT)
+    }
+
+    /// The same to another port than that of RDS.
+    pub fn dial_port(host: &Host, from: IpAddr, to: IpAddr, port: u16) -> Self {
+        let (from, to) = (on_network(from, 0), on_network(to, port));
         let domain = Domain::for_address(to);
         let socket = host.enter(|| Socket::new(domain, Type::STREAM, None)).unwrap();
         socket.bind(&from.into()).unwrap();
