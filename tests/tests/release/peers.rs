@@ -6,6 +6,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use rds::{Access, Cookie, Transfer};
 use rds_proto::Transport;
+use rds_tests::rails::{self, Fault, Rails};
 use rds_tests::released::{self, Clients, Counterpart};
 use rds_tests::traffic::{self, End, Exchange, Plan, Sizes};
 use rds_tests::{
@@ -86,6 +87,30 @@ fn on_tcp_with_the_release_at_the_lower_address() {
 #[test]
 fn on_tcp_with_the_release_at_the_higher_address() {
     on_tcp(false);
+}
+
+/// Both hosts have two rails, but the release knows only the session's own addresses.
+#[test]
+fn the_release_sees_nothing_of_paths() {
+    for numbers in [[1, 2], [2, 1]] {
+        let rails = Rails::default();
+        let old = rails.start(numbers[0], released::daemon().config(rails::BRISK));
+        let settings = rails::settings("tcp_fallback = true");
+        let new = rails.start(numbers[1], Daemon::builder().supervised().config(&settings));
+        rails.assert_has_only_its_own_path(&new, &old);
+
+        let load = Load::start(&old, &new, Duration::ZERO);
+        load.wait_for_progress();
+        rails.while_faulty(Fault::Drained, &new, 0, || load.wait_for_progress());
+        new.daemon.crash();
+        load.wait_for_progress();
+        load.finish();
+        assert_eq!(old.daemon.status().sessions.len(), 1);
+        assert_eq!(old.daemon.counter("peer_restarts"), 0);
+        for member in [&old, &new] {
+            assert_took_the_peer_for_an_rdsd(&member.daemon, Transport::Tcp);
+        }
+    }
 }
 
 /// The guest that runs this code from the start. The other runs the release.

@@ -9,6 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use rds_tests::rails::{self, Fault, Pair};
 use rds_tests::released::{self, Clients, Counterpart};
 use rds_tests::traffic::{Plan, Sizes};
 use rds_tests::{
@@ -114,6 +115,25 @@ fn two_hosts_in_turn_by_sigterm() {
 #[test]
 fn two_hosts_in_turn_by_kill_9() {
     upgrade_two_hosts_in_turn(Signal::SIGKILL, 3);
+}
+
+#[test]
+fn a_session_that_the_release_began_gains_a_second_rail() {
+    let installations = [(); 2].map(|()| Installation::of_the_release());
+    let daemons = installations.each_ref().map(|it| it.supervised_daemon().config(rails::BRISK));
+    let pair = Pair::start_each(daemons);
+    let load = pair.load();
+    for (installation, member) in installations.iter().zip(&pair.members) {
+        installation.upgrade(&member.daemon, Signal::SIGKILL);
+        member.daemon.reload(&rails::settings(""));
+        load.wait_for_progress();
+    }
+    pair.wait_until_settled_on(0);
+    pair.rails.while_faulty(Fault::CarrierLost, &pair.members[0], 0, || {
+        load.wait_for_progress();
+        pair.wait_until_on(1);
+    });
+    load.finish();
 }
 
 /// Starts `supervisor` on the member's socket, to log where its daemon does.
