@@ -1,6 +1,8 @@
 //! The times and rates that the guarantees name. `make soak` runs this on an otherwise idle
 //! machine; `docs/testing.md` and `docs/performance.md` have the results.
 
+mod paths;
+
 use std::net::Ipv4Addr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
@@ -12,13 +14,16 @@ use rds_tests::incast::{Flood, Incast};
 use rds_tests::traffic::{Exchange, Plan, Sizes};
 use rds_tests::{Cluster, Daemon, Member, Usage, checks, scale, seed, wait_until};
 
-const MEASUREMENTS: [(&str, fn()); 6] = [
+const MEASUREMENTS: [(&str, fn()); 9] = [
     ("idle", idle_cpu),
     ("system-calls", system_calls),
     ("resume", resume_time),
     ("dead-peer", dead_peer_detection),
     ("neighbours", neighbours_rate),
     ("incast", beside_an_incast),
+    ("path-gaps", paths::gaps),
+    ("path-rate", paths::busy_rate),
+    ("path-idle", paths::idle_peers),
 ];
 
 /// Makes the measurements that the arguments name, or else all.
