@@ -75,6 +75,14 @@ pub struct Timeouts {
     pub failback: Duration,
 }
 
+impl Timeouts {
+    /// How often each link of an idle session with standbys is probed.
+    #[inline]
+    pub fn probe_period(&self) -> Duration {
+        self.peer * 13 / 10
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         Self {

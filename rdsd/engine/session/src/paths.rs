@@ -70,6 +70,16 @@ impl Session {
         self.core.lock().linked_incarnation()
     }
 
+    /// Says whether the session has standbys.
+    pub fn set_has_standbys(&self, has_standbys: bool) {
+        self.core.lock().machine.set_has_standbys(has_standbys);
+    }
+
+    /// A standby has brought something, so the peer is alive.
+    pub fn note_standby_activity(&self, now: Instant) {
+        self.core.lock().machine.handle_standby_activity(now);
+    }
+
     /// Since when the link has brought nothing although an answer is due. Time counts from the first
     /// call that finds one due, so that no message has to note it.
     pub fn silent_since(&self, now: Instant) -> Option<Instant> {

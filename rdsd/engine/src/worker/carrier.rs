@@ -50,7 +50,7 @@ pub(super) struct Carrier {
     pub contender: Option<Contender>,
     /// While it holds a recalled loan: how far it has got, and since when.
     recall: Option<(u64, Instant)>,
-    pub has_standbys: bool,
+    has_standbys: bool,
     /// The start of the last silence in which the peer was asked to speak.
     probed_for: Option<Instant>,
     /// Set when the standbys are to be asked about a silence that began then.
@@ -96,6 +96,15 @@ impl Carrier {
             .and_then(|()| carrier.receive_by(context, replay))
             .and_then(|_| carrier.transmit(context).map(drop));
         (carrier, started)
+    }
+
+    /// Says whether that is a change.
+    pub fn set_has_standbys(&mut self, has_standbys: bool) -> bool {
+        let has_changed = std::mem::replace(&mut self.has_standbys, has_standbys) != has_standbys;
+        if has_changed {
+            self.session.set_has_standbys(has_standbys);
+        }
+        has_changed
     }
 
     pub fn as_present(&self) -> Present {
@@ -168,7 +177,10 @@ impl Carrier {
         if !std::mem::replace(&mut self.polled, true) {
             self.session.waker.set_polled(true);
         }
-        let did_work = self.transmit(context)? | self.receive(context)?;
+        // A heartbeat that has left is no reason to look again.
+        let has_sent =
+            self.transmit(context)? && (self.busy_at.is_some() || !self.outbox.is_empty());
+        let did_work = has_sent | self.receive(context)?;
         if did_work || self.busy_at.is_some_and(|at| context.now - at < context.poll_for) {
             if context.now >= self.check_at {
                 self.check_at = context.now + CHECK_INTERVAL;

@@ -103,7 +103,7 @@ impl Links {
             self.standbys.remove(slot);
         }
         if let Some(carrier) = self.carriers.get_mut(slot)
-            && std::mem::replace(&mut carrier.has_standbys, has_standbys) != has_standbys
+            && carrier.set_has_standbys(has_standbys)
         {
             self.carriers.activate(slot);
         }

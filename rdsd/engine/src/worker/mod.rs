@@ -39,7 +39,8 @@ impl Context {
     /// Puts a distant deadline off to the next of a few moments that all links share. Otherwise each
     /// idle link would wake the worker by itself, and its two ends would ask each other at once.
     fn coalesce(&self, deadline: Instant, timeouts: Timeouts) -> Instant {
-        // A silent peer is given up after nine tenths of the time-out, so this keeps within it.
+        // A silent peer is still given up within the time-out, since that deadline is never distant
+        // unless a tenth of the time-out follows it.
         let step = timeouts.peer / 12;
         if deadline < self.now + 3 * step {
             return deadline;

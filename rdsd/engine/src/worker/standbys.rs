@@ -32,6 +32,8 @@ struct Standby {
     probing: Probing,
     checksums: bool,
     round_trip: Arc<RoundTrip>,
+    /// Whether the conductor has been told that it is ready.
+    is_announced: bool,
     /// Set if the peer chose it while we were starting on another.
     is_outrun: bool,
 }
@@ -64,7 +66,7 @@ impl Standby {
         self.spare.has_spoken()
     }
 
-    /// Receives and sends once, and says whether anything moved.
+    /// Receives and sends once, and says whether there may be more to do.
     fn exchange(&mut self, session: &Session, now: Instant) -> Result<bool, LinkError> {
         // After the peer's hello it is read only to find out whether the peer has given it up again.
         if self.spare.frames.0.len() > 1 {
@@ -74,12 +76,16 @@ impl Standby {
         let Self { spare: Spare { link, frames, outbox, .. }, probing, .. } = self;
         let sink = &mut Sink { probing, kept: frames, has_hello, now };
         let arrived = link.receive(sink, &session.counters, now)?;
+        if arrived {
+            session.note_standby_activity(now);
+        }
         if outbox.is_empty() && probing.is_due(true) {
             let extensions = Extensions::of(probing.poll(true, now));
             let header = Header { extensions, ..Header::default() };
             outbox.stage(|out| out.extend(encode_header(&header, self.checksums)));
         }
-        Ok(link.transmit(outbox, &session.counters)? || arrived)
+        let has_sent = link.transmit(outbox, &session.counters)?;
+        Ok(arrived || has_sent && (!outbox.is_empty() || probing.is_due(true)))
     }
 
     /// Probes every `period`, and fails if an echo takes longer than `patience`.
@@ -89,7 +95,7 @@ impl Standby {
         (period, patience): (Duration, Duration),
         context: &Context,
     ) -> Result<Next, LinkError> {
-        let (now, was_ready) = (context.now, self.is_ready());
+        let now = context.now;
         let probe_at = |probing: &Probing| probing.probed_at() + period;
         if now >= probe_at(&self.probing) {
             self.probing.request_unless_open();
@@ -103,7 +109,7 @@ impl Standby {
         }
         self.probing.finish_timing(now);
         self.round_trip.set(self.probing.round_trip());
-        if self.is_ready() && !was_ready {
+        if self.is_ready() && !std::mem::replace(&mut self.is_announced, true) {
             let ready = ReportKind::StandbyReady { key: session.key, id: self.spare.id };
             context.router.runtime.report(Report(ready));
         }
@@ -151,7 +157,14 @@ impl Standbys {
         }
         let (probing, checksums) =
             (Probing::new(context.now), spare.link.capabilities().checksums_headers);
-        self.links.push(Standby { spare, probing, checksums, round_trip, is_outrun: false });
+        self.links.push(Standby {
+            spare,
+            probing,
+            checksums,
+            round_trip,
+            is_announced: false,
+            is_outrun: false,
+        });
     }
 
     pub fn set_plan(&mut self, plan: Plan, now: Instant) {
@@ -280,8 +293,8 @@ fn pace(
         _ if !standby.is_ready() => (timeouts.peer, timeouts.connect),
         // It must stay healthy until the session moves there.
         (true, _) => (timeouts.path / 2, timeouts.path),
-        (false, true) => (timeouts.peer, patience),
+        (false, true) => (timeouts.probe_period(), patience),
         // The leader's probes serve both ends.
-        (false, false) => (timeouts.peer * 5 / 4, patience),
+        (false, false) => (timeouts.probe_period() * 6 / 5, patience),
     }
 }

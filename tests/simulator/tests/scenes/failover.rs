@@ -261,6 +261,36 @@ fn an_address_goes_to_its_new_host_although_the_old_one_answers_on_another_rail(
 }
 
 #[test]
+fn an_idle_peer_that_has_stopped_is_given_up_within_the_timeout() {
+    play(rails(2, PathsSetting::InOrder), |stage| {
+        Pair::start(stage);
+        let (pause, stopped) = (stage.random(20 * SECOND), stage.random(2) as usize);
+        stage.run_for(pause);
+        stage.pause(stopped, 6 * SECOND);
+        stage.run_until("it is taken for alive", 5 * SECOND, |it| {
+            it.node(1 - stopped).status().sessions.iter().all(|session| session.peer.is_none())
+        });
+    });
+}
+
+#[test]
+fn a_path_that_falls_silent_under_an_idle_session_shows_as_down() {
+    play(rails(2, PathsSetting::InOrder), |stage| {
+        Pair::start(stage);
+        let (pause, rail) = (stage.random(20 * SECOND), stage.random(2) as usize);
+        stage.run_for(pause);
+        stage.silence_rail(0, rail, 7900 * MILLISECOND, true);
+        stage.run_for(7 * SECOND);
+        stage.silence_rail(0, rail, 7900 * MILLISECOND, true);
+        stage.run_until("nobody notices", 6 * SECOND, |it| {
+            let sessions = [0, 1].into_iter().flat_map(|node| it.node(node).status().sessions);
+            let mut states = sessions.map(|it| [it.paths[rail].state, it.paths[1 - rail].state]);
+            states.all(|states| states == [PathState::Down, PathState::Active])
+        });
+    });
+}
+
+#[test]
 fn standbys_that_work_are_dialled_once() {
     play(rails(2, PathsSetting::Reversed), |stage| {
         Pair::start(stage);

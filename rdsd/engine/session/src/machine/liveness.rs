@@ -4,11 +4,49 @@
 use std::time::{Duration, Instant};
 
 use rds_proto::wire::{Extension, Extensions, Header, flag};
-use rdsd_base::{Peer, Silence};
+use rdsd_base::{Peer, Silence, Timeouts};
 
 use super::{ACK_DELAY, Link, Machine};
 
+/// What a session's standbys add to the heartbeats of its link. Each exchange on one shows that the
+/// peer is alive, so the links of an idle session take turns, and it costs no more for having several.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Standbys {
+    exist: bool,
+    heard_at: Option<Instant>,
+}
+
+impl Link {
+    fn last_sign_of_life(&self, standbys: Standbys) -> Instant {
+        standbys.heard_at.map_or(self.heard, |at| at.max(self.heard))
+    }
+
+    /// When to ask the peer for a sign of life, and when to give one unasked.
+    #[inline]
+    fn heartbeats_at(&self, standbys: Standbys, timeouts: &Timeouts) -> (Instant, Option<Instant>) {
+        let own = self.heard.max(self.asked);
+        let any = self.last_sign_of_life(standbys).max(own);
+        if standbys.exist {
+            // Asking in vain costs only a switch, so it can be left late.
+            ((any + timeouts.peer * 7 / 10).min(own + timeouts.probe_period()), None)
+        } else {
+            // A peer in the middle of a long message cannot ask.
+            (any + timeouts.peer / 3, Some(self.spoke + timeouts.peer / 3))
+        }
+    }
+}
+
 impl Machine {
+    /// Says whether the session has standbys.
+    pub fn set_has_standbys(&mut self, exist: bool) {
+        self.standbys.exist = exist;
+    }
+
+    /// A standby has brought something.
+    pub fn handle_standby_activity(&mut self, now: Instant) {
+        self.standbys.heard_at = Some(now);
+    }
+
     /// Says whether the session has paths, so that its link's is worth probing.
     pub fn set_watches_path(&mut self, watches_path: bool) {
         self.watches_path = watches_path;
@@ -75,22 +113,20 @@ impl Machine {
         now: Instant,
         floor: impl FnOnce() -> Option<u64>,
     ) -> Option<Header> {
-        let interval = self.timeouts.peer / 3;
         let may_probe = self.watches_path && self.peer_knows_paths();
         let link = self.link.as_mut()?;
         let is_sent = |awaited: &mut u64| link.sent.is_some_and(|(_, last)| *awaited <= last);
         let hastens = self.ask_after.take_if(is_sent).is_some();
-        let is_silent = now >= link.heard.max(link.asked) + interval;
-        let doubts = std::mem::take(&mut link.probes) || is_silent;
+        let (ask_at, reassure_at) = link.heartbeats_at(self.standbys, &self.timeouts);
+        let doubts = std::mem::take(&mut link.probes) || now >= ask_at;
         if may_probe {
             link.probing.finish_timing(now);
-            if doubts || now >= link.probing.probed_at() + self.timeouts.peer {
+            if doubts || now >= link.probing.probed_at() + 2 * self.timeouts.peer {
                 link.probing.request_unless_open();
             }
         }
         let asks = link.has_heartbeats() && (doubts || hastens);
-        // A peer in the middle of a long message cannot ask for a heartbeat, so it gets one unasked.
-        let reassures = link.has_heartbeats() && now >= link.spoke + interval;
+        let reassures = link.has_heartbeats() && reassure_at.is_some_and(|at| now >= at);
         let is_due = link.ack_due.is_some_and(|due| now >= due) || link.probing.is_due(may_probe);
         if !(asks || reassures || is_due) {
             return None;
@@ -114,7 +150,8 @@ impl Machine {
             None => Some((link.heard + self.timeouts.connect, Silence::NoGreeting)),
             Some(Peer::Kernel) => None,
             Some(Peer::Rdsd { .. }) => {
-                Some((link.heard + self.timeouts.peer * 9 / 10, Silence::NoHeartbeat))
+                let patience = self.timeouts.peer * if self.standbys.exist { 19 } else { 18 } / 20;
+                Some((link.last_sign_of_life(self.standbys) + patience, Silence::NoHeartbeat))
             }
         }
     }
@@ -127,8 +164,9 @@ impl Machine {
     /// When to poll again. A link that cannot send just now waits only for the peer's silence.
     pub fn next_deadline(&self, can_send: bool) -> Option<Instant> {
         let link = self.link.as_ref()?;
-        let quiet_since = link.heard.max(link.asked).min(link.spoke);
-        let heartbeat = link.has_heartbeats().then(|| quiet_since + self.timeouts.peer / 3);
+        let (ask_at, reassure_at) = link.heartbeats_at(self.standbys, &self.timeouts);
+        let heartbeat =
+            link.has_heartbeats().then(|| reassure_at.map_or(ask_at, |at| at.min(ask_at)));
         let sends = [heartbeat, link.ack_due, link.ack_ping_due].into_iter().filter(|_| can_send);
         sends.chain([self.give_up_at().map(|(at, _)| at)]).flatten().min()
     }

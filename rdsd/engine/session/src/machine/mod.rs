@@ -195,14 +195,24 @@ pub struct Machine {
     /// Once this number is sent, the peer is asked for an ack.
     ask_after: Option<u64>,
     watches_path: bool,
+    standbys: liveness::Standbys,
     link: Option<Link>,
 }
 
 impl Machine {
     /// Starts or recovers a session of the daemon with this `incarnation`.
     pub fn new(numbering: Numbering, incarnation: u64, timeouts: Timeouts) -> Self {
-        let (peer_floor, ask_after, watches_path, link) = Default::default();
-        Self { numbering, incarnation, timeouts, peer_floor, ask_after, watches_path, link }
+        let (peer_floor, ask_after, watches_path, standbys, link) = Default::default();
+        Self {
+            numbering,
+            incarnation,
+            timeouts,
+            peer_floor,
+            ask_after,
+            watches_path,
+            standbys,
+            link,
+        }
     }
 
     /// What the caller must store.
@@ -340,6 +350,7 @@ impl Machine {
     /// The link is gone.
     pub fn link_down(&mut self) {
         self.link = None;
+        self.set_has_standbys(false);
     }
 
     /// Fails if a header's sequence number or ack is impossible.
