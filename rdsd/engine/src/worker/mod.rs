@@ -27,6 +27,8 @@ struct Context {
     router: Arc<Router>,
     journal: Journal,
     started_at: Instant,
+    /// Shifts the moments of [`Context::coalesce`], since two daemons may have started together.
+    phase_nanos: u64,
     /// The time at the start of this round.
     now: Instant,
     /// How long to go on polling what has fallen quiet.
@@ -39,13 +41,13 @@ impl Context {
     /// Puts a distant deadline off to the next of a few moments that all links share. Otherwise each
     /// idle link would wake the worker by itself, and its two ends would ask each other at once.
     fn coalesce(&self, deadline: Instant, timeouts: Timeouts) -> Instant {
-        // A silent peer is still given up within the time-out, since that deadline is never distant
-        // unless a tenth of the time-out follows it.
+        // It is small enough for a silent peer to be given up within the time-out still.
         let step = timeouts.peer / 12;
         if deadline < self.now + 3 * step {
             return deadline;
         }
-        let past_moment = (deadline - self.started_at).as_nanos() % step.as_nanos();
+        let past_moment = ((deadline - self.started_at).as_nanos() + u128::from(self.phase_nanos))
+            % step.as_nanos();
         deadline + step - Duration::from_nanos(past_moment as u64)
     }
 }
@@ -65,8 +67,17 @@ pub struct Worker {
 
 impl Worker {
     pub(crate) fn new(id: WorkerId, router: Arc<Router>, journal: Journal, now: Instant) -> Self {
-        let (started_at, poll_for) = (now, Duration::ZERO);
-        let context = Context { id, router, journal, started_at, now, poll_for, carried_bytes: 0 };
+        let (started_at, phase_nanos, poll_for) = (now, router.runtime.random(), Duration::ZERO);
+        let context = Context {
+            id,
+            router,
+            journal,
+            started_at,
+            phase_nanos,
+            now,
+            poll_for,
+            carried_bytes: 0,
+        };
         Self { context, sockets: Sockets::default(), links: Links::default() }
     }
 
