@@ -158,7 +158,7 @@ release-images: test-programs
 
 # Many of the fault tests only wait, so six run at once. The measurements come last, alone.
 SOAK = RDS_TEST_SOAK=1 $(CARGO) test --locked --workspace $(AS_ROOT)
-soak: test-packages test-release-programs fuzz
+soak: test-packages test-release-programs fuzz build
 	RDS_TEST_SOAK=1 $(SIMULATOR)
 	$(SOAK) --test scenes
 	$(SOAK) --test system -- --nocapture --test-threads=6 --skip guest_faults:: --skip kernel_tcp::
@@ -166,6 +166,7 @@ soak: test-packages test-release-programs fuzz
 	$(SOAK) --test rdma --test c_api -- --nocapture
 	$(SOAK) --test operations -- --nocapture systemd::
 	RDS_TEST_SOAK=1 $(if $(AS_ROOT),tests/as-root) $(TARGET_DIR)/debug/rds-measure
+	RDS_TEST_SOAK=1 $(if $(AS_ROOT),tests/as-root) $(TARGET_DIR)/release/rds-measure path-
 
 SUDO := $(if $(AS_ROOT),tests/as-root)
 BENCH = python3 -B tests/bench/bench.py

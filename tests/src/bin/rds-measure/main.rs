@@ -26,13 +26,17 @@ const MEASUREMENTS: [(&str, fn()); 9] = [
     ("path-idle", paths::idle_peers),
 ];
 
-/// Makes the measurements that the arguments name, or else all.
+/// Makes the measurements whose names begin with an argument, or else all but those of paths. Those
+/// have targets of speed, and are meant for a release build.
 fn main() {
     let names = MEASUREMENTS.map(|(name, _)| name);
     let wanted: Vec<String> = std::env::args().skip(1).collect();
-    assert!(wanted.iter().all(|name| names.contains(&name.as_str())), "choose from {names:?}");
+    let is_known = |start: &String| names.iter().any(|name| name.starts_with(start));
+    assert!(wanted.iter().all(is_known), "choose from {names:?}");
     for (name, measure) in MEASUREMENTS {
-        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+        if wanted.is_empty() && !name.starts_with("path-")
+            || wanted.iter().any(|start| name.starts_with(start))
+        {
             measure();
         }
     }

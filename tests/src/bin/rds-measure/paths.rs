@@ -164,7 +164,6 @@ fn idle_percent(has_paths: bool) -> f64 {
         let settings = if has_paths { format!("paths = ['{spare}']") } else { String::new() };
         Daemon::builder().on(&host).tcp(spare).config(&settings)
     };
-    // Both daemons would take 127.0.0.1 for their own host's, to which no path leads.
     let (own, crowd) = (ip("127.0.0.4"), daemon("127.0.0.3"));
     let near = daemon("127.0.0.2").tcp(own).start();
     let crowd =

@@ -39,6 +39,9 @@ const WORKING_LINK_AGE: Duration = Duration::from_millis(10);
 const CROWDED_IDLE_TIME: Duration = Duration::from_secs(1);
 /// How long two daemons behind one address are shown as a problem, after one was last refused.
 const CLASH_SHOWN_FOR: Duration = Duration::from_secs(60);
+/// How many standbys may come of the same call. One that its caller has long given up can arrive
+/// after the next, so the newest is not always the one that lives.
+const MAX_TWIN_STANDBYS: usize = 3;
 /// How the event begins that tells of a working link's end.
 const DOWN: &str = "down";
 
@@ -174,8 +177,8 @@ impl Peers {
             self.schedule(key, None);
             self.runtime.command(worker, Command(CommandKind::Attach { session, link }));
         } else {
-            let older =
-                entry.standbys.iter().find(|it| it.key == made && !it.is_leaving).map(|it| it.id);
+            let twins = entry.standbys.iter().rev().filter(|it| it.key == made && !it.is_leaving);
+            let older = twins.map(|it| it.id).nth(MAX_TWIN_STANDBYS - 1);
             if made.call.is_some_and(|call| call.addresses[0] == key.remote) {
                 // A follower calls only when it has no link, so ours may be dead.
                 session.probe();
