@@ -101,6 +101,9 @@ impl Peer {
                     Extension::Hold { port },
                     Extension::Rewound,
                     Extension::Release { port },
+                    Extension::PathList,
+                    Extension::Probe { round_trip_micros: port.into() },
+                    Extension::Echo,
                 ])?
             }
             5 => Extension::AtomicRequest { key, address: number(input)? as u32 },

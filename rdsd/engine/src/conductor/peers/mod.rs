@@ -1,12 +1,16 @@
 //! Keeps every session linked: redials with growing pauses, and reaps what is idle.
 //!
-//! `admission` says which links may be made. If `paths` or `tcp_fallback` is on, `pairing` finds a
-//! session's paths, `dials` connects them, and `paths` chooses between them by their `health`.
+//! `admission` says which links may be made, and `links` follows those that are. If `paths` or
+//! `tcp_fallback` is on, each change leads to a review of the session's `paths`: `pairing` finds
+//! them, `failures` keeps their `health`, `choice` ranks their links, and `dials` adds what is missing.
 
 mod admission;
+mod choice;
 mod dials;
 mod entry;
+mod failures;
 mod health;
+mod links;
 mod pairing;
 mod paths;
 mod status;
@@ -17,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use rds_proto::counters::{Counter, Counters};
 use rds_proto::{Host, Transport};
-use rdsd_base::{Decision, EventLog, FaultKind, Link, LinkError, LinkId, LinkKey, Peer, Topic};
+use rdsd_base::{Decision, EventLog, FaultKind, LinkError, LinkId, LinkKey, Peer, Topic};
 use rdsd_session::Session;
 use rdsd_store::{SessionKey, State, WorkerId};
 
@@ -28,7 +32,6 @@ use crate::network::Network;
 use crate::router::Router;
 use crate::runtime::CommandKind;
 use crate::sessions::SessionTable;
-use crate::worker::Spare;
 use crate::{Command, Runtime};
 
 /// The longest that the first pause between dials may be. That doubles with each failure.
@@ -39,9 +42,6 @@ const WORKING_LINK_AGE: Duration = Duration::from_millis(10);
 const CROWDED_IDLE_TIME: Duration = Duration::from_secs(1);
 /// How long two daemons behind one address are shown as a problem, after one was last refused.
 const CLASH_SHOWN_FOR: Duration = Duration::from_secs(60);
-/// How many standbys may come of the same call. One that its caller has long given up can arrive
-/// after the next, so the newest is not always the one that lives.
-const MAX_TWIN_STANDBYS: usize = 3;
 /// How the event begins that tells of a working link's end.
 const DOWN: &str = "down";
 
@@ -142,56 +142,6 @@ impl Peers {
         }
     }
 
-    /// Takes a link that can send. A direct one replaces any that the session has, unless that leads
-    /// to an rdsd and still answers.
-    pub fn established(&mut self, made: LinkKey, id: LinkId, link: Box<dyn Link>, now: Instant) {
-        let key = made.session;
-        if let Some(decision) = self.objection_to_new(made, now) {
-            if decision == Decision::RdmaPreferred {
-                // The peer may have lost that link, and any frame will show it.
-                self.entries.get(&key).inspect(|entry| entry.session.send_map());
-            }
-            return self.failed(made, decision.into(), now);
-        }
-        if made.is_shared() {
-            let siblings = self.entries.range(key.siblings()).filter(|(other, _)| **other != key);
-            siblings.for_each(|(_, entry)| entry.session.publish_expected());
-        }
-        let Some(entry) = self.entries.get_mut(&key) else { return };
-        entry.attempts.remove(&made);
-        let attached = Attached {
-            id,
-            key: made,
-            device: link.device().map(str::to_owned),
-            made_at: now,
-            peer: None,
-            works_since: None,
-            is_leaving: false,
-            round_trip: Arc::default(),
-        };
-        let (session, link) = (Arc::clone(&entry.session), Box::new(Spare::new(id, made, link)));
-        let worker = session.waker.worker();
-        if made.call.is_none() {
-            entry.links.push(attached);
-            entry.has_dialled = true;
-            self.schedule(key, None);
-            self.runtime.command(worker, Command(CommandKind::Attach { session, link }));
-        } else {
-            let twins = entry.standbys.iter().rev().filter(|it| it.key == made && !it.is_leaving);
-            let older = twins.map(|it| it.id).nth(MAX_TWIN_STANDBYS - 1);
-            if made.call.is_some_and(|call| call.addresses[0] == key.remote) {
-                // A follower calls only when it has no link, so ours may be dead.
-                session.probe();
-            }
-            let round_trip = Arc::clone(&attached.round_trip);
-            entry.standbys.push(attached);
-            older.into_iter().for_each(|older| self.lost(key, older, Decision::Replaced.into()));
-            self.runtime
-                .command(worker, Command(CommandKind::AddStandby { session, link, round_trip }));
-        }
-        self.review(key, now);
-    }
-
     /// A dial or an admitted request has come to nothing.
     pub fn failed(&mut self, link: LinkKey, error: LinkError, now: Instant) {
         let key = link.session;
@@ -271,140 +221,6 @@ impl Peers {
             self.entry_for(session, now);
             self.schedule(key, Some(now));
             self.review_siblings(key, now);
-        }
-    }
-
-    pub(super) fn standby_ready(&mut self, key: SessionKey, id: LinkId, now: Instant) {
-        let standbys = self.entries.get_mut(&key).into_iter().flat_map(|entry| &mut entry.standbys);
-        standbys.filter(|link| link.id == id).for_each(|link| link.works_since = Some(now));
-        self.review(key, now);
-    }
-
-    pub(super) fn promoted(&mut self, key: SessionKey, id: LinkId) {
-        if let Some(Entry { links, standbys, .. }) = self.entries.get_mut(&key) {
-            links.extend(standbys.extract_if(.., |link| link.id == id));
-            self.schedule(key, None);
-        }
-    }
-
-    /// Says whether the sessions of each ToS between its addresses have begun or ceased to share a link.
-    pub(super) fn greeted(
-        &mut self,
-        key: SessionKey,
-        id: LinkId,
-        peer: Peer,
-        now: Instant,
-    ) -> bool {
-        let Some(entry) = self.entries.get_mut(&key) else { return false };
-        let Some(link) = entry.links.iter_mut().find(|link| link.id == id) else { return false };
-        entry.clash.take_if(|(decision, _)| *decision == Decision::AddressTaken);
-        (link.peer, link.works_since) = (Some(peer), link.works_since.or(Some(now)));
-        let (made, session) = (link.key, Arc::clone(&entry.session));
-        let way = link.device.clone().unwrap_or_else(|| made.path.transport.to_string());
-        let last_path = entry.last_link.replace(made).map(|link| link.path);
-        self.sessions.set_linked(&session, true);
-        self.handshakes.remove(&key);
-
-        let is_fallback = self.is_fallback(made);
-        let has_fallen_back =
-            is_fallback && last_path.is_none_or(|it| it.transport != Transport::Tcp);
-        session.counters.add(Counter::LinksUp, 1);
-        session
-            .counters
-            .add(Counter::PathSwitches, last_path.is_some_and(|it| it != made.path).into());
-        session.counters.add(Counter::Fallbacks, has_fallen_back.into());
-        let peer = if peer == Peer::Kernel { "a kernel" } else { "rdsd" };
-        let by =
-            (!made.is_home()).then(|| format!(" from {} to {}", made.path.local, made.path.remote));
-        let (by, note) = (by.unwrap_or_default(), if is_fallback { ", as a fallback" } else { "" });
-        let text = format_args!("up over {way}{by}{note}; the peer is {peer}");
-        match is_fallback {
-            true => self.events().warn(Topic::Link, key, text),
-            false => self.events().note(Topic::Link, key, text),
-        }
-
-        let has_rdma = self.network.addresses().transport(key.local) == Some(Transport::Rdma);
-        let has_changed = key.tos == 0 && self.set_shared(key, has_rdma && made.is_shared(), now);
-        self.read_peer_paths(key, now);
-        has_changed
-    }
-
-    /// Says whether that is a change.
-    fn set_shared(&mut self, key: SessionKey, is_shared: bool, now: Instant) -> bool {
-        let has_changed = self.network.set_shared(key, is_shared);
-        if has_changed && !is_shared {
-            let linkless = self.entries.range(key.siblings()).filter(|(_, it)| it.links.is_empty());
-            for key in linkless.map(|(&key, _)| key).collect::<Vec<_>>() {
-                self.schedule(key, Some(now));
-            }
-        }
-        has_changed
-    }
-
-    pub(super) fn link_ended(
-        &mut self,
-        key: SessionKey,
-        id: LinkId,
-        reason: LinkError,
-        now: Instant,
-    ) {
-        let Some(Entry { links, standbys, .. }) = self.entries.get_mut(&key) else { return };
-        let is_it = |link: &mut Attached| link.id == id;
-        let (link, standby) =
-            (links.extract_if(.., is_it).next(), standbys.extract_if(.., is_it).next());
-        if let Some(ended) = link.as_ref().or(standby.as_ref()) {
-            self.note_end(ended.key, ended.works_since, &reason, now);
-        }
-        match (link, standby) {
-            (Some(link), _) => self.carrier_ended(&link, reason, now),
-            (_, Some(standby)) => {
-                if let LinkError::Violation(violation) = reason {
-                    self.violation(standby.key.path.remote, violation);
-                }
-            }
-            _ => {}
-        }
-        self.review(key, now);
-    }
-
-    /// A link has ended that carried its session, or contended for that.
-    fn carrier_ended(&mut self, link: &Attached, reason: LinkError, now: Instant) {
-        let (key, was_up) = (link.key.session, link.peer.is_some());
-        let Some(entry) = self.entries.get_mut(&key) else { return };
-        let decision =
-            if let LinkError::Decision(decision) = reason { Some(decision) } else { None };
-        let is_planned = match decision {
-            Some(Decision::Moved | Decision::Redundant | Decision::RdmaPreferred) => true,
-            Some(Decision::PeerMoved) => !entry.paths.as_ref().is_some_and(|paths| paths.leads()),
-            // Both ends of a second way between two daemons wait for the other to speak.
-            None => {
-                !was_up
-                    && !matches!(reason, LinkError::Violation(_))
-                    && entry.greeted_link().is_some_and(|it| it.key != link.key)
-            }
-            _ => false,
-        };
-        if let Some(clash @ (Decision::Rival | Decision::AddressTaken)) = decision {
-            entry.session.counters.add(Counter::LinksRefused, 1);
-            entry.clash = Some((clash, now));
-        } else if !is_planned && (was_up || entry.greeted_link().is_none()) {
-            entry.session.counters.add(Counter::LinkErrors, 1);
-        }
-        if let Some(since) = link.works_since.filter(|_| was_up) {
-            self.sessions.set_linked(&entry.session, entry.greeted_link().is_some());
-            entry.wanted_at = now;
-            if now - since >= WORKING_LINK_AGE && !matches!(reason, LinkError::Violation(_)) {
-                entry.failures = 0;
-            }
-        }
-        if entry.links.is_empty() {
-            return self.retry(key, reason, was_up, now);
-        }
-        if !is_planned && decision != Some(Decision::Replaced) {
-            self.tell(key, reason, if was_up { DOWN } else { "no second link" });
-        }
-        if self.peer(key).is_some() {
-            self.handshakes.remove(&key);
         }
     }
 
