@@ -2,8 +2,8 @@
 
 use rds::Status;
 use rds_proto::Transport;
-use rds_proto::admin::{Drained, PathEnds, PathState, Request};
-use rds_tests::{Daemon, Node, admin, checks, scale, soaking};
+use rds_proto::admin::{PathEnds, PathState};
+use rds_tests::{Daemon, Node, checks, scale, soaking};
 
 use super::faults::{self, FIRST_RAIL, TRANSFERS};
 use super::offers::Offers;
@@ -74,9 +74,7 @@ impl Rails<'_> {
         let Pair { node, daemon, local, .. } = *self.pair;
         let drain = |drained| {
             if node.number() == at {
-                let request = Request::Drain { target: interface.into(), drained };
-                let reply: Drained = admin::request(&daemon.socket_path(), &request).unwrap();
-                assert!(reply.unwrap().contains(&local));
+                assert!(daemon.set_drained(interface, drained).contains(&local));
                 assert_eq!(daemon.status().drained_addresses.contains(&local), drained);
             }
         };

@@ -28,6 +28,7 @@ pub fn takes_over_and_gives_way(node: &Node) {
 
         falls_back(&pair, "the only HCA removed", || faults::remove_hca(node));
         checks::ping(&daemon.stack(), pair.local, pair.remote);
+        shows_the_fallback(&daemon);
         offers.work();
         // New ones need no HCA either.
         offers.renew();
@@ -55,6 +56,18 @@ pub fn takes_over_and_gives_way(node: &Node) {
 
 fn events(daemon: &Daemon, after: u64) -> Vec<Event> {
     admin::request(&daemon.socket_path(), &Request::Events { after }).expect("the events")
+}
+
+fn shows_the_fallback(daemon: &Daemon) {
+    for (command, [start, end]) in [
+        ("status", ["tcp (fallback)", ""]),
+        ("doctor", ["is on its TCP fallback", ""]),
+        ("metrics", ["rdsd_session_on_fallback{", " 1"]),
+    ] {
+        let output = daemon.rdsctl().arg(command).output().expect("rdsctl runs").stdout;
+        let output = String::from_utf8(output).expect("text");
+        assert!(output.lines().any(|it| it.contains(start) && it.ends_with(end)), "{output}");
+    }
 }
 
 #[track_caller]
