@@ -177,10 +177,14 @@ impl Carrier {
         if !std::mem::replace(&mut self.polled, true) {
             self.session.waker.set_polled(true);
         }
-        // A heartbeat that has left is no reason to look again.
-        let has_sent =
-            self.transmit(context)? && (self.busy_at.is_some() || !self.outbox.is_empty());
-        let did_work = has_sent | self.receive(context)?;
+        let did_work = if self.busy_at.is_some() {
+            self.transmit(context)? | self.receive(context)?
+        } else {
+            // The peer's heartbeat may make ours needless, and sending one is no reason to look again.
+            let has_received = self.receive(context)?;
+            let has_sent = self.transmit(context)?;
+            has_received || has_sent && (self.busy_at.is_some() || !self.outbox.is_empty())
+        };
         if did_work || self.busy_at.is_some_and(|at| context.now - at < context.poll_for) {
             if context.now >= self.check_at {
                 self.check_at = context.now + CHECK_INTERVAL;

@@ -163,9 +163,11 @@ fn a_message_that_takes_longer_than_the_timeout_costs_no_failover() {
 fn a_drain_at_either_end_moves_traffic_and_outlasts_a_restart() {
     play(rails(2, PathsSetting::InOrder), |stage| {
         let (pair, node) = (Pair::start(stage), stage.random(2) as usize);
+        let errors = [0, 1].map(|node| count(stage, node, "link_errors"));
         stage.drain(node, 0, true);
         stage.run_until("it stays", 20 * MILLISECOND, |it| is_all_on(it, 1));
         pair.exchange(stage, 20 * MILLISECOND);
+        assert_eq!([0, 1].map(|node| count(stage, node, "link_errors")), errors, "it is no fault");
 
         stage.restart_unnoticed(node, 0);
         pair.exchange(stage, 2 * SECOND);

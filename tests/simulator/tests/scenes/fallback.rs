@@ -146,3 +146,13 @@ fn a_change_of_transport_repeats_nothing_to_a_kernel_or_from_it() {
         );
     }
 }
+
+#[test]
+fn a_link_for_every_type_of_service_outlasts_the_arrival_of_an_hca_at_one_end() {
+    let setting = Setting { transport: Some(Transport::Tcp), ..with_fallback(2) };
+    play(Setting { types_of_service: Some(&[5]), ..setting }, |stage| {
+        let pair = Pair::start(stage);
+        stage.set_transport(0, Transport::Rdma);
+        pair.exchange(stage, SECOND);
+    });
+}

@@ -123,15 +123,17 @@ impl Peers {
             false => self.events().note(Topic::Link, key, text),
         }
 
-        let has_rdma = self.network.addresses().transport(key.local) == Some(Transport::Rdma);
-        let has_changed = key.tos == 0 && self.set_shared(key, has_rdma && made.is_shared(), now);
+        let has_changed = self.set_shared(key, made.is_shared(), now);
         self.read_peer_paths(key, now);
         has_changed
     }
 
+    /// Notes whether a session's link carries every ToS, where the local address would not tell.
     /// Says whether that is a change.
     pub(super) fn set_shared(&mut self, key: SessionKey, is_shared: bool, now: Instant) -> bool {
-        let has_changed = self.network.set_shared(key, is_shared);
+        let has_rdma = self.network.addresses().transport(key.local) == Some(Transport::Rdma);
+        let is_shared = is_shared && has_rdma;
+        let has_changed = key.tos == 0 && self.network.set_shared(key, is_shared);
         if has_changed && !is_shared {
             let linkless = self.entries.range(key.siblings()).filter(|(_, it)| it.links.is_empty());
             for key in linkless.map(|(&key, _)| key).collect::<Vec<_>>() {
@@ -173,13 +175,19 @@ impl Peers {
         let Some(entry) = self.entries.get_mut(&key) else { return };
         let decision =
             if let LinkError::Decision(decision) = reason { Some(decision) } else { None };
+        let follows = entry.paths.as_ref().is_some_and(|paths| !paths.leads());
         let is_planned = match decision {
             Some(Decision::Moved | Decision::Redundant | Decision::RdmaPreferred) => true,
-            Some(Decision::PeerMoved) => !entry.paths.as_ref().is_some_and(|paths| paths.leads()),
+            Some(Decision::PeerMoved) => follows,
+            // The leader's close can overtake its hello on the standby that has taken over.
+            None if was_up => {
+                let is_closed =
+                    matches!(reason, LinkError::Transport(_)) && !reason.is_paths_fault();
+                follows && is_closed && entry.links.iter().any(|next| next.key.call.is_some())
+            }
             // Both ends of a second way between two daemons wait for the other to speak.
             None => {
-                !was_up
-                    && !matches!(reason, LinkError::Violation(_))
+                !matches!(reason, LinkError::Violation(_))
                     && entry.greeted_link().is_some_and(|it| it.key != link.key)
             }
             _ => false,

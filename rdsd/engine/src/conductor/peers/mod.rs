@@ -227,6 +227,13 @@ impl Peers {
     /// The addresses, the drains or the policy have changed.
     pub(super) fn review_links(&mut self, now: Instant) {
         self.redial(now, |_| true, |peers, link| peers.objection(link.key));
+        // A shared link can outlast a change of its address's transport.
+        for key in self.entries.keys().copied().filter(|key| key.tos == 0).collect::<Vec<_>>() {
+            let entry = &self.entries[&key];
+            let was_shared =
+                entry.paths.is_some() && entry.last_link.is_some_and(|it| it.is_shared());
+            self.set_shared(key, was_shared, now);
+        }
     }
 
     /// Forgets the sessions that have long had no link and nothing to send.
@@ -346,9 +353,7 @@ impl Peers {
                     self.entries.remove(&key).into_iter().flat_map(|it| it.attempts.into_keys());
                 self.stale_attempts.extend(attempts);
                 self.handshakes.remove(&key);
-                if key.tos == 0 {
-                    self.set_shared(key, false, now);
-                }
+                self.set_shared(key, false, now);
                 gone.insert(key.remote);
             }
         }
