@@ -109,7 +109,7 @@ pub(crate) enum ReportKind {
     SessionOpened(Arc<Session>),
     /// A link's handshake has ended.
     Greeted { key: SessionKey, id: LinkId, peer: Peer },
-    /// The session's peer has listed other addresses than before.
+    /// The session's peer has listed its addresses.
     PathsTold(SessionKey),
     /// A standby has answered its first probe.
     StandbyReady { key: SessionKey, id: LinkId },

@@ -425,7 +425,10 @@ impl World {
             }
         };
         let bars = |node: &Node| to.0 != from && !node.policy.allows(node.nat.inward(to.0).ip());
+        // An address with no transport and no socket counts as another host's until it has one.
+        let may_seem_remote = !is_bound && to.0 != from && home.filter(is_local).is_some();
         let excuses = Excuses::UNREAD.when(!is_bound)
+            | Excuses::DROPPED.when(may_seem_remote)
             | Excuses::DROPPED.when(home.is_some_and(|index| bars(&self.nodes[index])))
             | self.dialling.paths.excuses(sender, from, to.0);
         Destination { address: to, excuses, is_local: home.filter(is_local).is_some() }

@@ -24,7 +24,7 @@ impl Core {
         self.link.as_ref()?.handshake.caller.map(Caller::incarnation)
     }
 
-    /// Stores the peer's list, and says whether it is news. The journal must be empty.
+    /// Stores the peer's list, and says whether it is one that can be used. The journal must be empty.
     pub fn take_paths(
         &mut self,
         key: SessionKey,
@@ -38,11 +38,9 @@ impl Core {
         if addresses.first().is_some_and(|home| home.host != key.remote) {
             return Err(Violation::Paths);
         }
-        let (stored, told) = (&self.stored_paths().peer, PeerPaths { incarnation, addresses });
-        let is_news = stored.load() != told;
-        journal.set(stored, told);
+        journal.set(&self.stored_paths().peer, PeerPaths { incarnation, addresses });
         journal.commit();
-        Ok(is_news)
+        Ok(true)
     }
 }
 

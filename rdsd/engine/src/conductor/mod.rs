@@ -155,7 +155,7 @@ impl Conductor {
                 }
                 self.reroute(now);
             }
-            ReportKind::PathsTold(key) => self.peers.read_peer_paths(key, now),
+            ReportKind::PathsTold(key) => self.peers.paths_told(key, now),
             ReportKind::StandbyReady { key, id } => self.peers.standby_ready(key, id, now),
             ReportKind::Promoted { key, id } => self.peers.promoted(key, id),
             ReportKind::ReroutingDue => self.reroute(now),

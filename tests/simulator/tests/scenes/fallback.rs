@@ -1,7 +1,7 @@
 //! RDMA addresses that may also use TCP.
 
 use rds_proto::Transport;
-use rds_simulator::{MILLISECOND, Multipath, SECOND, Setting, Stage};
+use rds_simulator::{MILLISECOND, Multipath, PathsSetting, SECOND, Setting, Stage};
 
 use crate::failover::{Pair, await_standbys};
 use crate::{LARGE_BUFFER, count, hosts, play, reach, start};
@@ -154,5 +154,21 @@ fn a_link_for_every_type_of_service_outlasts_the_arrival_of_an_hca_at_one_end() 
         let pair = Pair::start(stage);
         stage.set_transport(0, Transport::Rdma);
         pair.exchange(stage, SECOND);
+    });
+}
+
+#[test]
+fn a_peer_that_has_changed_its_transport_while_out_of_reach_is_found_on_another_rail() {
+    let multipath = Multipath { paths: PathsSetting::InOrder, tcp_fallback: true };
+    play(Setting { multipath, ..with_fallback(2) }, |stage| {
+        let (pair, node) = (Pair::start(stage), stage.random(2) as usize);
+        stage.isolate(node, 9 * SECOND);
+        stage.set_carrier(node, 0, false);
+        stage.set_transport(node, Transport::Tcp);
+        stage.run_for(9 * SECOND);
+        pair.exchange(stage, 5 * SECOND);
+        let links = count(stage, 0, "links_established");
+        stage.run_for(5 * SECOND);
+        assert!(count(stage, 0, "links_established") <= links + 1, "it does not settle");
     });
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use rds_proto::Host;
-use rds_proto::wire::PathAddress;
+use rds_proto::wire::{PathAddress, PathCall};
 use rdsd_base::{Decision, LinkId, LinkKey, Path, Policy, Timeouts};
 use rdsd_store::SessionKey;
 
@@ -58,8 +58,9 @@ impl Entry {
         } else if call.is_some_and(|it| Some(it.incarnations[1]) != link.peer_incarnation()) {
             Some(Decision::PeerChanged)
         } else {
-            let is_outdated =
-                self.greeted_link().is_some() && call.is_none_or(|it| it.is_shared != is_shared);
+            // A list from an earlier link may be what is out of date.
+            let disagrees = |it: PathCall| paths.is_told_afresh && it.is_shared != is_shared;
+            let is_outdated = self.greeted_link().is_some() && call.is_none_or(disagrees);
             (is_outdated || !paths.own.iter().any(is_own)).then_some(Decision::PathRemoved)
         }
     }

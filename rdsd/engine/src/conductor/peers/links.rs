@@ -124,6 +124,7 @@ impl Peers {
         }
 
         let has_changed = self.set_shared(key, made.is_shared(), now);
+        self.paths_mut(key).into_iter().for_each(|paths| paths.is_told_afresh = false);
         self.read_peer_paths(key, now);
         has_changed
     }

@@ -26,6 +26,8 @@ pub(super) struct Paths {
     pub own: Vec<PathAddress>,
     /// What the peer has listed in this session.
     pub told: Option<PeerPaths>,
+    /// Whether it has done so on the present link.
+    pub is_told_afresh: bool,
     /// The call for a standby, if the peer's list is known from this session or another ToS.
     pub call: Option<PathCall>,
     /// Best first.
@@ -90,8 +92,14 @@ impl Peers {
         }
     }
 
-    /// The session's peer may have changed, or listed other addresses.
-    pub(in crate::conductor) fn read_peer_paths(&mut self, key: SessionKey, now: Instant) {
+    /// The session's peer has listed its addresses.
+    pub(in crate::conductor) fn paths_told(&mut self, key: SessionKey, now: Instant) {
+        self.paths_mut(key).into_iter().for_each(|paths| paths.is_told_afresh = true);
+        self.read_peer_paths(key, now);
+    }
+
+    /// The session's peer, or its list, may have changed.
+    pub(super) fn read_peer_paths(&mut self, key: SessionKey, now: Instant) {
         if let Some(entry) = self.entries.get_mut(&key) {
             let told = entry.session.peer_paths();
             entry.paths.iter_mut().for_each(|paths| paths.told.clone_from(&told));
