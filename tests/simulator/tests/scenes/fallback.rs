@@ -172,3 +172,15 @@ fn a_peer_that_has_changed_its_transport_while_out_of_reach_is_found_on_another_
         assert!(count(stage, 0, "links_established") <= links + 1, "it does not settle");
     });
 }
+
+#[test]
+fn a_session_that_the_peer_opened_follows_it_to_tcp() {
+    play(Setting { types_of_service: Some(&[5]), ..with_fallback(2) }, |stage| {
+        let [first, second] = [0, 1].map(|node| start(stage, node, 4000, LARGE_BUFFER));
+        reach(stage, first.0, second, 1);
+        stage.finish(first.0, SECOND);
+        stage.set_multipath(0, Multipath::default());
+        stage.set_transport(0, Transport::Tcp);
+        reach(stage, second.0, first, 10);
+    });
+}

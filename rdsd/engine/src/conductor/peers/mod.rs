@@ -295,10 +295,15 @@ impl Peers {
             entry.session.note_failed_dial();
         }
         // Something that connected and never spoke RDS is no peer, and is not called back.
+        // But a session may also have been opened to try TCP for another ToS.
+        let has_other_hope = || {
+            entry.all_links().next().is_some()
+                || !entry.attempts.is_empty()
+                || self.sessions.siblings(key).iter().any(|it| it.has_messages())
+        };
         let is_stranger = entry.session.opener.is_none()
             && entry.session.is_unanswered()
-            && entry.standbys.is_empty()
-            && (entry.paths.is_none() || entry.attempts.is_empty());
+            && !(entry.paths.is_some() && has_other_hope());
         let failures = entry.failures;
         entry.failures = failures.saturating_add(1);
         self.schedule(key, Some(now + self.pause_after(failures)));
