@@ -35,6 +35,11 @@ impl LinkError {
             Self::Violation(_) => false,
         }
     }
+
+    /// Whether the transport gave up on a path that is sound, as it does when the peer closes.
+    pub fn may_be_peers_close(&self) -> bool {
+        matches!(self, Self::Transport(_)) && !self.is_paths_fault()
+    }
 }
 
 impl<F: Fault> From<F> for LinkError {

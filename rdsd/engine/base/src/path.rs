@@ -75,9 +75,9 @@ impl LinkKey {
 
     /// What a `link` that was made under this key can do for its session.
     pub fn capabilities(&self, link: &dyn Link) -> Capabilities {
-        let Capabilities { registrar, .. } = link.capabilities();
+        let own = link.capabilities();
         // Only the HCA of a socket's own address knows the keys of its offers.
-        let registrar = registrar.filter(|_| self.is_home());
-        Capabilities { registrar, is_shared: self.is_shared(), ..link.capabilities() }
+        let registrar = own.registrar.filter(|_| self.is_home());
+        Capabilities { registrar, is_shared: self.is_shared(), ..own }
     }
 }

@@ -3,9 +3,9 @@
 //! `machine` makes the protocol's decisions, and `send_log` holds what is unacknowledged.
 //! `outbound` turns the log into frames, and `inbound` takes frames from the link, starting with the
 //! `handshake`. When a port is full, `holds` tells the sender, whose `parking` sets its messages
-//! aside. `rerouting` moves messages whose way has changed, and `paths` keeps the addresses at which
-//! else the peer can be reached. What lies beyond the session (sockets,
-//! congestion maps and offers) it reaches only through the traits of `host`.
+//! aside. `rerouting` moves messages whose way has changed, and `paths` keeps the peer's other
+//! addresses. What lies beyond the session (sockets, congestion maps and offers) it reaches only
+//! through the traits of `host`.
 #![forbid(unsafe_code)]
 
 mod appender;

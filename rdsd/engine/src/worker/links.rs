@@ -198,10 +198,7 @@ impl Links {
             && let Some(Some(standby)) = self.change_standbys(slot, |it| it.take_successor(context))
         {
             // The peer's close may be read before the hello that it sent first.
-            if standby.has_spoken()
-                && matches!(reason, LinkError::Transport(_))
-                && !reason.is_paths_fault()
-            {
+            if standby.has_spoken() && reason.may_be_peers_close() {
                 reason = Decision::PeerMoved.into();
             }
             if let Some(silent) = next.replace(standby) {

@@ -118,9 +118,8 @@ impl Standby {
         match self.probing.open_since() {
             _ if is_busy => Ok(Next::Poll),
             _ if self.is_chosen_by_peer() => Ok(Next::Rest(None)),
-            Some(_) if now >= give_up_at => Err(Silence::NoEcho.into()),
             None if self.spare.outbox.is_empty() => Ok(Next::Rest(Some(probe_at(&self.probing)))),
-            None if now >= give_up_at => Err(Silence::NoEcho.into()),
+            _ if now >= give_up_at => Err(Silence::NoEcho.into()),
             _ => Ok(Next::Rest(Some(give_up_at))),
         }
     }

@@ -57,7 +57,7 @@ impl Peers {
             let twins = entry.standbys.iter().rev().filter(|it| it.key == made && !it.is_leaving);
             let older = twins.map(|it| it.id).nth(MAX_TWIN_STANDBYS - 1);
             if made.call.is_some_and(|call| call.addresses[0] == key.remote) {
-                // A follower calls only when it has no link, so ours may be dead.
+                // A follower calls when it has no link, or after a mend, so ours may be dead.
                 session.probe();
             }
             let round_trip = Arc::clone(&attached.round_trip);
@@ -182,9 +182,9 @@ impl Peers {
             Some(Decision::PeerMoved) => follows,
             // The leader's close can overtake its hello on the standby that has taken over.
             None if was_up => {
-                let is_closed =
-                    matches!(reason, LinkError::Transport(_)) && !reason.is_paths_fault();
-                follows && is_closed && entry.links.iter().any(|next| next.key.call.is_some())
+                follows
+                    && reason.may_be_peers_close()
+                    && entry.links.iter().any(|next| next.key.call.is_some())
             }
             // Both ends of a second way between two daemons wait for the other to speak.
             None => {

@@ -1,7 +1,7 @@
 //! What is known of a session's paths, and the review that acts on it.
 //!
 //! The end with the lower incarnation *leads*: it dials the standbys and makes every move that no
-//! failure forces. The other dials only while it has no link.
+//! failure forces. The other dials while it has no link, or on a path that was just mended.
 
 use std::collections::BTreeMap;
 use std::time::Instant;

@@ -47,7 +47,7 @@ impl Peers {
         let health = paths.and_then(|paths| paths.health.get(&path));
         let standby = entry.standbys.iter().find(|link| link.key.path == path && link.works());
         let connect_timeout = self.network.policy().timeouts.connect;
-        // Only the leader dials, so the other end can tell by nothing but the time.
+        // Only the leader keeps dialling, so the other end can tell by nothing but the time.
         let overdue_since =
             health.and_then(|it| it.vacant_since).filter(|&at| now >= at + connect_timeout);
         let (state, round_trip) = match standby {
