@@ -364,6 +364,12 @@ impl Daemon {
         self.process.wait()
     }
 
+    /// Kills it, and lets the test pass whatever rules of the strict device it has broken.
+    pub fn kill_and_pardon(mut self) {
+        self.process.kill();
+        self.device().pardon();
+    }
+
     /// Kills it with its supervisor, and so its store, and starts it again on the same path.
     #[track_caller]
     pub fn restart_from_nothing(&mut self) {

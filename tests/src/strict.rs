@@ -32,11 +32,14 @@ impl StrictDevice<'_> {
         self.lines("paths")
     }
 
-    /// The rules that were broken since the last call. Any that is left fails the test.
-    pub fn take_broken_rules(self) -> Vec<String> {
-        let rules = self.lines("broken");
+    /// The rules that have been broken so far. Any that is not pardoned fails the test.
+    pub fn broken_rules(self) -> Vec<String> {
+        self.lines("broken")
+    }
+
+    /// Forgets those. The daemon must have ended, or a rule that it is just reporting could be lost.
+    pub(crate) fn pardon(self) {
         let _ = fs::remove_file(self.0.join("broken"));
-        rules
     }
 
     /// Injects the fault of that name, until the result is dropped.
@@ -70,7 +73,7 @@ impl Drop for Injection {
 /// Fails if the daemon that has just ended broke a rule.
 pub(crate) fn judge(device: StrictDevice<'_>) {
     HAS_CONNECTED.fetch_or(!device.paths().is_empty(), Relaxed);
-    let rules = device.take_broken_rules();
+    let rules = device.broken_rules();
     rules.iter().for_each(|rule| println!("--- the strict device says: {rule}"));
     assert!(rules.is_empty() || std::thread::panicking(), "rdsd broke a rule of real HCAs");
 }

@@ -146,23 +146,21 @@ fn on_rdma() {
 
 /// This shows that its checks can fail.
 fn the_strict_device_finds_the_releases_faults(node: &Node) {
-    let mut daemon = released::daemon().strict("mana").start();
+    let daemon = released::daemon().strict("mana").start();
     let [local, remote] = [node.number(), 3 - node.number()].map(|number| node.ipv4(number));
     let socket = daemon.stack().bind((local, 0).into());
     let _region = socket.rds().allocate_region(1).unwrap();
     node.barrier("the release runs on the strict device");
-    let mut missing = vec!["worker-registers", "ack-timeout", "iova", "source-changed"];
+    let rules = ["worker-registers", "ack-timeout", "iova", "source-changed"];
     wait_until("each rule to be broken", || {
         (0..20).for_each(|byte| _ = socket.send_to(&[byte], (remote, 9).into()).unwrap());
-        let broken = daemon.device().take_broken_rules();
-        missing.retain(|rule| !broken.iter().any(|line| line.starts_with(rule)));
-        missing.is_empty()
+        let broken = daemon.device().broken_rules();
+        rules.iter().all(|rule| broken.iter().any(|line| line.starts_with(rule)))
     });
     node.barrier("its rules are broken");
     let _injection = daemon.device().inject("emfile");
     wait_until("the HCA to be given up", || daemon.log().contains("rxe0: removed"));
-    daemon.process.kill();
-    daemon.device().take_broken_rules();
+    daemon.kill_and_pardon();
     node.barrier("its faults are found");
 }
 
