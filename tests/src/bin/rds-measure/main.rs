@@ -156,8 +156,12 @@ fn dead_peer_detection() {
 }
 
 fn rate(traffic: &Exchange) -> f64 {
+    rate_over(Duration::from_millis(scale(100, 1000)), traffic)
+}
+
+fn rate_over(span: Duration, traffic: &Exchange) -> f64 {
     let (before, start) = (traffic.totals().messages, Instant::now());
-    thread::sleep(Duration::from_millis(scale(100, 1000)));
+    thread::sleep(span);
     (traffic.totals().messages - before) as f64 / start.elapsed().as_secs_f64()
 }
 

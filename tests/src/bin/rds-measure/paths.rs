@@ -11,8 +11,10 @@ use rds_tests::rails::{self, BOTH_RAILS, Fault, Pair};
 use rds_tests::traffic::{Plan, Sizes, Stream};
 use rds_tests::{Daemon, Endpoint, Host, Usage, checks, ip, scale, seed, wait_until};
 
-use crate::{rate, sorted, spread};
+use crate::{rate_over, sorted};
 
+/// How long a busy pair is measured at a time.
+const SPELL: Duration = Duration::from_millis(200);
 const TICK: Duration = Duration::from_micros(500);
 const TICK_BYTES: usize = 1024;
 
@@ -130,28 +132,40 @@ pub fn gaps() {
     });
 }
 
-/// Every figure has daemons of its own, so that no lucky placement favours one side.
+/// The machine's speed drifts by far more than a second path may cost. So one busy pair has its
+/// paths turned on and off by reloads, and each short spell is compared with the next.
 pub fn busy_rate() {
     for bytes in [64, 64 << 10] {
+        let pair = Pair::start(BOTH_RAILS);
+        let [a, b] = &pair.members;
+        let traffic = a.exchange(b, Plan::endless(1, Sizes::Fixed(bytes)));
         let rate_of = |has_paths| {
-            let pair = Pair::start(if has_paths { BOTH_RAILS } else { "" });
-            let [a, b] = &pair.members;
-            let traffic = a.exchange(b, Plan::endless(1, Sizes::Fixed(bytes)));
-            traffic.wait_for_progress();
-            pair.wait_for_sessions("its paths", |session| rails::is_settled(session) == has_paths);
-            let rate = rate(&traffic);
-            traffic.finish();
-            assert_eq!(pair.counters("path_switches"), [0, 0], "a busy path was taken for dead");
-            rate
+            let settings = if has_paths { BOTH_RAILS } else { "" };
+            pair.members.iter().for_each(|member| member.daemon.reload(settings));
+            pair.wait_for_sessions("its paths", |session| match has_paths {
+                true => rails::is_settled(session),
+                false => session.paths.is_empty(),
+            });
+            rate_over(SPELL, &traffic)
         };
         let ratio = |round| {
             let paths_first = round % 2 == 0;
             let [first, second] = [paths_first, !paths_first].map(rate_of);
             if paths_first { first / second } else { second / first }
         };
-        let ratios = spread((0..scale(2, 21)).map(ratio));
+        let ratios = median_with_confidence((0..scale(10, 400)).map(ratio).collect());
+        traffic.finish();
+        assert_eq!(pair.counters("path_switches"), [0, 0], "a busy path was taken for dead");
         println!("A busy pair's rate of {bytes}-byte messages with two paths, over none: {ratios}");
     }
+}
+
+/// The median, and the ranks on either side between which the true one lies with 95% confidence.
+fn median_with_confidence(values: Vec<f64>) -> String {
+    let values = sorted(values);
+    let (middle, ranks) = (values.len() / 2, (values.len() as f64).sqrt().ceil() as usize);
+    let [least, median, most] = [middle - ranks, middle, middle + ranks].map(|at| values[at]);
+    format!("{median:.3} (95% confidence: {least:.3} to {most:.3})")
 }
 
 const IDLE_PEERS: usize = 1000;
