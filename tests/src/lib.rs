@@ -32,7 +32,7 @@ pub use allocations::Allocations;
 pub use cluster::{Cluster, Load, Member};
 pub use daemon::{Daemon, DaemonBuilder};
 pub use guests::{Lab, NATIVE, Node};
-pub use netlink::Interface;
+pub use netlink::{Interface, withhold_notices};
 pub use network::{Host, Network, on_network};
 pub use process::{Process, Usage, as_user, built, repository, run, sh};
 pub use readiness::Readiness;

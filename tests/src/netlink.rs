@@ -1,11 +1,30 @@
-//! Changes addresses with one system call, so that the next call follows within microseconds.
+//! What tests do through netlink, where `ip` would be too slow or cannot help.
 
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 
+use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-/// The addresses of one interface.
+/// Keeps the kernel from telling a process of changes to interfaces and addresses.
+#[track_caller]
+pub fn withhold_notices(pid: u32) {
+    let process = Pid::from_raw(pid as i32).expect("a process id");
+    let process = pidfd_open(process, PidfdFlags::empty()).expect("the process");
+    let subscription = |entry: std::fs::DirEntry| {
+        let number = entry.file_name().to_str()?.parse().ok()?;
+        let socket = pidfd_getfd(&process, number, PidfdGetfdFlags::empty()).ok()?;
+        let address = SocketAddrNetlink::try_from(net::getsockname(&socket).ok()?).ok()?;
+        (address.groups() & libc::RTMGRP_LINK as u32 != 0).then_some((socket, address))
+    };
+    let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).expect("its descriptors");
+    let (socket, address) = descriptors.flatten().find_map(subscription).expect("a subscription");
+    net::bind(socket, &SocketAddrNetlink::new(address.pid(), 0)).expect("ending it");
+}
+
+/// Changes the addresses of one interface with one system call, so that the next call follows
+/// within microseconds.
 #[derive(Debug)]
 pub struct Interface {
     socket: OwnedFd,

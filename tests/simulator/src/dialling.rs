@@ -107,8 +107,8 @@ pub struct Dialling {
     /// How much longer the way to each of these addresses is.
     pub detours: BTreeMap<Host, Micros>,
     pub paths: Paths,
-    /// How many dials each has begun.
-    pub dials: BTreeMap<Party, u64>,
+    /// How many dials each has begun, on each transport.
+    pub dials: BTreeMap<(Party, Transport), u64>,
     /// The stray connections, and when each closes.
     strays: Vec<(Micros, CableEnd)>,
     quality: Quality,
@@ -144,7 +144,7 @@ impl Dialling {
 
     /// Starts making a link, unless one is being made already.
     pub fn dial(&mut self, party: Party, key: LinkKey) {
-        *self.dials.entry(party).or_default() += 1;
+        *self.dials.entry((party, key.path.transport)).or_default() += 1;
         let at = self.clock.now() + self.quality(key).round_trip.div_ceil(2);
         self.attempts.entry((party, key)).or_insert(Attempt::Arrives(at));
     }

@@ -347,6 +347,11 @@ impl Stage {
 
     /// How many dials a host has begun.
     pub fn dials(&self, node: usize) -> u64 {
-        self.0.dialling.dials.get(&Party::Node(node)).copied().unwrap_or(0)
+        self.dials_on(node, Transport::Tcp) + self.dials_on(node, Transport::Rdma)
+    }
+
+    /// How many of those were on `transport`.
+    pub fn dials_on(&self, node: usize, transport: Transport) -> u64 {
+        self.0.dialling.dials.get(&(Party::Node(node), transport)).copied().unwrap_or(0)
     }
 }

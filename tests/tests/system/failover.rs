@@ -7,9 +7,11 @@ use rds_proto::Transport;
 use rds_proto::admin::{PathEnds, PathState};
 use rds_tests::rails::{self, BOTH_RAILS, BRISK, Fault, PATIENT, Pair, light_traffic, rail_of};
 use rds_tests::traffic::{Exchange, Plan, Sizes, Stream};
-use rds_tests::{Daemon, checks, errno, remote, scale, wait_for, wait_until};
+use rds_tests::{Daemon, checks, errno, remote, scale, wait_for, wait_until, withhold_notices};
 
 use crate::support::{random, random_pause};
+
+const NO_CARRIER: &str = "the local interface is down, or has no carrier";
 
 #[track_caller]
 fn assert_peers_were_never_in_doubt(pair: &Pair) {
@@ -52,6 +54,34 @@ fn a_port_that_goes_down_is_left_at_once() {
     assert_eq!(pair.counters("path_switches"), [8, 8]);
     assert!(pair.counters("path_failures").iter().all(|&count| count >= 2));
     assert_peers_were_never_in_doubt(&pair);
+}
+
+/// Linux may hold back the news of a lost carrier for a second. Here it never comes.
+#[test]
+fn a_lost_carrier_is_found_before_the_kernel_tells_of_it() {
+    let pair = Pair::settled("timeouts.peer = '10min'");
+    let [a, b] = &pair.members;
+    let traffic = a.exchange(b, light_traffic());
+    withhold_notices(a.daemon.status().pid);
+    let log_of_an_outage = || {
+        let before = a.daemon.log().len();
+        pair.rails.while_faulty(Fault::CarrierLost, a, 0, || {
+            wait_until("the carrier to be missed", || {
+                let paths = a.daemon.session(b.ip()).unwrap().paths;
+                paths.iter().any(|it| it.last_failure.as_deref() == Some(NO_CARRIER))
+                    && paths.iter().any(|it| it.state == PathState::Down)
+            });
+        });
+        pair.wait_until_settled_on(0);
+        a.daemon.log().split_off(before)
+    };
+    // The daemon also looks once a second, and finds the repair so. The next outage then begins
+    // just after a look, and would end in silence before the one that follows.
+    log_of_an_outage();
+    wait_until("the carrier to be blamed, and not silence", || {
+        log_of_an_outage().contains(&format!("has failed: {NO_CARRIER}"))
+    });
+    traffic.finish();
 }
 
 #[test]

@@ -103,6 +103,24 @@ fn a_kernel_without_an_hca_is_reached_by_tcp() {
     }
 }
 
+/// A kernel refuses a request while it has a link, or is making one.
+#[test]
+fn a_kernel_that_refuses_one_request_is_not_taken_to_lack_an_hca() {
+    for kernel in [10, 90] {
+        let setting = Setting { kernel: Some(kernel), kernel_has_both: true, ..with_fallback(1) };
+        play(setting, |stage| {
+            let (program, to) = (start(stage, 0, 4000, LARGE_BUFFER).0, stage.kernel_address());
+            stage.send(program, to, 1, 100);
+            stage.finish(program, SECOND);
+            stage.restart_unnoticed(0, 10 * SECOND);
+            stage.lose_store(0);
+            stage.send(program, to, 1, 100);
+            stage.run_until("it is lost", 2 * SECOND, |it| it.reads_by_kernel() == 2);
+            assert_eq!(stage.dials_on(0, Transport::Tcp), 0);
+        });
+    }
+}
+
 #[test]
 fn a_change_of_transport_repeats_nothing_to_a_kernel_or_from_it() {
     for kernel in [10, 90] {
