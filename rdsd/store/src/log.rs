@@ -93,7 +93,7 @@ fn link_of<'a>(storage: &'a Storage, block: &Block) -> &'a Field<BlockLink, 1> {
 
 /// A queue of payloads, each with an `M`.
 ///
-/// A change takes effect in the state only when the log's owner commits its [`Log::root`].
+/// A change takes effect in the state only with the commit that follows [`Log::list_changes`].
 #[derive(Debug)]
 pub struct Log<M> {
     blocks: VecDeque<Block>,
@@ -103,13 +103,15 @@ pub struct Log<M> {
     tail: u64,
     /// The position up to which the blocks are paid for.
     paid_end: u64,
+    /// Who has taken over a short log's only block since the last commit.
+    new_payer: Option<Account>,
     metadata: PhantomData<fn() -> M>,
 }
 
 impl<M> Default for Log<M> {
     fn default() -> Self {
-        let (blocks, base, head, tail, paid_end, metadata) = Default::default();
-        Self { blocks, base, head, tail, paid_end, metadata }
+        let (blocks, base, head, tail, paid_end, new_payer, metadata) = Default::default();
+        Self { blocks, base, head, tail, paid_end, new_payer, metadata }
     }
 }
 
@@ -160,6 +162,21 @@ impl<M: Metadata> Log<M> {
             return LogRoot::default();
         }
         LogRoot { head: self.head, tail: self.tail, first_block: self.block_at(self.head).index() }
+    }
+
+    /// Lists all that has changed for the journal's next commit, in 4 words at most. The owner
+    /// keeps the log's root in `stored`.
+    #[inline]
+    pub fn list_changes(
+        &mut self,
+        (storage, journal): (&Storage, &mut Journal),
+        stored: &Field<LogRoot, 3>,
+    ) {
+        journal.set(stored, self.root());
+        if self.new_payer.is_some() {
+            let link = link_of(storage, &self.blocks[0]);
+            journal.set(link, BlockLink { payer: self.new_payer.take(), ..link.load() });
+        }
     }
 
     /// The position of the oldest record.
@@ -406,8 +423,9 @@ impl<M: Metadata> Log<M> {
     ) -> Result<(), Exhausted> {
         let (paid_end, account) = (self.paid_end_for(storage, end), payer.0);
         if let Some(last) = self.blocks.back().filter(|_| self.paid_end < self.capacity()) {
-            let link = link_of(storage, last);
-            link.store(BlockLink { payer: Some(account), ..link.load() });
+            // Stored at once, it would outlast a crash that loses the record which it pays for.
+            self.new_payer =
+                Some(account).filter(|&it| link_of(storage, last).load().payer != Some(it));
             self.paid_end = paid_end.min(self.capacity());
             storage.pool.recharge(last, account, self.paid_end - self.base);
         }
@@ -448,7 +466,7 @@ impl<M: Metadata> Log<M> {
         self.head = position;
     }
 
-    /// Frees the blocks that hold no record. Call it only once the root is committed.
+    /// Frees the blocks that hold no record. Call it only once the changes are committed.
     #[inline]
     pub fn release(&mut self) {
         if self.is_empty() {

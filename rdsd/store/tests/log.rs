@@ -8,7 +8,9 @@ use fastrand::Rng;
 use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::wire::FRAGMENT_BYTES;
 use rdsd_store::layout::{Account, BLOCK_BYTES, LogRoot, MAX_METADATA_WORDS, Metadata, Purpose};
-use rdsd_store::{Allowance, BlockIndex, Budget, Damage, Exhausted, Log, Record, Storage, Uid};
+use rdsd_store::{
+    Allowance, BlockIndex, Budget, Damage, Exhausted, Log, Record, SessionSlot, Slot, Storage, Uid,
+};
 
 const ACCOUNT: Account = Account::Send(Uid(1000));
 const BLOCK: u64 = BLOCK_BYTES as u64;
@@ -132,6 +134,31 @@ fn a_short_log_pays_for_whole_pages_of_any_size() {
     let charges = |bytes| charges_as_a_log_grows(|storage| storage.with_page_bytes(bytes));
     assert_eq!(charges(16 << 10), [16 << 10, 16 << 10, 16 << 10, BLOCK, 2 * BLOCK]);
     assert_eq!(charges(64 << 10), [BLOCK, BLOCK, BLOCK, BLOCK, 2 * BLOCK]);
+}
+
+#[test]
+fn a_short_log_changes_its_payer_only_with_the_record_that_outgrew_it() {
+    let (storage, mut log) = (rdsd_fakes::storage(2), Log::default());
+    let slot = SessionSlot::new(0).unwrap();
+    let (stored, mut journal) =
+        (&storage.state.session(slot).log, storage.state.conductor_journal());
+    let charges_after_a_crash = || {
+        let restarted = restarted(&storage);
+        let _recovered = Log::<Words>::recover(&restarted, stored.load()).unwrap();
+        [Purpose::Control, Purpose::Send].map(|purpose| restarted.pool.used_bytes(purpose))
+    };
+    let mut committed = [0, 0];
+    for (payer, length, charges) in
+        [(Account::Control(slot), 0, [4096, 0]), (ACCOUNT, 100_000, [0, 2 * BLOCK])]
+    {
+        let (payer, payload) = ((payer, Allowance::Whole), vec![0; length]);
+        log.append(&storage, payer, &Words(vec![]), payload.as_slice().into()).unwrap();
+        log.list_changes((&storage, &mut journal), stored);
+        assert_eq!(charges_after_a_crash(), committed);
+        journal.commit();
+        assert_eq!(charges_after_a_crash(), charges);
+        committed = charges;
+    }
 }
 
 /// Also checks that recovery charges the same.

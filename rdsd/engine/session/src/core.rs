@@ -25,8 +25,8 @@ use crate::transfers::Transfers;
 use crate::turns::Turns;
 use crate::{LocalHost, Session, Sockets};
 
-/// The most words that a commit changes in a session's record, and one for a killed message.
-const COMMIT_WORDS: usize = 13;
+/// The most words that a commit changes for a session, and one for a killed message.
+const COMMIT_WORDS: usize = 15;
 
 /// What a session knows only for as long as one link lasts.
 pub struct LinkState {
@@ -194,10 +194,10 @@ impl Core {
         journal: &mut Journal,
         commit: impl FnOnce(&mut Journal) -> T,
     ) -> T {
-        let stored = self.stored();
+        let (storage, stored) = (&self.storage, self.storage.state.session(self.slot));
         journal.set(&stored.numbering, *self.machine.numbering());
-        journal.set(&stored.log, self.log.root());
-        journal.set(&stored.parked, self.parking.log.root());
+        self.log.list_changes((storage, journal), &stored.log);
+        self.parking.log.list_changes((storage, journal), &stored.parked);
         journal.set(&stored.transferred_through, self.transfers.succeeded_through());
         let result = commit(journal);
         self.log.release();

@@ -14,7 +14,7 @@ use rds_proto::client::{Receipt, RunReader, Status};
 use rds_proto::memory::View;
 use rds_proto::wire::{PACK_BYTES, Packer, Unpacker};
 use rdsd_base::{Lender, Load, Loan, Outbox, Outstanding};
-use rdsd_store::layout::{Account, BLOCK_BYTES, Body, LogRoot, Origin, Unacknowledged};
+use rdsd_store::layout::{Account, BLOCK_BYTES, Body, Field, LogRoot, Origin, Unacknowledged};
 use rdsd_store::{
     Allowance, Damage, Exhausted, Journal, Log, Record, SocketId, Storage, Uid, crash,
 };
@@ -48,8 +48,8 @@ impl SendLog {
     }
 
     #[inline]
-    pub fn root(&self) -> LogRoot {
-        self.log.root()
+    pub fn list_changes(&mut self, store: (&Storage, &mut Journal), stored: &Field<LogRoot, 3>) {
+        self.log.list_changes(store, stored);
     }
 
     /// Frees the blocks and ends the loans that the committed root no longer reaches.

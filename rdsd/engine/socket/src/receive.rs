@@ -403,7 +403,7 @@ impl Delivery {
         let has_grown = stored.receive_cursor.load().tail.position != queue.cursor.tail.position;
         queue.cursor.delivered_bytes += self.delivered.bytes;
         journal.set(&stored.receive_cursor, queue.cursor);
-        journal.set(&stored.overflow, queue.overflow.root());
+        queue.overflow.list_changes((queue.endpoint.storage(), journal), &stored.overflow);
         journal.commit();
         committed();
         queue.overflow.release();

@@ -1,7 +1,8 @@
 //! RDMA addresses that may also use TCP.
 
 use rds_proto::Transport;
-use rds_simulator::{MILLISECOND, Multipath, PathsSetting, SECOND, Setting, Stage};
+use rds_simulator::{Fault, MILLISECOND, Multipath, PathsSetting, SECOND, Setting, Stage};
+use rdsd_base::{Limits, Policy};
 
 use crate::failover::{Pair, await_standbys};
 use crate::{LARGE_BUFFER, count, hosts, play, reach, start};
@@ -101,6 +102,23 @@ fn a_kernel_without_an_hca_is_reached_by_tcp() {
             assert_eq!(count(stage, 0, "links_established"), 1);
         });
     }
+}
+
+/// The messages of a ToS are copied to the log of the one TCP link, which holds a pong by then.
+#[test]
+fn crashes_while_messages_move_to_tcp_cost_a_user_no_more_room() {
+    let setting =
+        Setting { kernel: Some(90), kernel_transport: Some(Transport::Tcp), ..with_fallback(1) };
+    play(Setting { types_of_service: Some(&[5]), ..setting }, |stage| {
+        let (program, to) = (start(stage, 0, 4000, LARGE_BUFFER).0, stage.kernel_address());
+        stage.isolate(0, SECOND);
+        stage.send(program, to, 30, 100_000);
+        stage.run_for(500 * MILLISECOND);
+        let limits = Limits { send_bytes: 1 << 20, ..Limits::default() };
+        stage.reload(0, Policy { limits, ..Policy::default() });
+        stage.suffer(&[Fault::Crash], 3000);
+        stage.run_until("some are lost", 10 * SECOND, |it| it.reads_by_kernel() == 30);
+    });
 }
 
 /// A kernel refuses a request while it has a link, or is making one.
