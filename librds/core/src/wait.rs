@@ -66,7 +66,7 @@ pub struct Waiter<'a> {
     started: Option<Duration>,
     /// When its last yield ended.
     yielded: Option<Duration>,
-    /// Signals are blocked while it yields. If a handler ran then, the call could not tell, and
+    /// Signals are blocked while it polls. If a handler ran then, the call could not tell, and
     /// would not give `EINTR`.
     signals: Option<HeldSignals>,
     /// Whether it is expected to end while it polls. Until it is to sleep it then saves the system
@@ -276,11 +276,11 @@ impl<'a> Waiter<'a> {
     }
 
     fn poll(&mut self, interruptible: bool, waited: Duration, now: Duration) {
-        if SOLITUDE.get().is_alone() && waited < Solitude::SPIN {
-            return std::hint::spin_loop();
-        }
         if interruptible && !self.is_hopeful {
             self.signals.get_or_insert_with(HeldSignals::all);
+        }
+        if SOLITUDE.get().is_alone() && waited < Solitude::SPIN {
+            return std::hint::spin_loop();
         }
         if let Some(yielded) = self.yielded {
             YIELDING.note_look(now - yielded);

@@ -107,6 +107,9 @@ fn a_signal_interrupts_a_wait_and_nothing_is_sent() {
 fn a_signal_during_the_spin_is_not_slept_through() {
     let daemon = start();
     let socket = bind(&daemon);
+    // From these waits the thread learns if it has a core to itself. It then spins before it yields.
+    socket.set_read_timeout(Some(Duration::from_millis(1))).unwrap();
+    (0..20).for_each(|_| assert_fails(socket.recv(&mut []), libc::ETIMEDOUT, "time"));
     socket.set_read_timeout(Some(PAUSE)).unwrap();
     handle(Signal::SIGALRM, SaFlags::empty());
     let (signal, thread_id) = (Signal::SIGALRM, nix::unistd::gettid().as_raw());
