@@ -107,20 +107,24 @@ fn a_signal_interrupts_a_wait_and_nothing_is_sent() {
 fn a_signal_during_the_spin_is_not_slept_through() {
     let daemon = start();
     let socket = bind(&daemon);
-    // From these waits the thread learns if it has a core to itself. It then spins before it yields.
-    socket.set_read_timeout(Some(Duration::from_millis(1))).unwrap();
-    (0..20).for_each(|_| assert_fails(socket.recv(&mut []), libc::ETIMEDOUT, "time"));
-    socket.set_read_timeout(Some(PAUSE)).unwrap();
+    let limit = Duration::from_micros(500);
+    socket.set_read_timeout(Some(limit)).unwrap();
     handle(Signal::SIGALRM, SaFlags::empty());
     let (signal, thread_id) = (Signal::SIGALRM, nix::unistd::gettid().as_raw());
     let event = SigEvent::new(SigevNotify::SigevThreadId { signal, thread_id, si_value: 0 });
     let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, event).unwrap();
-    // The timer fires long before the spin can end. On a busy machine it may also fire before the
-    // call has begun, so this tries again.
+    let mut mostly_interrupts = |micros, is_interrupted: &dyn Fn() -> bool| {
+        let soon = Expiration::OneShot(Duration::from_micros(micros).into());
+        let attempts = (0..20).map(|_| timer.set(soon, TimerSetTimeFlags::empty()).unwrap());
+        attempts.filter(|()| is_interrupted()).count() > 10
+    };
+    let sleep = || rustix::event::poll(&mut [], Some(&limit.try_into().unwrap())).is_err();
+    let receive = || socket.recv(&mut []).unwrap_err().errno() == libc::EINTR;
+    // A timer that is too short fires before the call has begun, and a system call shows how short
+    // that is here. One just longer fires before a thread that has a core to itself first yields.
     wait_until("an interrupted spin", || {
-        let soon = Expiration::OneShot(Duration::from_micros(30).into());
-        timer.set(soon, TimerSetTimeFlags::empty()).unwrap();
-        socket.recv(&mut []).unwrap_err().errno() == libc::EINTR
+        let shortest = (1..100).find(|&micros| mostly_interrupts(micros, &sleep));
+        shortest.is_some_and(|micros| mostly_interrupts(micros + 14, &receive))
     });
 }
 
