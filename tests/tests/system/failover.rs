@@ -68,8 +68,8 @@ fn a_lost_carrier_is_found_before_the_kernel_tells_of_it() {
         pair.rails.while_faulty(Fault::CarrierLost, a, 0, || {
             wait_until("the carrier to be missed", || {
                 let paths = a.daemon.session(b.ip()).unwrap().paths;
-                paths.iter().any(|it| it.last_failure.as_deref() == Some(NO_CARRIER))
-                    && paths.iter().any(|it| it.state == PathState::Down)
+                let mut down = paths.iter().filter(|it| it.state == PathState::Down);
+                down.any(|it| it.last_failure.as_deref() == Some(NO_CARRIER))
             });
         });
         pair.wait_until_settled_on(0);
