@@ -8,6 +8,7 @@
 #![allow(missing_docs, reason = "fields that their names explain carry no comment")]
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -61,6 +62,10 @@ pub struct Status {
     pub memlock_limit_bytes: Option<u64>,
     /// The allow-list of peer networks; empty if all are allowed.
     pub allowed_peers: Vec<String>,
+    /// The mode that is in force.
+    pub security_mode: SecurityMode,
+    /// The names of the cluster keys, newest first. A name gives nothing of its key away.
+    pub key_ids: Vec<String>,
     /// Standing faults in words, such as a device skipped or a listener that cannot bind.
     pub problems: Vec<String>,
     pub addresses: Vec<Address>,
@@ -76,6 +81,43 @@ pub struct Status {
     pub sockets: Vec<Socket>,
     /// Totals since the process started, by [`Counter`](crate::counters::Counter) name.
     pub counters: BTreeMap<String, u64>,
+}
+
+/// Whether peers are asked for a cluster key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SecurityMode {
+    /// Every link is in the clear.
+    #[default]
+    Off,
+    /// A peer that has no key gets a link in the clear.
+    Prefer,
+    /// It gets none.
+    Require,
+}
+
+impl fmt::Display for SecurityMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// What protects a link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LinkSecurity {
+    #[default]
+    None,
+    /// The peer has proved a key, and frames then go in the clear.
+    Authenticated,
+    /// The peer has proved a key, and frames go in TLS records.
+    Encrypted,
+}
+
+impl fmt::Display for LinkSecurity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 /// An address that sockets can bind.
@@ -152,6 +194,12 @@ pub struct Session {
     #[serde(default)]
     pub paths: Vec<PathStatus>,
     pub state: SessionState,
+    /// That of the link in use. It is none while there is no link, and within a host.
+    #[serde(default)]
+    pub security: LinkSecurity,
+    /// The name of the key that this link relies on.
+    #[serde(default)]
+    pub key_id: Option<String>,
     /// `rdsd` or `kernel`, once known.
     pub peer: Option<String>,
     pub device: Option<String>,

@@ -95,6 +95,7 @@ counters! {
     Session PathSwitches "path_switches" "Times that a session came up on another path than its last.",
     Session PathFailures "path_failures" "Times that a working path failed, in use or on standby.",
     Session Fallbacks "tcp_fallbacks" "Times that a session of an RDMA address came up on TCP.",
+    Daemon Unproved "links_unproved" "Links that were not made because one end lacked a key or failed to prove it.",
 }
 
 /// A value for each counter.

@@ -54,6 +54,9 @@ fn check(flags: &Flags) -> io::Result<ExitCode> {
         Ok(config) => config,
         Err(mistakes) => return writeln!(errors, "{mistakes}").map(|()| BAD_CONFIGURATION.into()),
     };
+    if let Err(mistake) = config.settings.security.check() {
+        return writeln!(errors, "{mistake}").map(|()| BAD_CONFIGURATION.into());
+    }
     match config.file {
         Some(_) => writeln!(out, "# The configuration is valid.")?,
         None => writeln!(out, "# There is no {DEFAULT_PATH}, and none is needed.")?,

@@ -12,6 +12,7 @@ mod daemon;
 mod guests;
 mod handover;
 pub mod incast;
+pub mod keys;
 mod netlink;
 mod network;
 mod process;

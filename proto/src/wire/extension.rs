@@ -20,6 +20,8 @@ const RECEIPT: u8 = 0xe2;
 const PATH_LIST: u8 = 0xe3;
 const PROBE: u8 = 0xe4;
 const ECHO: u8 = 0xe5;
+const TERMS: u8 = 0xe6;
+const RECORDS: u8 = 0xe7;
 const HELLO_MAGIC: [u8; 3] = *b"rds";
 const HELLO_VERSION: u8 = 1;
 
@@ -39,6 +41,8 @@ pub const FEATURE_TRAINS: u32 = 1 << 5;
 pub const FEATURE_ATOMICS: u32 = 1 << 6;
 /// The peer reads an [`Extension::PathList`], and answers an [`Extension::Probe`].
 pub const FEATURE_PATHS: u32 = 1 << 7;
+/// The dialler has cluster keys, and asks for the acceptor's [`Terms`](super::Terms).
+pub const FEATURE_KEYS: u32 = 1 << 8;
 
 /// A receiver's promise that some of its receives on this link are wide.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -132,6 +136,10 @@ pub enum Extension {
     Probe { round_trip_micros: u32 },
     /// The answer to a probe.
     Echo,
+    /// The payload is the sender's [`Terms`](super::Terms). Without one, it asks for the receiver's.
+    Terms,
+    /// The payload is TLS records.
+    Records,
 }
 
 /// A header's extension area.
@@ -196,6 +204,8 @@ impl Extensions {
                     put(PROBE, &[&round_trip_micros.to_be_bytes()])
                 }
                 Extension::Echo => put(ECHO, &[]),
+                Extension::Terms => put(TERMS, &[]),
+                Extension::Records => put(RECORDS, &[]),
             }
         }
         Self(area)
@@ -276,6 +286,8 @@ fn decode(rest: &mut &[u8]) -> Option<Extension> {
         PATH_LIST => Extension::PathList,
         PROBE => Extension::Probe { round_trip_micros: u32::from_be_bytes(take(rest)?) },
         ECHO => Extension::Echo,
+        TERMS => Extension::Terms,
+        RECORDS => Extension::Records,
         _ => return None,
     })
 }

@@ -116,6 +116,11 @@ impl Reassembler {
             .map_or(0, |it| (it.length as usize - self.payload.len()).div_ceil(FRAGMENT_BYTES))
     }
 
+    /// The whole length of that message.
+    pub fn pending_bytes(&self) -> usize {
+        self.first.map_or(0, |it| it.length as usize)
+    }
+
     /// Gives back the buffer, unless a message is half received.
     pub fn shrink(&mut self) {
         if self.first.is_none() {

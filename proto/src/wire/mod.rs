@@ -9,13 +9,14 @@ mod pack;
 mod paths;
 mod private_data;
 mod stream;
+mod terms;
 mod train;
 mod widening;
 
 pub use extension::{
-    Extension, Extensions, FEATURE_ATOMICS, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_PACKING,
-    FEATURE_PATHS, FEATURE_TRAINS, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Hello, TransferRequest,
-    WideGrant,
+    Extension, Extensions, FEATURE_ATOMICS, FEATURE_HANDSHAKE, FEATURE_HOLDS, FEATURE_KEYS,
+    FEATURE_PACKING, FEATURE_PATHS, FEATURE_TRAINS, FEATURE_TRANSFERS, FEATURE_WIDE_SENDS, Hello,
+    TransferRequest, WideGrant,
 };
 pub use fragment::{FRAGMENT_BYTES, FRAME_BYTES, Reassembler};
 pub use handshake::{Introduction, Welcome};
@@ -25,6 +26,7 @@ pub use pack::{PACK_BYTES, PACKED_PREFIX_BYTES, Packed, Packer, Unpacker};
 pub use paths::{MAX_PATH_ADDRESSES, PathAddress, PathCall, path_flag};
 pub use private_data::{PrivateData, RejectData};
 pub use stream::{LARGE_FRAME_BYTES, StreamBuffer};
+pub use terms::{KeyId, KeyTrouble, MAX_KEYS, Terms};
 pub use train::{MAX_TRAIN_MESSAGES, TRAIN_PREFIX_BYTES, Train};
 pub use widening::{WIDE_BYTES, Widening};
 
@@ -82,6 +84,10 @@ pub enum Violation {
     Paths,
     #[error("what came to port {PATH_PORT} is no call for a path")]
     Call,
+    #[error("the peer has sent too much without proving a key")]
+    Unproved,
+    #[error("a frame on an encrypted link holds no TLS record")]
+    Unsealed,
     #[error("{0} bytes of private data are too few")]
     ShortPrivateData(usize),
     #[error("RDS version {major}.{minor} is not supported")]

@@ -141,6 +141,29 @@ impl StreamBuffer {
         Ok(took_any)
     }
 
+    /// Takes `bytes` that come from elsewhere than a read, and hands the whole frames to `sink`. It
+    /// stops if it [`is_blocked`](Self::is_blocked), and the rest of `bytes` is then lost.
+    pub fn push(
+        &mut self,
+        mut bytes: &[u8],
+        mut sink: impl FnMut(&Header, &[u8]) -> Result<ControlFlow<()>, Violation>,
+    ) -> Result<(), Violation> {
+        while !bytes.is_empty() && !self.is_blocked() {
+            let spare = self.spare(true);
+            let part = bytes.split_off(..spare.len().min(bytes.len())).unwrap_or_default();
+            spare[..part.len()].copy_from_slice(part);
+            self.filled(part.len());
+            self.deliver(&mut sink)?;
+        }
+        Ok(())
+    }
+
+    /// What has been read of frames that are not whole, or if that is more, the length of a large one
+    /// among them.
+    pub fn pending_bytes(&self) -> usize {
+        (self.end - self.start).max(self.train.lengths().iter().map(|&it| it as usize).sum())
+    }
+
     /// Gives back all memory but that of the bytes which have yet to be delivered.
     pub fn shrink(&mut self) {
         self.buffer = self.buffer[self.start..self.end].to_vec();

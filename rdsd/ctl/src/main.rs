@@ -5,6 +5,7 @@ mod daemon;
 mod doctor;
 mod events;
 mod interrupt;
+mod keygen;
 mod paths;
 mod ping;
 mod pipe;
@@ -56,6 +57,8 @@ enum Command {
         /// Its address or name
         peer: Peer,
     },
+    /// Make a cluster key, or rotate one
+    Keygen(keygen::Flags),
     /// Print metrics for Prometheus
     Metrics,
     /// Time round trips to a host that runs rdsd or Linux's RDS
@@ -110,6 +113,7 @@ fn execute(command: Command, daemon: &Daemon) -> Result<ExitCode> {
         Command::Events(flags) => events::run(daemon, &flags),
         Command::Paths(flags) => paths::run(daemon, &flags),
         Command::Reset { peer } => reset(daemon, &peer),
+        Command::Keygen(flags) => keygen::run(&flags),
         Command::Metrics => print(rds_text::metrics::render(&daemon.status()?)),
         Command::Send(flags) => pipe::send(daemon, &flags),
         Command::Recv(flags) => pipe::receive(daemon, &flags),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::unistd::User;
-use rds_proto::admin::{Device, Request, Session, Status};
+use rds_proto::admin::{Device, LinkSecurity, Request, Session, Status};
 use rds_proto::counters::Counter;
 use rds_text::terminal::escape_controls;
 use rds_text::units::rounded_size;
@@ -88,7 +88,10 @@ pub fn via(session: &Session) -> String {
     let fallback = if session.on_fallback { " (fallback)" } else { "" };
     let detour = session.path.filter(|it| (it.local, it.remote) != (session.local, session.remote));
     let detour = detour.map(|it| format!(" over {} -> {}", it.local, it.remote));
-    format!("{}{fallback}{}", session.transport, detour.unwrap_or_default())
+    let security =
+        (session.security != LinkSecurity::None).then(|| format!(", {}", session.security));
+    let [detour, security] = [detour, security].map(Option::unwrap_or_default);
+    format!("{}{fallback}{detour}{security}", session.transport)
 }
 
 /// A line that names the drained addresses, if there are any.

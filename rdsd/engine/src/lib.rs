@@ -17,6 +17,7 @@ mod local_pairs;
 mod network;
 mod router;
 mod runtime;
+mod security;
 mod sessions;
 mod worker;
 

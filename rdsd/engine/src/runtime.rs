@@ -107,6 +107,8 @@ pub struct Report(pub(crate) ReportKind);
 pub(crate) enum ReportKind {
     /// A new session needs a link.
     SessionOpened(Arc<Session>),
+    /// A link whose peer is being asked for a key has had an event.
+    VettingDue(LinkId),
     /// A link's handshake has ended.
     Greeted { key: SessionKey, id: LinkId, peer: Peer },
     /// The session's peer has listed its addresses.

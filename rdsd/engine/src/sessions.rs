@@ -14,7 +14,7 @@ use rds_proto::client::Refusal;
 use rds_proto::counters::{Counter, Counters};
 use rdsd_base::{Limits, Slots, Task, Waker};
 use rdsd_session::Session;
-use rdsd_store::{Damage, SessionKey, SessionSlot, Slot, Storage, Uid};
+use rdsd_store::{Damage, SessionKey, SessionSlot, Slot, Storage, Uid, WorkerId};
 
 use crate::network::Network;
 use crate::runtime::ReportKind;
@@ -65,6 +65,22 @@ impl SessionTable {
         transport: Transport,
         opener: Option<Uid>,
     ) -> Result<Arc<Session>, Refusal> {
+        self.open_on(None, (key, transport), opener)
+    }
+
+    /// The worker that has the session, or else one that could be given it.
+    pub fn worker_for(&self, key: SessionKey) -> WorkerId {
+        let any = || WorkerId(self.runtime.random() as usize % self.workers);
+        self.get(key).map_or_else(any, |session| session.waker.worker())
+    }
+
+    /// As [`SessionTable::open`], but a new session goes to this `worker`, if one is named.
+    pub fn open_on(
+        &self,
+        worker: Option<WorkerId>,
+        (key, transport): (SessionKey, Transport),
+        opener: Option<Uid>,
+    ) -> Result<Arc<Session>, Refusal> {
         let policy = self.network.policy();
         if !policy.allows(key.remote.ip()) {
             return Err(Refusal::PeerNotAllowed);
@@ -84,7 +100,12 @@ impl SessionTable {
         let (crowding, slot) =
             (table.crowding(opener, limits, None), table.vacancy(opener, limits));
         self.counters.add(Counter::QuotaHits, (crowding.is_some() || slot.is_err()).into());
-        let slot = slot?;
+        let is_workers =
+            |slot: SessionSlot| worker.is_none_or(|it| slot.worker(self.workers) == it);
+        let slot = table
+            .slots
+            .vacancy_where(limits.sessions, is_workers)
+            .map_or(slot, |it| slot.and(Ok(it)))?;
         let state = &self.storage.state;
         let from_clock = self.runtime.unix_micros() * SEQUENCES_PER_MICROSECOND;
         let first_sequence = from_clock.max(state.root().sequence_floor.load()).max(1);

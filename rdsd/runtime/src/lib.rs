@@ -13,6 +13,7 @@ mod events;
 mod handover;
 mod inbox;
 mod interfaces;
+mod keys;
 mod limits;
 mod manager;
 mod netlink;

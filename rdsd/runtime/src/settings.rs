@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
+pub use rds_proto::admin::SecurityMode;
 use rds_proto::client::DEFAULT_SOCKET_PATH;
-use rdsd_base::Policy;
 pub use rdsd_base::{Limits, MAX_BUDGET_BYTES, Timeouts};
+use rdsd_base::{Policy, Security};
+pub use rdsd_keys::file::CREDENTIALS_VARIABLE;
 pub use rdsd_store::{MAX_SESSIONS, MAX_SOCKETS, MAX_WORKERS};
 pub use rdsd_transport::Rdma;
 
@@ -22,8 +24,8 @@ pub enum Selector {
     Interface(String),
 }
 
-/// All settings. A reload applies `tcp`, `tcp_fallback`, `paths`, `allow_peers`, `limits` and
-/// `timeouts`; the rest need a restart.
+/// All settings. A reload applies `tcp`, `tcp_fallback`, `paths`, `allow_peers`, `security`,
+/// `limits` and `timeouts`; the rest need a restart.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     /// Where clients attach.
@@ -38,6 +40,8 @@ pub struct Settings {
     pub tcp_avoids_bbr: bool,
     /// The networks that peers may be in. Empty allows all.
     pub allow_peers: Vec<IpNet>,
+    /// What peers must prove.
+    pub security: SecuritySettings,
     /// The threads that carry traffic.
     pub workers: Workers,
     /// HCAs, pools and queue pairs.
@@ -46,6 +50,24 @@ pub struct Settings {
     pub limits: Limits,
     /// How long the daemon waits.
     pub timeouts: Timeouts,
+}
+
+/// What peers must prove.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SecuritySettings {
+    /// Holds the cluster keys.
+    pub key_file: Option<PathBuf>,
+    /// None leaves it to [`SecuritySettings::mode`].
+    pub mode: Option<SecurityMode>,
+    /// Whether RDMA links send in the clear once the peer is proved.
+    pub rdma_authenticates_only: bool,
+}
+
+impl SecuritySettings {
+    /// The mode that these come to.
+    pub fn mode(&self) -> SecurityMode {
+        self.mode.or(self.key_file.as_ref().map(|_| SecurityMode::Require)).unwrap_or_default()
+    }
 }
 
 /// The threads that carry traffic.
@@ -70,6 +92,7 @@ impl Default for Settings {
             paths: Vec::new(),
             tcp_avoids_bbr: true,
             allow_peers: Vec::new(),
+            security: SecuritySettings::default(),
             workers: Workers {
                 count: 1,
                 poll_for: Duration::from_micros(100),
@@ -85,9 +108,9 @@ impl Default for Settings {
 
 impl Settings {
     /// The engine's part.
-    pub(crate) fn policy(&self) -> Policy {
+    pub(crate) fn policy(&self, security: &Security) -> Policy {
         let (allow_peers, limits) = (self.allow_peers.clone(), self.limits.clone());
-        Policy { allow_peers, limits, timeouts: self.timeouts }
+        Policy { allow_peers, security: security.clone(), limits, timeouts: self.timeouts }
     }
 
     /// Whether sessions may have more than their one direct link.
@@ -103,6 +126,7 @@ impl Settings {
             max_tcp_dials: crate::shares::tcp_dials(),
             max_silent_calls: crate::shares::silent_connections(),
             takes_calls: self.has_paths(),
+            security_mode: self.security.mode(),
             rdma: self.rdma.clone(),
         }
     }

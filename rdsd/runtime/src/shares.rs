@@ -18,6 +18,11 @@ pub fn tcp_dials() -> usize {
     (descriptor_limit() / 32).max(8)
 }
 
+/// How many TCP connections of peers may be waiting to prove a key.
+pub fn unproved_streams() -> usize {
+    (descriptor_limit() / 32).max(8)
+}
+
 /// How many connections may have said nothing yet, of clients and again of callers for paths.
 pub fn silent_connections() -> usize {
     (descriptor_limit() / 64).clamp(8, 256)

@@ -1,5 +1,6 @@
 //! Reads the configuration file, and says where and why it is wrong.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
@@ -28,8 +29,8 @@ const MAX_ERRORS: usize = 20;
 pub struct ConfigErrors(Vec<String>);
 
 impl ConfigErrors {
-    pub(super) fn unreadable(path: &Path, error: &io::Error) -> Self {
-        Self(vec![escape_controls(&format!("{}: cannot read it: {error}", path.display())).into()])
+    pub(super) fn of_whole_file(path: &Path, cause: impl Display) -> Self {
+        Self(vec![escape_controls(&format!("{}: {cause}", path.display())).into()])
     }
 
     /// One line for each error.

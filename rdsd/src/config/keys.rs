@@ -4,11 +4,13 @@
 use std::time::Duration;
 
 use super::value::{
-    AddressSelector, Boolean, Count, Kind, List, Listen, Network, RawValue, Size, SocketPath, Time,
-    ValueError,
+    AddressSelector, Boolean, Choice, Count, Kind, List, Listen, Network, OptionalPath, RawValue,
+    Size, SocketPath, Time, ValueError,
 };
 use super::{Config, MAX_SHUTDOWN};
-use rdsd_runtime::settings::{MAX_BUDGET_BYTES, MAX_SESSIONS, MAX_SOCKETS, MAX_WORKERS};
+use rdsd_runtime::settings::{
+    MAX_BUDGET_BYTES, MAX_SESSIONS, MAX_SOCKETS, MAX_WORKERS, SecurityMode,
+};
 
 /// When a new value takes effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +61,13 @@ const BUDGET: Size = Size(64 << 10, MAX_BUDGET_BYTES);
 const PINNED: Size = Size(0, 1024 << 30);
 /// The size of the kernel's CPU set.
 const CPU: Count<usize> = Count(0, 1023);
+const MODE: Choice<Option<SecurityMode>> = Choice(&[
+    ("auto", None),
+    ("off", Some(SecurityMode::Off)),
+    ("prefer", Some(SecurityMode::Prefer)),
+    ("require", Some(SecurityMode::Require)),
+]);
+const RDMA_SECURITY: Choice<bool> = Choice(&[("encrypt", false), ("authenticate", true)]);
 
 keys! {
     "socket" Restart settings.socket: SocketPath,
@@ -72,7 +81,14 @@ keys! {
     "tcp_avoids_bbr" Restart settings.tcp_avoids_bbr: Boolean,
         "If the system's TCP congestion control is BBR, use CUBIC or Reno instead. BBR's pacing slows a LAN.";
     "allow_peers" Reload settings.allow_peers: List(Network),
-        "The networks that peers may be in. RDS has no authentication, and an empty list allows everyone.";
+        "The networks that peers may be in. An empty list allows all. An address proves nothing: see security.key_file.";
+
+    "security.key_file" Reload settings.security.key_file: OptionalPath,
+        "The file of cluster keys, which rdsctl keygen writes. Each reload reads it again. A relative path starts at this file's directory. Without one, the systemd credential cluster.key is used, if there is one.";
+    "security.mode" Reload settings.security.mode: MODE,
+        "Whether peers must prove a key. With prefer, kernels and daemons that have none still get links, in the clear. auto is require with a key file, and off without.";
+    "security.rdma" Reload settings.security.rdma_authenticates_only: RDMA_SECURITY,
+        "What a proved RDMA link does. With authenticate at both ends it sends in the clear, at full speed: for fabrics that encrypt in the NIC.";
 
     "workers.count" Restart settings.workers.count: Count(1, MAX_WORKERS),
         "Threads that carry traffic.";
@@ -116,7 +132,7 @@ keys! {
         "Sessions that one user's sends opened. Where dead peers fill it, those that answer are still \
          admitted, up to as many again.";
     "limits.handshakes" Reload settings.limits.handshakes: Count(1, MAX_SESSIONS),
-        "Links from peers that have not yet finished their handshake.";
+        "Links from peers that have not yet finished their handshake. Where a key is required, a new one takes the place of the oldest.";
     "limits.send_bytes" Reload settings.limits.send_bytes: BUDGET,
         "Memory for unacknowledged messages, headers included.";
     "limits.send_bytes_per_user" Reload settings.limits.send_bytes_per_user: BUDGET,

@@ -21,10 +21,13 @@ pub use file::ConfigErrors;
 pub use flags::Flags;
 use keys::{AppliedBy, KEYS};
 
-use rdsd_runtime::settings::{Selector, Settings};
+use rdsd_runtime::settings::{CREDENTIALS_VARIABLE, SecurityMode, Selector, Settings};
 
 /// Read if it exists, unless `--config` names another.
 pub const DEFAULT_PATH: &str = "/etc/rdsd/rdsd.toml";
+
+/// The name of the systemd credential that is the key file, unless the configuration names another.
+const CREDENTIAL: &str = "cluster.key";
 
 /// The most that `timeouts.shutdown` may be.
 pub const MAX_SHUTDOWN: Duration = Duration::from_secs(60);
@@ -58,10 +61,35 @@ impl Config {
                 config.file = Some(path.into());
             }
             Err(error) if error.kind() == io::ErrorKind::NotFound && flags.config.is_none() => {}
-            Err(error) => return Err(ConfigErrors::unreadable(path, &error)),
+            Err(error) => {
+                return Err(ConfigErrors::of_whole_file(
+                    path,
+                    format_args!("cannot read it: {error}"),
+                ));
+            }
         }
         flags.apply(&mut config.settings);
+        config.find_key_file(path)?;
         Ok(config)
+    }
+
+    fn find_key_file(&mut self, config_path: &Path) -> Result<(), ConfigErrors> {
+        let security = &mut self.settings.security;
+        let credential =
+            env::var_os(CREDENTIALS_VARIABLE).map(|it| Path::new(&it).join(CREDENTIAL));
+        security.key_file = match (&security.key_file, config_path.parent()) {
+            (Some(named), Some(directory)) => Some(directory.join(named)),
+            _ => credential.filter(|path| path.exists()),
+        };
+        if security.key_file.is_none() && security.mode() != SecurityMode::Off {
+            let cause = format!(
+                "security.mode is {}, but the cluster key is missing: set key_file under [security], \
+                 or give the service the credential {CREDENTIAL}",
+                security.mode()
+            );
+            return Err(ConfigErrors::of_whole_file(config_path, cause));
+        }
+        Ok(())
     }
 
     /// A line of TOML for each setting that is not the default.

@@ -199,6 +199,47 @@ impl Scalar for Boolean {
     }
 }
 
+/// One of a few words.
+pub struct Choice<T: 'static>(pub &'static [(&'static str, T)]);
+
+impl<T: Copy + PartialEq> Scalar for Choice<T> {
+    type Value = T;
+
+    fn parse(&self, text: &str) -> Result<T, String> {
+        let found = self.0.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
+        found.map(|&(_, value)| value).ok_or_else(|| format!("not {}", self.range()))
+    }
+
+    fn print(&self, value: &T) -> String {
+        quoted(self.0.iter().find(|(_, it)| it == value).map_or("", |(word, _)| word))
+    }
+
+    fn range(&self) -> String {
+        let words: Vec<_> = self.0.iter().map(|&(word, _)| word).collect();
+        let (last, others) = words.split_last().expect("there is a choice");
+        format!("{} or {last}", others.join(", "))
+    }
+}
+
+/// A path, or none if it is empty.
+pub struct OptionalPath;
+
+impl Scalar for OptionalPath {
+    type Value = Option<PathBuf>;
+
+    fn parse(&self, text: &str) -> Result<Self::Value, String> {
+        Ok((!text.is_empty()).then(|| text.into()))
+    }
+
+    fn print(&self, path: &Self::Value) -> String {
+        quoted(path.clone().unwrap_or_default().display())
+    }
+
+    fn range(&self) -> String {
+        "a path".into()
+    }
+}
+
 /// Where a Unix socket can be bound.
 pub struct SocketPath;
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use rds_proto::wire::Violation;
 use rds_proto::{Host, admin};
-use rdsd_base::{Admission, EventLog, Link, LinkError, LinkId, LinkKey, Peer, Task};
+use rdsd_base::{Admission, Dialler, EventLog, Link, LinkError, LinkId, LinkKey, Peer, Task};
 use rdsd_queues::Wake;
 use rdsd_store::{Pool, SessionKey, WorkerId};
 
@@ -74,7 +74,7 @@ pub trait Conductor {
     fn admit(&mut self, link: LinkKey) -> Admission;
 
     /// Hands over a link that can send.
-    fn established(&mut self, key: LinkKey, id: LinkId, link: Box<dyn Link>);
+    fn established(&mut self, made: (LinkKey, Dialler), id: LinkId, link: Box<dyn Link>);
 
     /// Reports that a dial or an admitted request came to nothing. The conductor dials again later.
     fn failed(&mut self, link: LinkKey, error: LinkError);

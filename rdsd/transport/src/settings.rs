@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rds_proto::admin::SecurityMode;
 use rdsd_queues::Rdma;
 
 /// What the transports need of the daemon's settings.
@@ -17,6 +18,15 @@ pub struct Settings {
     pub max_silent_calls: usize,
     /// Whether HCAs take calls for standby links.
     pub takes_calls: bool,
+    /// Whether the engine asks peers for a key.
+    pub security_mode: SecurityMode,
     /// These take effect only at start.
     pub rdma: Rdma,
+}
+
+impl Settings {
+    /// Whether a peer is a stranger until the engine has seen its key.
+    pub(crate) fn requires_key(&self) -> bool {
+        self.security_mode == SecurityMode::Require
+    }
 }

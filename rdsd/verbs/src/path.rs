@@ -20,6 +20,8 @@ pub struct PathSettings {
     pub rnr_timer: Duration,
     /// How long this end waits for an ack before it sends a packet again.
     pub ack_timeout: Duration,
+    /// Whether the peer may READ and WRITE from the start.
+    pub has_remote_access: bool,
     /// The service level, of 4 bits, unless the CM's is to stay.
     pub service_level: Option<u8>,
     /// The traffic class in the network header, unless the CM's is to stay.

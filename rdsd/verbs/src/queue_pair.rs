@@ -4,7 +4,8 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use rdma_sys::{
-    ibv_qp, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_state, ibv_qp_type,
+    ibv_access_flags, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_cap, ibv_qp_init_attr,
+    ibv_qp_state, ibv_qp_type,
 };
 
 use crate::completion_queue::CompletionQueue;
@@ -69,7 +70,11 @@ impl QueuePair {
     pub fn activate(&self, id: &CmId, path: PathSettings, reads: Option<ReadDepths>) -> Result<()> {
         // INIT is entered a second time, because only now are the access flags and the partition
         // key final.
-        self.enter(id, ibv_qp_state::IBV_QPS_INIT, |_| ())?;
+        self.enter(id, ibv_qp_state::IBV_QPS_INIT, |attr| {
+            if !path.has_remote_access {
+                attr.qp_access_flags = 0;
+            }
+        })?;
         self.enter(id, ibv_qp_state::IBV_QPS_RTR, |attr| {
             path.apply_to_receiving(attr);
             if let Some(reads) = reads {
@@ -82,6 +87,18 @@ impl QueuePair {
                 attr.max_rd_atomic = reads.initiator_depth;
             }
         })
+    }
+
+    /// Says whether the peer may READ and WRITE, once it has been activated.
+    pub fn set_remote_access(&self, is_allowed: bool) -> Result<()> {
+        let access =
+            ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+        // SAFETY: it holds only integers.
+        let mut attr: ibv_qp_attr = unsafe { std::mem::zeroed() };
+        attr.qp_state = ibv_qp_state::IBV_QPS_RTS;
+        attr.qp_access_flags = if is_allowed { access.0 } else { 0 };
+        let mask = ibv_qp_attr_mask::IBV_QP_STATE | ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS;
+        self.modify(&mut attr, mask.0 as i32)
     }
 
     /// Moves it to the error state: it answers the peer no more, and flushes all that is posted.

@@ -106,6 +106,7 @@ impl Auditor {
 
         let mut reachable = self.inventory.blocks.clone();
         node.ends.iter().for_each(|end| reachable.extend(&end.own().held_blocks));
+        reachable.extend(daemon.outbox_blocks());
         let in_use = BTreeSet::from_iter(daemon.engine.pool().blocks_in_use());
         assert_eq!(in_use, reachable, "{host}: the blocks in use are not those of logs and links");
     }

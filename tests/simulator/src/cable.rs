@@ -124,7 +124,7 @@ pub(crate) struct Side {
     /// Whether this end is to hear when the next of its packets arrives, as when the window is full.
     pub awaits_room: bool,
     pub has_event: bool,
-    /// The blocks that the link's outbox refers to.
+    /// The blocks that the queue pair may be reading.
     pub held_blocks: Vec<BlockIndex>,
     pub half_closed: bool,
     pub closed: bool,

@@ -1,10 +1,12 @@
 //! Makes cables between hosts, as the transports' connectors and the network between them would.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
+use rds_proto::admin::SecurityMode;
 use rds_proto::{Host, Transport};
-use rdsd_base::{Admission, LinkKey, Peer};
-use rdsd_store::SessionKey;
+use rdsd_base::{Admission, Decision, Dialler, LinkError, LinkKey, Peer, Silence};
+use rdsd_store::{SessionKey, WorkerId};
 
 use crate::cable::CableFault;
 use crate::clock::{Micros, SECOND};
@@ -28,16 +30,19 @@ enum Attempt {
     /// A stream came while the session had a link. It is given up at this time, unless it has
     /// brought a byte or the link has ended.
     Second(Micros, CableEnd),
+    /// We have knocked without a key where one is required. The answer is read at this time.
+    Knocked(Micros, CableEnd),
 }
 
 impl Attempt {
     fn time(&self) -> Micros {
-        let (Self::Arrives(at) | Self::Fails(at, _) | Self::Second(at, _)) = self;
+        let (Self::Arrives(at) | Self::Fails(at, _) | Self::Second(at, _) | Self::Knocked(at, _)) =
+            self;
         *at
     }
 
     fn give_up(&self) {
-        if let Self::Second(_, end) = self {
+        if let Self::Second(_, end) | Self::Knocked(_, end) = self {
             end.close();
         }
     }
@@ -47,6 +52,13 @@ impl Attempt {
 pub fn owner(nodes: &[Node], host: Host) -> Option<usize> {
     let owners = (0..nodes.len()).filter(|&index| nodes[index].owns(host));
     owners.min_by_key(|&index| !nodes[index].has_carrier(host))
+}
+
+/// On TCP only the lower address makes a direct link. The higher one asks for it, by knocking.
+fn is_knock(dial: LinkKey) -> bool {
+    dial.path.transport == Transport::Tcp
+        && dial.call.is_none()
+        && dial.path.local > dial.path.remote
 }
 
 fn kernels_name(link: LinkKey) -> kernel::Path {
@@ -86,9 +98,27 @@ impl Hosts<'_> {
             .is_none_or(|peer| peer != Peer::Kernel && end.own().total_arrived_bytes > 0)
     }
 
-    fn establish(&mut self, (party, key): Terminal, end: CableEnd) {
+    fn fail(&mut self, (party, key): Terminal, cause: LinkError, now: Instant) {
         if let Some(node) = self.node(party) {
-            node.establish(key, end);
+            let key = node.nat.inward_link(key);
+            node.call(|daemon, _| daemon.engine.peers.failed(key, cause, now));
+        } else if let Some(kernel) = self.kernel(party) {
+            kernel.dial_failed(kernels_name(key));
+        }
+    }
+
+    fn mode(&mut self, party: Party) -> SecurityMode {
+        self.node(party).map_or(SecurityMode::Off, |node| node.policy.security.mode)
+    }
+
+    fn establish(
+        &mut self,
+        (party, key): Terminal,
+        (dialler, worker): (Dialler, Option<WorkerId>),
+        end: CableEnd,
+    ) {
+        if let Some(node) = self.node(party) {
+            node.establish((key, dialler), worker, end);
         } else if let Some(kernel) = self.kernel(party) {
             kernel.establish(kernels_name(key), end);
         }
@@ -199,7 +229,11 @@ impl Dialling {
         let Some((&terminal @ (party, key), _)) = due else { return false };
         match self.attempts.remove(&terminal).expect("it was just found") {
             Attempt::Arrives(_) => match self.connect(terminal, &mut hosts) {
-                Ok(end) => hosts.establish(terminal, end),
+                Ok(end) if is_knock(key) && hosts.mode(party) == SecurityMode::Off => {
+                    end.half_close();
+                    self.attempts.insert(terminal, Attempt::Knocked(now + DIAL_TIMEOUT, end));
+                }
+                Ok(end) => hosts.establish(terminal, (Dialler::We, None), end),
                 Err(fault) => {
                     let is_answered = fault == CableFault::Refused;
                     let wait = if is_answered {
@@ -211,20 +245,20 @@ impl Dialling {
                 }
             },
             Attempt::Second(_, end) if hosts.takes_second(terminal, &end) => {
-                hosts.establish(terminal, end);
+                hosts.establish(terminal, (Dialler::Peer, None), end);
             }
             Attempt::Second(_, end) => {
                 end.close();
                 self.attempts.insert(terminal, Attempt::Fails(now, CableFault::Unanswered));
             }
-            Attempt::Fails(_, fault) => {
-                if let Some(node) = hosts.node(party) {
-                    let key = node.nat.inward_link(key);
-                    node.call(|daemon, _| daemon.engine.peers.failed(key, fault.into(), instant));
-                } else if let Some(kernel) = hosts.kernel(party) {
-                    kernel.dial_failed(kernels_name(key));
-                }
+            Attempt::Knocked(_, end) => {
+                let is_told = end.own().total_arrived_bytes > 0;
+                end.close();
+                let cause =
+                    if is_told { Decision::KeyWanted.into() } else { Silence::NoDialBack.into() };
+                hosts.fail(terminal, cause, instant);
             }
+            Attempt::Fails(_, fault) => hosts.fail(terminal, fault.into(), instant),
         }
         true
     }
@@ -266,7 +300,7 @@ impl Dialling {
             }
         };
         let far = (owner, far_key);
-        self.request(far, party, hosts)?;
+        let worker = self.request(far, party, hosts)?;
 
         let [near_end, far_end] = Cable::connect(&self.clock, transport, self.quality(key));
         for ((near, link), far, end) in [(near, owner, &near_end), (far, party, &far_end)] {
@@ -282,23 +316,26 @@ impl Dialling {
                 excuses: Excuses::NONE,
             });
         }
-        self.attempts.remove(&far).iter().for_each(Attempt::give_up);
-        if is_direct_stream && hosts.peer(far).is_some() {
+        // A stranger's stream displaces nothing.
+        let is_strangers = is_direct_stream && hosts.mode(owner) == SecurityMode::Require;
+        if !is_strangers {
+            self.attempts.remove(&far).iter().for_each(Attempt::give_up);
+        }
+        if is_direct_stream && !is_strangers && hosts.peer(far).is_some() {
             self.attempts.insert(far, Attempt::Second(self.clock.now() + DIAL_TIMEOUT, far_end));
         } else {
-            hosts.establish(far, far_end);
+            hosts.establish(far, (Dialler::Peer, worker), far_end);
         }
         Ok(near_end)
     }
 
-    /// Whether a host accepts a connection from `dialler`.
+    /// Whether a host accepts a connection from `dialler`, and if it is a daemon, for which worker.
     fn request(
         &self,
         (party, key): Terminal,
         dialler: Party,
         hosts: &mut Hosts<'_>,
-    ) -> Result<(), CableFault> {
-        // On TCP only the lower address makes a direct link. The higher one asks for it, by knocking.
+    ) -> Result<Option<WorkerId>, CableFault> {
         let is_stream = key.path.transport == Transport::Tcp && key.call.is_none();
         let is_knock = is_stream && key.session.local < key.session.remote;
         if let Some(kernel) = hosts.kernel(party) {
@@ -307,7 +344,7 @@ impl Dialling {
                 return Err(if is_stream { CableFault::Refused } else { CableFault::Unanswered });
             }
             if !is_knock && !kernel.has_link(path) {
-                return Ok(());
+                return Ok(None);
             }
             // A kernel that has a link refuses another. On RDMA it then gives up the one that it has.
             if !is_stream || !kernel.has_link(path) {
@@ -319,11 +356,14 @@ impl Dialling {
         if !node.is_listening(key) || node.is_stopping() {
             return Err(CableFault::Refused);
         }
-        let key = node.nat.inward_link(key);
+        let (key, requires_key) = (node.nat.inward_link(key), node.policy.security.is_required());
         let answer = node.call(|daemon, _| {
             let peers = &mut daemon.engine.peers;
-            if peers.admit(key, instant) == Admission::Refused {
+            let Admission::Admitted { worker } = peers.admit(key, instant) else {
                 return Err(CableFault::Refused);
+            };
+            if requires_key {
+                return Ok(Some(worker));
             }
             let is_second = is_stream && peers.peer(key.session).is_some();
             if is_knock || is_second {
@@ -333,7 +373,7 @@ impl Dialling {
             if is_knock || is_second && dialler == Party::Kernel {
                 return Err(CableFault::Unanswered);
             }
-            Ok(())
+            Ok(Some(worker))
         });
         answer.unwrap_or(Err(CableFault::Refused))
     }

@@ -7,8 +7,9 @@ use rdsd_fakes::host;
 use rdsd_store::SessionKey;
 
 use crate::clock::{MILLISECOND, Micros, SECOND};
+use crate::keys::any_security;
 use crate::oracle::{Excuses, Party};
-use crate::scenario::{FLOATING_HOST, any_magnitude, any_multipath, once_in, pick};
+use crate::scenario::{FLOATING_HOST, any_magnitude, any_multipath, modes, once_in, pick};
 use crate::world::World;
 use crate::{CableEnd, Multipath};
 
@@ -63,11 +64,13 @@ pub enum Fault {
     ToggleDrain,
     /// A reload changes a host's `paths` and `tcp_fallback`.
     ChangePaths,
+    /// A reload changes a host's keys and `security.mode`.
+    Rekey,
 }
 
 impl Fault {
     /// Every kind.
-    pub const ALL: [Self; 24] = [
+    pub const ALL: [Self; 25] = [
         Self::Crash,
         Self::Kill,
         Self::Restart,
@@ -92,6 +95,7 @@ impl Fault {
         Self::SilenceRail,
         Self::ToggleDrain,
         Self::ChangePaths,
+        Self::Rekey,
     ];
 
     /// Does it to some node or program of `world`. Says whether there was anything to do it to.
@@ -198,6 +202,10 @@ impl Fault {
                 node.multipath =
                     if once_in(rng, 4) { Multipath::default() } else { any_multipath(rng) };
                 node.announce_addresses();
+            }
+            (Self::Rekey, _) if node.is_running() => {
+                let security = any_security(rng, modes(world.kernel.is_some()));
+                node.reload(Policy { security, ..node.policy.clone() });
             }
             _ => return false,
         }

@@ -10,9 +10,7 @@ use rds_proto::Host;
 use rds_proto::counters::Counters;
 use rds_proto::memory::Span;
 use rds_proto::wire::{Header, PING_PORT, Unpacker, Violation, flag};
-use rdsd_base::{
-    ByteStream, Capabilities, FrameSink, Link, LinkError, Outbox, Part, StreamReader, Task,
-};
+use rdsd_base::{ByteStream, Capabilities, FrameSink, Link, LinkError, Outbox, StreamReader, Task};
 use rdsd_store::{SessionKey, WorkerId};
 
 use crate::CableEnd;
@@ -57,14 +55,6 @@ impl Observer {
     /// Traces and taps the frames on their way to `sink`.
     pub fn around<'a>(&'a self, sink: &'a mut dyn FrameSink) -> impl FrameSink {
         Observed { observer: self, sink }
-    }
-
-    pub fn note_held_blocks(&self, outbox: &Outbox) {
-        let blocks = outbox.parts().filter_map(|part| match part {
-            Part::Logged(block, _) => Some(block.index()),
-            Part::Staged(_) | Part::Lent(..) => None,
-        });
-        self.end.own().held_blocks = blocks.collect();
     }
 }
 
@@ -126,7 +116,7 @@ impl Tap {
         std::mem::take(&mut self.0.lock())
     }
 
-    fn record(&self, header: &Header, payload: &[u8]) {
+    pub fn record(&self, header: &Header, payload: &[u8]) {
         let id = |payload: &[u8]| payload.first_chunk().copied().map(u64::from_le_bytes);
         if header.has(flag::PACKED) {
             self.0.lock().extend(Unpacker(payload).flatten().filter_map(|it| id(it.payload)));
@@ -186,8 +176,11 @@ impl Link for TcpLink {
                 room_bytes => end.send(take(outbox, room_bytes.min(SEGMENT_BYTES))),
             }
         }
-        self.0.note_held_blocks(outbox);
         Ok(outbox.len() < waiting_bytes)
+    }
+
+    fn pending_bytes(&self) -> usize {
+        self.1.pending_bytes()
     }
 
     fn arm(&mut self, _backlogged: bool) -> Result<bool, LinkError> {

@@ -10,15 +10,16 @@ use fastrand::Rng;
 use rds_proto::client::Board;
 use rds_proto::counters::Counters;
 use rds_proto::{Host, Transport, admin};
-use rdsd_base::{Link, LinkId, LinkKey, Policy, Registrar, Task};
+use rdsd_base::{Dialler, Link, LinkId, LinkKey, Outbox, Part, Policy, Registrar, Task};
 use rdsd_engine::{Conductor, Dial, MIN_INCARNATION, Options, Worker};
 use rdsd_fakes::crash::kill_after;
 use rdsd_fakes::{FakeConnection, FakeHca, state_memory, zeroed};
 use rdsd_queues::{Pools, Wake};
 use rdsd_store::layout::Owner;
-use rdsd_store::{Memory, SessionKey, SocketSlot, State, Uid, WorkerId, crash};
+use rdsd_store::{BlockIndex, Memory, SessionKey, SocketSlot, State, Uid, WorkerId, crash};
 
 use crate::clock::{MILLISECOND, Micros, SECOND};
+use crate::keys::tapped;
 use crate::link::{Observer, Tap, TcpLink};
 use crate::nat::Nat;
 use crate::pace::Pace;
@@ -75,6 +76,15 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
+    /// The blocks that its outboxes refer to.
+    pub fn outbox_blocks(&self) -> impl Iterator<Item = BlockIndex> {
+        let outboxes = self.workers.iter().flat_map(|worker| worker.engine.outboxes());
+        outboxes.flat_map(Outbox::parts).filter_map(|part| match part {
+            Part::Logged(block, _) => Some(block.index()),
+            Part::Staged(_) | Part::Lent(..) => None,
+        })
+    }
+
     /// When the device will have answered the first errand.
     fn errand_ends_at(&self) -> Option<Micros> {
         self.post.errands.lock().front().map(|(due, _)| due + self.pace.registration)
@@ -255,7 +265,7 @@ impl Node {
             workers,
             registered_log_bytes,
             page_bytes: 4096,
-            policy: self.policy.clone(),
+            policy: tapped(self.policy.clone(), &self.tap),
         };
         let engine = if std::mem::take(&mut self.is_new) {
             let Stored { state, board, .. } = &self.stored;
@@ -353,7 +363,7 @@ impl Node {
     /// Changes the policy, and has the daemon reload it.
     pub fn reload(&mut self, policy: Policy) {
         self.policy = policy.clone();
-        let now = self.clock.instant();
+        let (now, policy) = (self.clock.instant(), tapped(policy, &self.tap));
         self.call(|daemon, _| daemon.engine.set_policy(policy, now));
     }
 
@@ -388,11 +398,16 @@ impl Node {
         let key = LinkKey::direct(key, end.transport());
         let (own_key, now) = (self.nat.inward_link(key), self.clock.instant());
         self.call(|daemon, _| daemon.engine.peers.admit(own_key, now));
-        self.establish(key, end);
+        self.establish((key, Dialler::Peer), None, end);
     }
 
     /// Tells the engine that a link has been made on this end of a cable.
-    pub(crate) fn establish(&mut self, key: LinkKey, end: CableEnd) {
+    pub(crate) fn establish(
+        &mut self,
+        (key, dialler): (LinkKey, Dialler),
+        worker: Option<WorkerId>,
+        end: CableEnd,
+    ) {
         self.links_made += 1;
         self.ends.push(end.clone());
         let (id, now) = (LinkId(self.links_made), self.clock.instant());
@@ -403,11 +418,11 @@ impl Node {
                 let memory = (hca.clone(), engine.pool().clone());
                 let first = pools.first_frames().expect("the pools have room");
                 pools.refill();
-                Box::new(RdmaLink::new(observer, memory, first, &pace.rdma))
+                Box::new(RdmaLink::new(observer, memory, first, &pace.rdma, worker))
             } else {
                 Box::new(TcpLink(observer, Default::default()))
             };
-            engine.peers.established(key, id, link, now);
+            engine.peers.established((key, dialler), id, link, now);
         });
         if given.is_none() {
             end.close();
@@ -443,8 +458,11 @@ impl Node {
         }
         match daemon.stopping {
             Some(Stopping::Flushing { until }) if now >= until || daemon.engine.is_flushed() => {
-                daemon.post.mail.iter().for_each(|mail| mail.lock().push(Mail::Stop));
-                daemon.stopping = Some(Stopping::ClosingLinks);
+                self.call(|daemon, _| {
+                    daemon.engine.peers.close_gate(instant);
+                    daemon.post.mail.iter().for_each(|mail| mail.lock().push(Mail::Stop));
+                    daemon.stopping = Some(Stopping::ClosingLinks);
+                });
                 return true;
             }
             Some(Stopping::ClosingLinks) => {

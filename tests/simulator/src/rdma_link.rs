@@ -15,6 +15,8 @@ use crate::queue_pair::{Frame, Receives, Sends};
 /// A queue pair. Dropping it closes its end of the cable.
 pub(crate) struct RdmaLink {
     observer: Observer,
+    /// The one that was named when a peer's request was admitted.
+    worker: Option<WorkerId>,
     hca: Arc<FakeHca>,
     sends: Sends,
     receives: Receives,
@@ -27,6 +29,7 @@ impl RdmaLink {
         (hca, log): (Arc<FakeHca>, Arc<Pool>),
         first: FirstFrames<Frame>,
         settings: &Rdma,
+        worker: Option<WorkerId>,
     ) -> Self {
         let end = &observer.end;
         end.own().hca = Some(hca.clone());
@@ -36,18 +39,21 @@ impl RdmaLink {
         let mut receives = Receives::new(end.clone(), settings.receive_queue_depth as usize);
         let path = DataPath::new(first, &mut receives);
         receives.post().expect("posting never fails here");
-        Self { observer, hca, sends, receives, path }
+        Self { observer, worker, hca, sends, receives, path }
     }
 
-    fn note_held_blocks(&self, outbox: &Outbox) {
-        self.observer.note_held_blocks(outbox);
-        self.observer.end.own().held_blocks.extend(self.path.held_blocks());
+    fn note_held_blocks(&self) {
+        self.observer.end.own().held_blocks = self.path.held_blocks().collect();
     }
 }
 
 impl Link for RdmaLink {
     fn capabilities(&self) -> Capabilities {
         Capabilities::of_queue_pair(self.hca.clone())
+    }
+
+    fn worker(&self) -> Option<WorkerId> {
+        self.worker
     }
 
     fn watch(&mut self, worker: WorkerId, task: Task) -> Result<(), LinkError> {
@@ -66,20 +72,26 @@ impl Link for RdmaLink {
         counters: &Counters,
         now: Instant,
     ) -> Result<bool, LinkError> {
-        let before: Vec<_> = self.path.held_blocks().collect();
         let queues = (&mut self.sends, &mut self.receives);
         let arrived = self.path.receive(queues, &mut self.observer.around(sink), counters, now);
-        // It may have reaped the send queue too. Its blocks are the last in the list.
-        let held_blocks = &mut self.observer.end.own().held_blocks;
-        held_blocks.truncate(held_blocks.len() - before.len());
-        held_blocks.extend(self.path.held_blocks());
+        // It may have reaped the send queue too.
+        self.note_held_blocks();
         arrived
     }
 
     fn transmit(&mut self, outbox: &mut Outbox, counters: &Counters) -> Result<bool, LinkError> {
         let moved = self.path.transmit(&mut self.sends, outbox, counters);
-        self.note_held_blocks(outbox);
+        self.note_held_blocks();
         moved
+    }
+
+    fn pending_bytes(&self) -> usize {
+        self.path.pending_bytes()
+    }
+
+    fn set_remote_access(&mut self, is_allowed: bool) -> Result<(), LinkError> {
+        self.observer.end.own().hca = is_allowed.then(|| self.hca.clone());
+        Ok(())
     }
 
     fn take_transferred(&mut self) -> usize {

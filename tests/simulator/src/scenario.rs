@@ -4,10 +4,12 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use rds_proto::admin::SecurityMode;
 use rds_proto::{MAX_MESSAGE_BYTES, Transport};
-use rdsd_base::{Policy, Timeouts};
+use rdsd_base::{Policy, Security, Timeouts};
 
 use crate::clock::{MILLISECOND, Micros};
+use crate::keys::any_security;
 use crate::oracle::MIN_PAYLOAD_BYTES;
 use crate::{Fault, Multipath, PathsSetting, Quality};
 
@@ -36,6 +38,12 @@ pub fn any_multipath(rng: &mut Rng) -> Multipath {
     use PathsSetting::{Equal, InOrder, Off, Reversed};
     let paths = pick(rng, &[Off, InOrder, InOrder, Reversed, Equal]);
     Multipath { paths, tcp_fallback: paths == Off || rng.bool() }
+}
+
+/// The modes that a daemon may have. A kernel that is refused on TCP loses what it has sent.
+pub fn modes(has_kernel: bool) -> &'static [SecurityMode] {
+    use SecurityMode::{Off, Prefer, Require};
+    if has_kernel { &[Off, Prefer] } else { &[Off, Prefer, Require, Require] }
 }
 
 #[derive(Debug)]
@@ -74,6 +82,7 @@ pub struct Scenario {
     /// There is a fault for about this many steps.
     pub steps_per_fault: u32,
     pub timeouts: Timeouts,
+    pub security: Security,
 }
 
 impl Scenario {
@@ -81,7 +90,8 @@ impl Scenario {
         let (is_bulk, nodes) = (once_in(rng, 8), pick(rng, &[1, 2, 2, 2, 3]));
         let kernel = (nodes == 1 && rng.bool() || once_in(rng, 4)).then(|| pick(rng, &[10, 90]));
         let mut transport = pick(rng, &[Transport::Tcp, Transport::Rdma]);
-        let (others, of_paths) = Fault::ALL.split_at(Fault::ToggleCarrier as usize);
+        let (others, of_paths) =
+            Fault::ALL[..Fault::Rekey as usize].split_at(Fault::ToggleCarrier as usize);
         let (common, of_clusters) = others.split_at(Fault::MoveAddress as usize);
         let mut faults: Vec<_> = common.iter().copied().filter(|_| rng.bool()).collect();
         faults.push(pick(rng, common));
@@ -104,8 +114,15 @@ impl Scenario {
             faults.extend(of_paths.iter().filter(|_| rng.bool()).flat_map(|&fault| [fault; 2]));
         }
         let lacks_hca = multipath.tcp_fallback && rng.bool();
+        // It draws on its own, so that the other seeds stay as they are.
+        let (own_rng, mut security) = (&mut Rng::with_seed(!rng.get_seed()), Security::default());
+        if once_in(own_rng, 4) {
+            security = any_security(own_rng, &modes(kernel.is_some())[1..]);
+            faults.extend([Fault::Rekey; 2].into_iter().filter(|_| own_rng.bool()));
+        }
         let seconds = |rng: &mut Rng, choices: &[u64]| Duration::from_secs(pick(rng, choices));
         Self {
+            security,
             transport,
             multipath,
             nodes,
@@ -159,6 +176,7 @@ impl Scenario {
             types_of_service: &[0],
             kernel: None,
             quality: Quality { bytes_per_micro: 1250, window_bytes: 1 << 18, ..any.quality },
+            security: Security::default(),
             is_incast: false,
             has_absent_host: false,
             faults: Vec::new(),
@@ -168,7 +186,7 @@ impl Scenario {
 
     /// The policy of every daemon before any reload.
     pub fn policy(&self) -> Policy {
-        Policy { timeouts: self.timeouts, ..Policy::default() }
+        Policy { timeouts: self.timeouts, security: self.security.clone(), ..Policy::default() }
     }
 
     /// The length of a message.

@@ -82,6 +82,7 @@ impl Stage {
                 quality: setting.quality.unwrap_or(chosen.quality),
                 types_of_service: setting.types_of_service.unwrap_or(&[0]),
                 timeouts: setting.policy.timeouts,
+                security: setting.policy.security.clone(),
                 ..chosen
             }
         });
@@ -343,6 +344,11 @@ impl Stage {
     /// How many flushes have reported a loss.
     pub fn failed_flushes(&self) -> u64 {
         self.0.oracle.failed_flushes
+    }
+
+    /// How many times a host's daemons have written to the stored state.
+    pub fn stores(&self, node: usize) -> u64 {
+        self.0.nodes[node].steps
     }
 
     /// How many dials a host has begun.

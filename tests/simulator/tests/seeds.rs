@@ -16,7 +16,7 @@ const MIN_SEEDS: u64 = 1000;
 const SOAK_FAULTS: u64 = 1_000_000;
 
 /// What must have happened for a run to have tested what it is meant to.
-const EXPECTED_COUNTERS: [&str; 25] = [
+const EXPECTED_COUNTERS: [&str; 26] = [
     "messages_resent",
     "duplicates_dropped",
     "unbound_dropped",
@@ -42,6 +42,7 @@ const EXPECTED_COUNTERS: [&str; 25] = [
     "path_switches",
     "path_failures",
     "tcp_fallbacks",
+    "links_unproved",
 ];
 
 fn number(variable: &str) -> Option<u64> {

@@ -3,6 +3,7 @@
 mod commands;
 mod configuration;
 mod doctor;
+mod keys;
 mod logging;
 mod metrics;
 mod packages;

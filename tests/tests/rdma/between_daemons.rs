@@ -35,6 +35,7 @@ fn every_byte_arrives() {
         wide_sends(node);
         lent_payloads(node);
         crate::reloads::change_the_transport(node);
+        crate::keys::between_members(node);
         tightest_settings(node);
         huge_pages(node);
         many_peers_under_the_usual_memlock_limit(node);

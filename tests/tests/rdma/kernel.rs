@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use rds_tests::keys::KeyFile;
 use rds_tests::traffic::{self, End, Plan, Sizes};
 use rds_tests::{Daemon, Lab, Node, Stack, checks, ip, run, sh, wait_until};
 
@@ -32,8 +33,11 @@ fn interoperates() {
             sh("modprobe rds_rdma");
             a_loaded_module_is_named(node);
         }
-        for (workers, cases) in [1, 3].into_iter().zip(cases.chunks(3)) {
-            let builder = Daemon::builder().workers(workers).supervised();
+        let key = KeyFile::generate();
+        for ((workers, mode), cases) in [(1, "off"), (3, "prefer")].into_iter().zip(cases.chunks(3))
+        {
+            let builder =
+                Daemon::builder().workers(workers).supervised().config(&key.setting(mode));
             let mut daemon = (node.number() == DAEMON).then(|| builder.start());
             let stack = daemon.as_ref().map_or(Stack::Kernel, Daemon::stack);
             for &(local, remote, first) in cases {

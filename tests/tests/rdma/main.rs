@@ -8,6 +8,7 @@ mod devices;
 mod failover;
 mod injections;
 mod kernel;
+mod keys;
 mod oracle;
 mod peer;
 mod reloads;

@@ -14,6 +14,7 @@ use rds_verbs::{
 
 const READS: ReadDepths = ReadDepths { responder_resources: 4, initiator_depth: 4 };
 const PATH: PathSettings = PathSettings {
+    has_remote_access: true,
     rnr_timer: Duration::from_micros(320),
     ack_timeout: Duration::from_secs(2),
     service_level: None,

@@ -27,6 +27,7 @@ fn handshakes_and_bad_input() {
             _ => peer_side(node),
         }
         crate::verbs::read_and_write(node);
+        crate::keys::against_a_stranger(node);
     });
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use rds::{Access, Cookie, Transfer};
 use rds_proto::Transport;
+use rds_tests::keys::{KeyFile, wait_for_problem};
 use rds_tests::rails::{self, Fault, Rails};
 use rds_tests::released::{self, Clients, Counterpart};
 use rds_tests::traffic::{self, End, Exchange, Plan, Sizes};
@@ -211,4 +212,31 @@ fn upgrade(node: &Node, daemon: &Daemon, installation: Option<Installation>) {
         counterpart.across_an_upgrade(node);
     }
     node.barrier("the upgrade is checked");
+}
+
+#[test]
+fn the_release_is_admitted_where_keys_are_preferred_and_not_where_they_are_required() {
+    let (_network, [lower, middle, higher]) = Network::with_hosts();
+    let key = KeyFile::generate();
+    let new = Member::start(middle, Daemon::builder().config(&key.setting("prefer")));
+    let old = [lower, higher].map(|host| Member::start(host, released::daemon()));
+    for old in &old {
+        new.ping(old);
+        old.exchange(&new, Plan::mixed(1, 20)).finish();
+        checks::congestion((&old.daemon.stack(), old.ip()), (&new.daemon.stack(), new.ip()));
+    }
+    new.daemon.reload(&key.setting("require"));
+    let socket = new.bind(4000);
+    let senders = old.each_ref().map(|old| old.bind(4000));
+    for (old, sender) in old.iter().zip(&senders) {
+        wait_for_problem(&new.daemon, &format!("{}: the peer offers no cluster key", old.ip()));
+        sender.send_to(b"kept", (new.ip(), 4000).into()).unwrap();
+    }
+    socket.assert_empty();
+    new.daemon.reload(&key.setting("prefer"));
+    (0..2).for_each(|_| assert_eq!(socket.recv_from(&mut [0; 8]).unwrap().0, 4));
+    for member in old.iter().chain([&new]) {
+        assert_took_the_peer_for_an_rdsd(&member.daemon, Transport::Tcp);
+        assert_eq!(member.daemon.counter("peer_restarts"), 0);
+    }
 }

@@ -3,16 +3,17 @@
 use std::net::IpAddr;
 
 use rds_proto::Transport;
+use rds_tests::keys::KeyFile;
 use rds_tests::traffic::{self, Plan, Sizes, Stream};
-use rds_tests::{Daemon, Lab, NATIVE, Node, Stack, checks, ip, sh};
+use rds_tests::{Daemon, DaemonBuilder, Lab, NATIVE, Node, Stack, checks, ip, sh};
 
 /// The daemon on the native node, the kernel's module in the guest.
-fn start(node: &Node, workers: usize) -> (Stack, Option<Daemon>) {
+fn start(node: &Node, builder: DaemonBuilder) -> (Stack, Option<Daemon>) {
     if node.number() != NATIVE {
         sh("modprobe rds_tcp");
         return (Stack::Kernel, None);
     }
-    let daemon = Daemon::builder().tcp("lab").workers(workers).start();
+    let daemon = builder.tcp("lab").start();
     (daemon.stack(), Some(daemon))
 }
 
@@ -33,7 +34,7 @@ fn first_messages(node: &Node, stack: &Stack, local: IpAddr, remote: IpAddr, fir
 }
 
 /// Each case has its own pair of addresses, and so a session that nobody has used.
-fn interoperates(workers: usize, prefix: &str, prefix_length: u8) {
+fn interoperates(workers: usize, mode: &str, prefix: &str, prefix_length: u8) {
     // The kernel's address, the daemon's, and whether the kernel sends first.
     let cases = [(11, 21, true), (12, 22, false), (33, 23, true), (34, 24, false)];
     Lab::guests(1).hcas(0).with_native_node().run(|node| {
@@ -47,7 +48,9 @@ fn interoperates(workers: usize, prefix: &str, prefix_length: u8) {
             let no_delay = if local.is_ipv6() { "nodad" } else { "" };
             sh(&format!("ip addr add {local}/{prefix_length} dev {interface} {no_delay}"));
         }
-        let (stack, daemon) = start(node, workers);
+        let key = KeyFile::generate();
+        let builder = Daemon::builder().workers(workers).config(&key.setting(mode));
+        let (stack, daemon) = start(node, builder);
         for (local, remote, first) in cases {
             first_messages(node, &stack, local, remote, first);
             traffic::between_nodes(node, &stack, local, remote, Plan::mixed(4, 30));
@@ -66,12 +69,12 @@ fn interoperates(workers: usize, prefix: &str, prefix_length: u8) {
 
 #[test]
 fn ipv4_one_worker() {
-    interoperates(1, "198.18.0.", 24);
+    interoperates(1, "off", "198.18.0.", 24);
 }
 
 #[test]
-fn ipv6_three_workers() {
-    interoperates(3, "fd00:18::", 64);
+fn ipv6_three_workers_that_prefer_keys() {
+    interoperates(3, "prefer", "fd00:18::", 64);
 }
 
 #[test]
@@ -85,7 +88,7 @@ fn either_side_restarts_from_nothing() {
             false => sh(&format!("ip addr add {}/24 dev eth0", outer[1])),
         };
         let pairs = outer.map(|guest| if native { (middle, guest) } else { (guest, middle) });
-        let (stack, mut daemon) = start(node, 1);
+        let (stack, mut daemon) = start(node, Daemon::builder());
         let small = Plan { sizes: Sizes::UpTo(4096), ..Plan::mixed(2, 50) };
 
         for (restarting, first) in [(1, 1), (1, NATIVE), (NATIVE, NATIVE), (NATIVE, 1)] {

@@ -8,7 +8,7 @@ use rds_proto::admin::Status;
 use rds_proto::wire::{PATH_PORT, TCP_PORT};
 use rds_text::units::rounded_size;
 
-use super::{Findings, SEPARATE_DAEMONS};
+use super::{Findings, SEPARATE_DAEMONS, keys};
 
 const RAISE_MEMLOCK: &str = "set LimitMEMLOCK=infinity with `systemctl edit rdsd`, or `ulimit -l unlimited` where rdsd starts";
 /// What follows a device's name in the daemon's problem with it.
@@ -51,7 +51,9 @@ pub fn check(status: &Status, findings: &mut Findings) {
         let has = |words: &str| problem.to_lowercase().contains(words);
         let key = if has("path address") || has("for paths") { "paths" } else { "tcp" };
         let port = if has(&format!(":{PATH_PORT}: ")) { PATH_PORT } else { TCP_PORT };
-        if has("socket file") {
+        if let Some(fix) = keys::fix_for(problem) {
+            findings.fail("keys", problem, fix);
+        } else if has("socket file") {
             let fix = "stop the other rdsd or clear the path; rdsd then makes its file by itself";
             findings.fail("socket", problem, fix);
         } else if has("(ulimit -") {

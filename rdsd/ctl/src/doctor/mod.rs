@@ -3,6 +3,7 @@
 mod access;
 mod fabric;
 mod host;
+mod keys;
 mod paths;
 mod traffic;
 
@@ -77,6 +78,7 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<ExitCode> {
     host::check_kernel_modules(status.as_ref(), &mut findings);
     if let Some(status) = &status {
         host::check(status, &mut findings);
+        keys::check(status, &mut findings);
         fabric::check(status, &mut findings);
         traffic::check(status, &mut findings);
         if let Some(peer) = &flags.peer {

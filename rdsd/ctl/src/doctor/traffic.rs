@@ -9,7 +9,7 @@ use rds_proto::counters::Counter;
 use rds_proto::wire::TCP_PORT;
 use rds_text::units::rounded_size;
 
-use super::{Findings, Flags, MOST_LISTED, SEPARATE_DAEMONS};
+use super::{Findings, Flags, MOST_LISTED, SEPARATE_DAEMONS, keys};
 use crate::daemon::{Daemon, Peer, Route};
 use crate::interrupt::Interrupt;
 use crate::ping::Pinger;
@@ -122,7 +122,9 @@ fn explain_silence(session: Option<Session>, route: Route, findings: &mut Findin
     let by_rdma = session.as_ref().is_some_and(|session| session.transport == Transport::Rdma);
     let why = session.and_then(|session| session.last_error).unwrap_or("no reply".into());
     let has = |phrases: &[&str]| phrases.iter().any(|phrase| why.to_lowercase().contains(phrase));
-    let fix = if has(&["memlock"]) {
+    let fix = if let Some(fix) = keys::fix_for(&why) {
+        fix.into()
+    } else if has(&["memlock"]) {
         "raise the memlock limit, as that says".into()
     } else if has(&["another daemon"]) {
         SEPARATE_DAEMONS.into()

@@ -1,12 +1,13 @@
 //! What the parts of the engine share, and the interfaces through which they reach the outside.
 //!
 //! The engine makes no system call. It moves frames through a [`Link`], talks to a client through a
-//! [`Connection`], pins memory through a [`Registrar`], tells the operator through an [`EventLog`]
-//! and asks for a worker's attention through a [`Scheduler`]. The daemon implements these with
-//! system calls, and the simulator in plain memory.
+//! [`Connection`], pins memory through a [`Registrar`], proves a [`Key`], tells the operator through
+//! an [`EventLog`] and asks for a worker's attention through a [`Scheduler`]. The daemon implements
+//! these with system calls, and the simulator in plain memory.
 #![forbid(unsafe_code)]
 
 mod connection;
+mod crowd;
 mod errand;
 mod events;
 mod link;
@@ -17,15 +18,17 @@ mod outbox;
 mod path;
 mod policy;
 mod remote;
+mod security;
 mod slots;
 mod stream;
 mod waker;
 
 pub use connection::{Client, Connection, Sleepers};
+pub use crowd::Crowd;
 pub use errand::{Awaited, Errand};
 pub use events::{EventLog, Severity, Topic};
 pub use link::{Admission, Capabilities, FrameSink, Frames, Link, LinkId, Peer};
-pub use link_error::{Decision, Fault, FaultKind, LinkError, Silence};
+pub use link_error::{Decision, Fault, FaultKind, KeyFault, LinkError, Silence};
 pub use load::{Load, Outstanding};
 pub use loan::{Lender, Loan};
 pub use outbox::{Outbox, Part};
@@ -35,6 +38,7 @@ pub use remote::{
     LocalKey, OfferId, Operation, Pinning, RegionMemory, Registrar, Registration,
     RegistrationError, WorkRequest,
 };
+pub use security::{Cipher, Dialler, Key, Proof, Security};
 pub use slots::Slots;
 pub use stream::{ByteStream, StreamReader};
 pub use waker::{Scheduler, Task, Waker};

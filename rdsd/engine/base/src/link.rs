@@ -126,8 +126,13 @@ pub trait Link: Send {
         None
     }
 
+    /// The worker for which it was made, if no other can watch it.
+    fn worker(&self) -> Option<WorkerId> {
+        None
+    }
+
     /// From now on, when the armed link has work, `worker` is to be woken for `task`. It may be
-    /// called again, with the same worker.
+    /// called again.
     fn watch(&mut self, worker: WorkerId, task: Task) -> Result<(), LinkError>;
 
     /// Undoes `watch`, before the link leaves its worker.
@@ -145,6 +150,14 @@ pub trait Link: Send {
     /// Reaps finished sends, then sends and consumes as much of `outbox` as fits, and says whether
     /// anything moved. It is called with an empty outbox too, and must then be cheap.
     fn transmit(&mut self, outbox: &mut Outbox, counters: &Counters) -> Result<bool, LinkError>;
+
+    /// How much memory the frame that has partly arrived takes, or has announced that it will.
+    fn pending_bytes(&self) -> usize;
+
+    /// Says whether the peer may READ and WRITE the memory that is offered.
+    fn set_remote_access(&mut self, _is_allowed: bool) -> Result<(), LinkError> {
+        Ok(())
+    }
 
     /// How many of the outbox's READs and WRITEs have succeeded since the last call. They end in
     /// order.
@@ -181,8 +194,9 @@ pub trait Link: Send {
     }
 }
 
-/// Names a link from when it is established until it is dropped. No two links have the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// Names a link from when it is established until it is dropped. No two links have the same. It
+/// is below 2 to the 61st.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LinkId(pub u64);
 
 /// The answer to a peer's request for a link.
@@ -190,7 +204,7 @@ pub struct LinkId(pub u64);
 pub enum Admission {
     /// The allow-list or a limit refuses it, and the operator has been told.
     Refused,
-    /// The session exists now.
+    /// The link may be made.
     Admitted {
         /// The worker for which its links are to be made.
         worker: WorkerId,

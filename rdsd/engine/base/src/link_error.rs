@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::sync::Arc;
 
-use rds_proto::wire::Violation;
+use rds_proto::wire::{KeyId, KeyTrouble, Violation};
 
 /// Why a link ended or could not be made.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -17,6 +17,9 @@ pub enum LinkError {
     /// This daemon chose to do without the link.
     #[error(transparent)]
     Decision(#[from] Decision),
+    /// A key was missing, or the cipher failed.
+    #[error(transparent)]
+    Key(#[from] KeyFault),
     /// The transport failed.
     #[error(transparent)]
     Transport(Arc<dyn Fault>),
@@ -27,13 +30,18 @@ impl LinkError {
     pub fn is_paths_fault(&self) -> bool {
         use Decision::{InterfaceDown, NoHca, PeerHasNoHca, PeersInterfaceDown};
         match self {
-            Self::Silence(silence) => *silence != Silence::NoClose,
+            Self::Silence(silence) => !matches!(silence, Silence::NoClose | Silence::NoDialBack),
             Self::Transport(fault) => matches!(fault.kind(), FaultKind::Path | FaultKind::Device),
             Self::Decision(decision) => {
                 matches!(decision, InterfaceDown | PeersInterfaceDown | NoHca | PeerHasNoHca)
             }
-            Self::Violation(_) => false,
+            Self::Violation(_) | Self::Key(_) => false,
         }
+    }
+
+    /// Whether the operator should look at the keys of the two ends.
+    pub fn is_about_keys(&self) -> bool {
+        matches!(self, Self::Key(_) | Self::Decision(Decision::KeyWanted))
     }
 
     /// Whether the transport gave up on a path that is sound, as it does when the peer closes.
@@ -64,6 +72,41 @@ pub enum Silence {
     NoAnswer,
     #[error("the path does not answer probes")]
     NoEcho,
+    #[error(
+        "the peer, whose address is the lower, did not dial back: behind NAT, its call may go to another daemon"
+    )]
+    NoDialBack,
+}
+
+/// Why a peer was not proved, or what it sent could not be decrypted.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum KeyFault {
+    #[error(
+        "the peer offers no cluster key, and security.mode requires one; give it the key file, \
+         unless it is a kernel or a stranger"
+    )]
+    PeerHasNone,
+    #[error(
+        "the peer has the wrong cluster key: it has {}, and this daemon has {}; give both the same \
+         key file",
+        list(peers),
+        list(own)
+    )]
+    NoneInCommon { own: Vec<KeyId>, peers: Vec<KeyId> },
+    #[error("this daemon has no cluster key, because its key file {0}")]
+    OwnFile(KeyTrouble),
+    #[error("the peer has no cluster key, because its key file {0}")]
+    PeersFile(KeyTrouble),
+    #[error("the peer's address leads back to this daemon, which proves no key to itself")]
+    Reflected,
+    #[error("TLS failed, so the peer lacks the key that it named or the traffic was altered: {0}")]
+    Tls(String),
+}
+
+fn list(keys: &[KeyId]) -> String {
+    let names: Vec<_> = keys.iter().map(KeyId::to_string).collect();
+    if names.is_empty() { "none".into() } else { names.join(" and ") }
 }
 
 /// Why the engine gave up a link, or did not dial one.
@@ -119,6 +162,16 @@ pub enum Decision {
     NoHca,
     #[error("the peer's address has lost its HCA")]
     PeerHasNoHca,
+    #[error("the peer requires a cluster key, and this daemon has none (security.key_file)")]
+    KeyWanted,
+    #[error("the link's cluster key has been retired")]
+    KeyRetired,
+    #[error("the link is made again under the new security settings")]
+    SecurityChanged,
+    #[error("too many peers have yet to prove a key (limits.handshakes), so the oldest is closed")]
+    Crowded,
+    #[error("the peer's own link was refused")]
+    NoRoom,
 }
 
 /// A transport's own account of a failure.

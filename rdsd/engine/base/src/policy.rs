@@ -6,6 +6,8 @@ use std::time::Duration;
 use ipnet::IpNet;
 use rdsd_store::MAX_SOCKETS;
 
+use crate::Security;
+
 /// The most that [`Limits::send_bytes`] and [`Limits::overflow_bytes`] may each be.
 pub const MAX_BUDGET_BYTES: u64 = 4 << 30;
 
@@ -14,6 +16,8 @@ pub const MAX_BUDGET_BYTES: u64 = 4 << 30;
 pub struct Policy {
     /// The networks that peers may be in. An empty list allows all.
     pub allow_peers: Vec<IpNet>,
+    /// What peers must prove.
+    pub security: Security,
     /// How much it holds.
     pub limits: Limits,
     /// How long it waits.

@@ -35,8 +35,13 @@ impl<S: Slot, T> Slots<S, T> {
 
     /// The lowest free slot, if fewer than `limit` are in use and the state has one left.
     pub fn vacancy(&self, limit: usize) -> Option<S> {
-        let lowest = self.free.first().copied().or(S::new(self.entries.len()));
-        lowest.filter(|_| self.count() < limit)
+        self.vacancy_where(limit, |_| true)
+    }
+
+    /// The same among the slots that are `wanted`.
+    pub fn vacancy_where(&self, limit: usize, wanted: impl Fn(S) -> bool) -> Option<S> {
+        let mut free = self.free.iter().copied().chain((self.entries.len()..).map_while(S::new));
+        free.find(|&slot| wanted(slot)).filter(|_| self.count() < limit)
     }
 
     /// Fills a free slot.

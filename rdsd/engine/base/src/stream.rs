@@ -118,6 +118,11 @@ impl StreamReader {
         self.deliver(sink).map(|_| Placing::Done)
     }
 
+    /// See [`Link::pending_bytes`](crate::Link::pending_bytes).
+    pub fn pending_bytes(&self) -> usize {
+        self.buffer.pending_bytes()
+    }
+
     /// Gives back the memory that a burst took.
     pub fn shrink(&mut self) {
         self.buffer.shrink();

@@ -6,6 +6,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rdsd_store::{SessionSlot, SocketSlot, WorkerId};
 
+use crate::LinkId;
+
 /// Something that a worker serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Task {
@@ -15,6 +17,8 @@ pub enum Task {
     Link(SessionSlot),
     /// Its standby links.
     Standbys(SessionSlot),
+    /// A link whose peer is being asked for a key. The worker only tells the conductor.
+    Vetting(LinkId),
 }
 
 /// Passes tasks to workers.

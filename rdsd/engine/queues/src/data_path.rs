@@ -98,6 +98,11 @@ impl<F: Frame> DataPath<F> {
         self.sender.transmit(queue, outbox, &mut self.receiver.grant, peers_grant, counters)
     }
 
+    /// The length of the frame that has partly arrived.
+    pub fn pending_bytes(&self) -> usize {
+        self.receiver.pending_bytes()
+    }
+
     /// Takes a batch of send completions, and gives their number.
     pub fn reap(&mut self, queue: &mut impl SendQueue<F>) -> Result<usize, LinkError> {
         self.sender.reap(queue)

@@ -188,6 +188,10 @@ impl<F: Frame> Receiver<F> {
         Ok(())
     }
 
+    pub fn pending_bytes(&self) -> usize {
+        self.reassembler.pending_bytes()
+    }
+
     /// Returns to the idle number of receives. A posted receive cannot be withdrawn, so the extra
     /// frames go back to the pool only as the peer fills them. Says whether there are any.
     pub fn shrink(&mut self) -> bool {

@@ -119,6 +119,7 @@ impl<H: LocalHost> Greeter<'_, H> {
             (Some(Extension::AddressTaken), None) => {
                 handshake.refusal = Some(Decision::AddressTaken)
             }
+            (Some(Extension::Terms), None) => handshake.refusal = Some(Decision::KeyWanted),
             (Some(Extension::Introduction), None) => {
                 let addresses = Introduction::decode(payload)?.addresses.map(Into::into);
                 let identity = FormerPeers::identity(caller.incarnation, addresses);

@@ -30,7 +30,7 @@ pub use appender::{Appender, Payload, Shortage};
 pub use handshake::{Caller, MIN_INCARNATION};
 pub use host::{Delivery, LocalHost, Maps, Offers, Sockets};
 pub use inbound::{Inbound, Outcome};
-pub use machine::ACK_DELAY;
+pub use machine::{ACK_DELAY, hello_header};
 pub use outbound::{SMALL_BYTES, encode_header};
 pub use probing::Probing;
 pub use session::Session;

@@ -417,6 +417,8 @@ impl Session {
             on_fallback: false,
             paths: Vec::new(),
             state: if peer.is_some() { admin::SessionState::Up } else { admin::SessionState::Down },
+            security: admin::LinkSecurity::None,
+            key_id: None,
             peer: peer.map(str::to_owned),
             device: None,
             queued_messages: queued.messages,

@@ -155,6 +155,7 @@ impl Conductor {
                 }
                 self.reroute(now);
             }
+            ReportKind::VettingDue(id) => self.peers.vet(id, now),
             ReportKind::PathsTold(key) => self.peers.paths_told(key, now),
             ReportKind::StandbyReady { key, id } => self.peers.standby_ready(key, id, now),
             ReportKind::Promoted { key, id } => self.peers.promoted(key, id),
@@ -206,8 +207,9 @@ impl Conductor {
 
     /// Takes the policy of a reload.
     pub fn set_policy(&mut self, policy: Policy, now: Instant) {
-        let timeouts = policy.timeouts;
+        let (timeouts, before) = (policy.timeouts, self.router.network.policy());
         self.apply(policy);
+        self.peers.review_security(&before.security, now);
         self.router.sessions.all().iter().for_each(|session| session.set_timeouts(timeouts));
         self.peers.review_links(now);
     }

@@ -21,6 +21,8 @@ pub(super) fn report(
 ) {
     let policy = router.network.policy();
     status.allowed_peers = policy.allow_peers.iter().map(ToString::to_string).collect();
+    status.security_mode = policy.security.mode;
+    status.key_ids = policy.security.keys.iter().map(|key| key.id().to_string()).collect();
     let pools = [
         ("send log", pool.used_bytes(Purpose::Send), policy.limits.send_bytes),
         ("overflow", pool.used_bytes(Purpose::Overflow), policy.limits.overflow_bytes),
@@ -33,7 +35,7 @@ pub(super) fn report(
     }));
 
     status.drained_addresses = peers.drained.iter().map(|host| host.ip()).collect();
-    status.problems.extend(peers.problems());
+    status.problems.extend(peers.problems(now));
     for counters in [&peers.counters, &router.sessions.counters, &router.local_pairs.unlisted] {
         totals.absorb(counters);
     }
@@ -84,6 +86,8 @@ fn describe_local_pair(from: Host, to: Host, counters: &Counters) -> admin::Sess
         on_fallback: false,
         paths: Vec::new(),
         state: SessionState::Up,
+        security: admin::LinkSecurity::None,
+        key_id: None,
         peer: None,
         device: None,
         queued_messages: 0,

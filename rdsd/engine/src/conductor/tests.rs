@@ -87,6 +87,10 @@ impl Link for Undriven {
         unreachable!()
     }
 
+    fn pending_bytes(&self) -> usize {
+        unreachable!()
+    }
+
     fn arm(&mut self, _: bool) -> Result<bool, LinkError> {
         unreachable!()
     }
@@ -145,7 +149,12 @@ impl Rig {
     }
 
     fn link_up(&mut self, peer: u8) {
-        self.conductor.peers.established(tcp(to(peer)), LinkId(1), Box::new(Undriven), self.now);
+        self.conductor.peers.established(
+            (tcp(to(peer)), rdsd_base::Dialler::We),
+            LinkId(1),
+            Box::new(Undriven),
+            self.now,
+        );
         self.conductor.peers.greeted(to(peer), LinkId(1), Peer::Kernel, self.now);
     }
 

@@ -38,7 +38,7 @@ pub(super) struct Carrier {
     pub id: LinkId,
     pub key: LinkKey,
     link: Box<dyn Link>,
-    outbox: Outbox,
+    pub outbox: Outbox,
     started_at: Instant,
     /// When it last carried or acknowledged a message, unless it has shrunk since.
     busy_at: Option<Instant>,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use rdsd_base::{Decision, LinkError, LinkId, Silence};
+use rdsd_base::{Decision, LinkError, LinkId, Outbox, Silence};
 use rdsd_session::Session;
 use rdsd_store::SessionSlot;
 
@@ -41,6 +41,10 @@ impl Links {
 
     pub fn next_deadline(&self) -> Option<Instant> {
         [self.carriers.next_deadline(), self.standbys.next_deadline()].into_iter().flatten().min()
+    }
+
+    pub fn outboxes(&self) -> impl Iterator<Item = &Outbox> {
+        self.carriers.values().map(|carrier| &carrier.outbox)
     }
 
     pub fn activate(&mut self, slot: SessionSlot) {

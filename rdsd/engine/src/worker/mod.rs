@@ -11,15 +11,15 @@ mod standbys;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdsd_base::{Task, Timeouts};
+use rdsd_base::{Outbox, Task, Timeouts};
 use rdsd_store::{Journal, SocketSlot, WorkerId};
 
 use self::links::Links;
 use self::sockets::Sockets;
 pub(crate) use self::spare::Spare;
-use crate::Command;
 use crate::router::{Resident, Router};
-use crate::runtime::CommandKind;
+use crate::runtime::{CommandKind, ReportKind};
+use crate::{Command, Report};
 
 /// What both the sockets and the links of a worker need.
 struct Context {
@@ -130,6 +130,9 @@ impl Worker {
             Task::Socket(slot) => self.sockets.activate(slot),
             Task::Link(slot) => self.links.activate(slot),
             Task::Standbys(slot) => self.links.activate_standbys(slot),
+            Task::Vetting(id) => {
+                self.context.router.runtime.report(Report(ReportKind::VettingDue(id)));
+            }
         }
     }
 
@@ -151,6 +154,11 @@ impl Worker {
     /// Whether it drives any link.
     pub fn has_links(&self) -> bool {
         !self.links.is_empty()
+    }
+
+    /// What its links have yet to take, for an audit of the blocks that this holds.
+    pub fn outboxes(&self) -> impl Iterator<Item = &Outbox> {
+        self.links.outboxes()
     }
 
     /// Whether any socket or link is active, so that the next round must follow without waiting.

@@ -65,6 +65,10 @@ impl<S: Slot, T> Roster<S, T> {
         self.entries.iter().enumerate().filter_map(|(index, it)| it.as_ref().and(S::new(index)))
     }
 
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.entries.iter().flatten().map(|entry| &entry.value)
+    }
+
     pub fn get_mut(&mut self, slot: S) -> Option<&mut T> {
         self.entries.get_mut(slot.index())?.as_mut().map(|entry| &mut entry.value)
     }

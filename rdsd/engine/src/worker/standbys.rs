@@ -7,8 +7,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rds_proto::wire::{Extensions, Header, Violation, flag};
-use rdsd_base::{Decision, FrameSink, LinkError, LinkId, Silence, Task, Timeouts};
+use rds_proto::wire::{Extension, Extensions, Header, Violation, flag};
+use rdsd_base::{Decision, FrameSink, Frames, LinkError, LinkId, Silence, Task, Timeouts};
 use rdsd_session::{Probing, Session, encode_header};
 
 use super::Context;
@@ -53,7 +53,13 @@ impl FrameSink for Sink<'_> {
             return self.kept.frame(header, payload);
         }
         let is_probing = header.is_ack_only() && self.probing.take(&header.extensions, self.now);
-        if is_probing { Ok(ControlFlow::Continue(())) } else { Err(Violation::Handshake) }
+        // A caller that has keys asks for ours first. Our probe tells it that there are none.
+        let is_offer = header.is_ack_only() && header.extensions.first() == Some(Extension::Terms);
+        if is_probing || is_offer {
+            Ok(ControlFlow::Continue(()))
+        } else {
+            Err(Violation::Handshake)
+        }
     }
 }
 
@@ -151,11 +157,16 @@ impl Standbys {
     }
 
     pub fn add(&mut self, mut spare: Spare, round_trip: Arc<RoundTrip>, context: &Context) {
-        if let Err(reason) = spare.link.watch(context.id, Task::Standbys(self.session.slot)) {
+        let (mut probing, Frames(early)) =
+            (Probing::new(context.now), std::mem::take(&mut spare.frames));
+        let (kept, now) = (&mut spare.frames, context.now);
+        let mut sink = Sink { probing: &mut probing, kept, has_hello: false, now };
+        let replayed = early.iter().try_for_each(|(it, payload)| sink.frame(it, payload).map(drop));
+        let watched = spare.link.watch(context.id, Task::Standbys(self.session.slot));
+        if let Err(reason) = replayed.map_err(LinkError::from).and(watched) {
             return spare.hand_back(reason, context);
         }
-        let (probing, checksums) =
-            (Probing::new(context.now), spare.link.capabilities().checksums_headers);
+        let checksums = spare.link.capabilities().checksums_headers;
         self.links.push(Standby {
             spare,
             probing,

@@ -51,6 +51,7 @@ use crate::channel::Channel;
 use crate::closer::Closer;
 use crate::handover::Handover;
 use crate::inbox::INBOX_TOKEN;
+use crate::keys::Keys;
 use crate::packets::answer;
 use crate::post::{Mail, Post};
 use crate::settings::Settings;
@@ -83,6 +84,7 @@ struct WorkerThread {
 pub struct Daemon {
     engine: Conductor,
     settings: Settings,
+    keys: Keys,
     manager: Arc<dyn ServiceManager>,
     post: Arc<Post>,
     poll: Poll,
@@ -146,11 +148,12 @@ impl Daemon {
         let worker_polls = worker_polls.collect::<Result<Vec<_>, _>>()?;
         let post = Post::new(&poll, &worker_polls).map_err(limits::explain_thread);
         let post = Arc::new(post.context("cannot start the daemon's threads")?);
+        let keys = Keys::start(&settings.security);
         let options = Options {
             workers: settings.workers.count,
             registered_log_bytes: settings.rdma.registered_log_bytes as usize,
             page_bytes: rustix::param::page_size(),
-            policy: settings.policy(),
+            policy: settings.policy(&keys.security),
         };
         let Started { mut engine, state, board, connections, recovered } =
             recovery::start(&post, options, &*manager, inherited)
@@ -201,6 +204,7 @@ impl Daemon {
             next_accept: None,
             engine,
             settings,
+            keys,
             manager,
             post,
             poll,
@@ -230,14 +234,21 @@ impl Daemon {
                 self.manager.reloading();
                 self.mend_listener();
                 if let Some(settings) = reload(&self.settings) {
-                    self.engine.set_policy(settings.policy(), Instant::now());
-                    self.network.reconfigure(&settings, &mut self.engine);
-                    self.settings = settings;
-                    self.post.note("settings reloaded");
+                    self.reconfigure(settings);
                 }
                 self.manager.ready();
             }
         }
+    }
+
+    fn reconfigure(&mut self, mut settings: Settings) {
+        if !self.keys.reload(&settings.security) {
+            settings.security.clone_from(&self.settings.security);
+        }
+        self.engine.set_policy(settings.policy(&self.keys.security), Instant::now());
+        self.network.reconfigure(&settings, &mut self.engine);
+        self.settings = settings;
+        self.post.note("settings reloaded");
     }
 
     /// Waits for something to happen, until `limit` at most, and deals with it. Says whether a
@@ -413,6 +424,7 @@ impl Daemon {
         counters.add(Counter::LogLinesDropped, self.manager.dropped_log_lines());
         self.engine.report(&counters, &mut status, Instant::now());
         self.network.report(self.engine.addresses(), &mut status);
+        status.problems.extend(self.keys.problem(&self.settings.security));
         status.problems.extend(self.listener.problem());
         status.problems.extend(self.reached_limits.problems());
         status
@@ -473,6 +485,7 @@ impl Daemon {
         }
         // The acks that we owe leave meanwhile.
         std::thread::sleep(2 * ACK_DELAY);
+        self.engine.peers.close_gate(Instant::now());
         self.post.workers.iter().for_each(|inbox| inbox.post(Mail::Stop));
         for worker in self.workers.drain(..) {
             worker.handle.join().expect("a panic aborts");

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use rds_proto::Host;
 use rds_proto::wire::Violation;
-use rdsd_base::{Admission, Link, LinkError, LinkId, LinkKey, Peer};
+use rdsd_base::{Admission, Dialler, Link, LinkError, LinkId, LinkKey, Peer};
 use rdsd_engine::Peers;
 use rdsd_store::{SessionKey, WorkerId};
 use rdsd_transport::{Notifier, NotifierId};
@@ -22,8 +22,8 @@ impl rdsd_transport::Conductor for Relay<'_> {
         self.peers.admit(key, Instant::now())
     }
 
-    fn established(&mut self, key: LinkKey, id: LinkId, link: Box<dyn Link>) {
-        self.peers.established(key, id, link, Instant::now());
+    fn established(&mut self, made: (LinkKey, Dialler), id: LinkId, link: Box<dyn Link>) {
+        self.peers.established(made, id, link, Instant::now());
     }
 
     fn failed(&mut self, key: LinkKey, error: LinkError) {
@@ -31,7 +31,7 @@ impl rdsd_transport::Conductor for Relay<'_> {
     }
 
     fn lost(&mut self, key: SessionKey, id: LinkId, error: LinkError) {
-        self.peers.lost(key, id, error);
+        self.peers.lost(key, id, error, Instant::now());
     }
 
     fn peer(&self, key: SessionKey) -> Option<Peer> {

@@ -9,7 +9,7 @@ use rds_verbs::{
     CmChannel, CmEventKind, CmId, ConnectParams, ConnectRequest, DeviceId, PathSettings, PeerData,
     ReadDepths,
 };
-use rdsd_base::{Admission, LinkError, LinkId, LinkKey, Path};
+use rdsd_base::{Admission, Crowd, Decision, Dialler, LinkError, LinkId, LinkKey, Path};
 use rdsd_store::{SessionKey, WorkerId};
 
 use super::crossing::{self, Progress, Verdict};
@@ -25,6 +25,8 @@ use crate::{Conductor, Context};
 /// The largest retry count. As an RNR retry count it means for ever, and RDS relies on that for
 /// flow control: a sender simply waits until the receiver posts a receive.
 const RETRIES: u8 = 7;
+/// The most strangers' requests that have a queue pair and wait to be confirmed.
+const MAX_UNCONFIRMED: usize = 256;
 
 /// What the connections need in order to handle an event.
 pub struct EventContext<'a> {
@@ -47,9 +49,10 @@ impl EventContext<'_> {
     }
 
     /// An acceptor would otherwise send as the dialler's request says.
-    fn path(&self, key: LinkKey) -> PathSettings {
+    fn path(&self, key: LinkKey, link: &RdmaLink) -> PathSettings {
         let settings = &self.context.settings.rdma;
         PathSettings {
+            has_remote_access: link.has_remote_access,
             rnr_timer: settings.rnr_timer,
             ack_timeout: settings.ack_timeout,
             // As in Linux.
@@ -99,13 +102,15 @@ struct Attempt {
 
 enum Outcome {
     Pending(Step),
-    Established(Box<RdmaLink>),
+    Established(Box<RdmaLink>, Dialler),
 }
 
 /// The links that are being made, and the CM ids of those that have been.
 pub struct Connections {
     attempts: HashMap<LinkKey, Attempt>,
     attempt_keys: HashMap<LinkId, LinkKey>,
+    /// Those of them that are strangers' requests.
+    unconfirmed: Crowd,
     routes: Routes,
     pub established: Established,
 }
@@ -115,6 +120,7 @@ impl Connections {
         Self {
             attempts: HashMap::new(),
             attempt_keys: HashMap::new(),
+            unconfirmed: Crowd::default(),
             routes,
             established: Established::new(),
         }
@@ -212,7 +218,9 @@ impl Connections {
                 responder_resources: ours.responder_resources.min(offered.responder_resources),
                 initiator_depth: ours.initiator_depth.min(offered.initiator_depth),
             };
-            link.pair().activate(&cm, cx.path(key), Some(reads)).map_err(RdmaFault::of_call)?;
+            link.pair()
+                .activate(&cm, cx.path(key, &link), Some(reads))
+                .map_err(RdmaFault::of_call)?;
             cm.accept(link.pair(), &params(&reply, reads)).map_err(RdmaFault::of_call)?;
             Ok(link)
         });
@@ -220,6 +228,9 @@ impl Connections {
             Ok(link) => {
                 let (step, deadline) = (Step::Accepted(link), cx.deadline());
                 self.insert(key, Attempt { id, step, cm, worker, deadline, held: None });
+                if let Some(oldest) = self.unconfirmed.surplus(MAX_UNCONFIRMED, |_| false) {
+                    self.end(oldest, Decision::Crowded.into(), cx);
+                }
             }
             Err(error) => {
                 refuse(cm);
@@ -264,19 +275,22 @@ impl Connections {
                 })
             }
             (Step::Requested(link), CmEventKind::ConnectResponse(peer)) => {
-                confirm(key, &cm, (&link, cx.path(key)), &peer).map(|()| Outcome::Established(link))
+                confirm(key, &cm, (&link, cx.path(key, &link)), &peer)
+                    .map(|()| Outcome::Established(link, Dialler::We))
             }
-            (Step::Accepted(link), CmEventKind::Established) => Ok(Outcome::Established(link)),
+            (Step::Accepted(link), CmEventKind::Established) => {
+                Ok(Outcome::Established(link, Dialler::Peer))
+            }
             (step, _) => Ok(Outcome::Pending(step)),
         };
         match outcome {
             Ok(Outcome::Pending(step)) => {
                 self.insert(key, Attempt { id, step, cm, worker, deadline, held });
             }
-            Ok(Outcome::Established(mut link)) => {
+            Ok(Outcome::Established(mut link, dialler)) => {
                 held.into_iter().for_each(|request| refuse(request.cm));
                 link.teardown = Some(self.established.insert(id, key, cm, &cx.context.wake));
-                cx.conductor.established(key, id, link);
+                cx.conductor.established((key, dialler), id, link);
             }
             Err(error) => {
                 drop(cm);
@@ -348,6 +362,9 @@ impl Connections {
     }
 
     fn insert(&mut self, key: LinkKey, attempt: Attempt) {
+        if matches!(&attempt.step, Step::Accepted(link) if link.is_strangers) {
+            self.unconfirmed.join(key.path.remote, attempt.id);
+        }
         self.attempt_keys.insert(attempt.id, key);
         self.attempts.insert(key, attempt);
     }
@@ -355,6 +372,7 @@ impl Connections {
     fn remove(&mut self, key: LinkKey) -> Option<Attempt> {
         let attempt = self.attempts.remove(&key)?;
         self.attempt_keys.remove(&attempt.id);
+        self.unconfirmed.leave(key.path.remote, attempt.id);
         Some(attempt)
     }
 }

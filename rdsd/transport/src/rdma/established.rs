@@ -18,6 +18,8 @@ use crate::Conductor;
 
 /// Longer than the 3 s for which the kernel keeps packets for an unresolved neighbour.
 const DISCONNECT_TIME: Duration = Duration::from_secs(5);
+/// While this many wait for that, a stranger's does not, or strangers could use up the pools.
+const MANY_CLOSING: usize = 256;
 
 struct Entry {
     key: LinkKey,
@@ -94,8 +96,9 @@ impl Established {
             // These fail if the peer or the device was first, and then nothing is left to do.
             let _ = closing.pair.as_ref().map(|pair| pair.fail());
             let _ = link.cm.disconnect();
+            let is_hurried = closing.is_strangers && self.deadlines.len() >= MANY_CLOSING;
             link.closing = Some(closing);
-            if link.finished {
+            if link.finished || is_hurried {
                 self.links.remove(&id);
             } else {
                 self.deadlines.push_back((now + DISCONNECT_TIME, id));

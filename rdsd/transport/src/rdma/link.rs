@@ -22,11 +22,15 @@ pub struct RdmaLink {
     pub id: LinkId,
     pub device: Arc<str>,
     pub registrar: Arc<HcaRegistrar>,
+    pub worker: WorkerId,
     pub channel: Arc<Channel>,
     /// None only while it is being dropped.
     pub pair: Option<QueuePair>,
     pub sending: SendState,
     pub path: DataPath<Frame>,
+    pub has_remote_access: bool,
+    /// Set under `require`, until the engine has decided on that access.
+    pub is_strangers: bool,
     /// Set once the link is established.
     pub teardown: Option<TeardownQueue>,
 }
@@ -63,6 +67,10 @@ impl Link for RdmaLink {
         Some(&self.device)
     }
 
+    fn worker(&self) -> Option<WorkerId> {
+        Some(self.worker)
+    }
+
     fn watch(&mut self, _: WorkerId, task: Task) -> Result<(), LinkError> {
         self.channel.tasks.lock().insert(self.id, task);
         Ok(())
@@ -90,6 +98,18 @@ impl Link for RdmaLink {
     fn transmit(&mut self, outbox: &mut Outbox, counters: &Counters) -> Result<bool, LinkError> {
         let queue = &mut self.pair.as_mut().expect(HAS_PAIR).send;
         self.path.transmit(&mut Sends(queue, &mut self.sending), outbox, counters)
+    }
+
+    fn pending_bytes(&self) -> usize {
+        self.path.pending_bytes()
+    }
+
+    fn set_remote_access(&mut self, is_allowed: bool) -> Result<(), LinkError> {
+        self.is_strangers = false;
+        if std::mem::replace(&mut self.has_remote_access, is_allowed) == is_allowed {
+            return Ok(());
+        }
+        self.pair().set_remote_access(is_allowed).map_err(RdmaFault::of_call)
     }
 
     fn take_transferred(&mut self) -> usize {
@@ -136,8 +156,10 @@ impl Link for RdmaLink {
 
 impl Drop for RdmaLink {
     fn drop(&mut self) {
+        self.unwatch(self.worker);
         let (pair, remains) = (self.pair.take(), self.path.take_remains());
-        let closing = ClosingQueuePair { id: self.id, pair, remains };
+        let closing =
+            ClosingQueuePair { id: self.id, pair, remains, is_strangers: self.is_strangers };
         if let Some(teardown) = self.teardown.take() {
             teardown.send(closing);
         }

@@ -16,7 +16,7 @@ use crate::Notifier;
 /// The channel, and the task of each link that uses it.
 pub struct Channel {
     pub completions: Arc<CompletionChannel>,
-    /// Only the channel's worker locks this.
+    /// The conductor locks this only as a link begins and ends.
     pub tasks: Mutex<HashMap<LinkId, Task>>,
 }
 

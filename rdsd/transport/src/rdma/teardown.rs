@@ -14,6 +14,8 @@ pub struct ClosingQueuePair {
     pub id: LinkId,
     pub pair: Option<QueuePair>,
     pub remains: Remains<Frame>,
+    /// Whether a key was required of its peer, and never proved.
+    pub is_strangers: bool,
 }
 
 impl Drop for ClosingQueuePair {

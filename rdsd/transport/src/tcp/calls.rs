@@ -9,7 +9,7 @@ use mio::net::TcpStream;
 use mio::{Interest, Token};
 use rds_proto::wire::{PATH_PORT, PathCall};
 use rds_proto::{Host, admin};
-use rdsd_base::{Admission, LinkId, LinkKey, Path, Topic};
+use rdsd_base::{Admission, Dialler, LinkId, LinkKey, Path, Topic};
 use rdsd_store::WorkerId;
 
 use super::fault::TcpFault;
@@ -20,7 +20,7 @@ use super::watch::Watch;
 use crate::{Conductor, Connector, Context, Served, Settings};
 
 /// Keeps link ids apart from those of other connectors.
-const FIRST_LINK_ID: u64 = 3 << 62;
+const FIRST_LINK_ID: u64 = 3 << 59;
 
 enum Purpose {
     /// We are connecting.
@@ -116,9 +116,10 @@ impl TcpCalls {
                 }
             }
         };
-        if let (Some(Attempt { stream, .. }), Some(link)) = (self.finish(token), link) {
+        if let (Some(Attempt { stream, purpose, .. }), Some(link)) = (self.finish(token), link) {
+            let dialler = if let Purpose::Dial(_) = purpose { Dialler::We } else { Dialler::Peer };
             let id = LinkId(FIRST_LINK_ID + token as u64);
-            TcpLink::establish((link, id), stream, &self.context, conductor);
+            TcpLink::establish((link, dialler), id, stream, &self.context, conductor);
         }
     }
 

@@ -1,18 +1,23 @@
 //! Makes direct links on TCP.
 //!
 //! Only a connection from the lower address to the higher carries traffic, so dials never cross.
-//! The higher end asks to be dialled by knocking: it connects and closes without a byte.
+//! The higher end asks to be dialled by knocking: it connects and closes without a byte. With keys,
+//! the engine is given that connection too, so that a knock can be proved.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
+use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::net::TcpStream;
 use mio::{Interest, Token};
-use rds_proto::wire::TCP_PORT;
+use rds_proto::admin::SecurityMode;
+use rds_proto::wire::{Extension, FEATURE_KEYS, HEADER_BYTES, Header, TCP_PORT};
 use rds_proto::{Host, Transport, admin};
-use rdsd_base::{Admission, Fault, FaultKind, LinkId, LinkKey, Path, Peer};
+use rdsd_base::{
+    Admission, Decision, Dialler, Fault, FaultKind, LinkId, LinkKey, Path, Peer, Silence,
+};
 use rdsd_store::{SessionKey, WorkerId};
 use slab::Slab;
 
@@ -28,15 +33,16 @@ use crate::{Conductor, Connector, Context, Served, Settings};
 /// the first to end.
 const SHORT_WAIT: Duration = Duration::from_secs(1);
 /// Keeps link ids apart from those of other transports.
-const FIRST_LINK_ID: u64 = 1 << 63;
+const FIRST_LINK_ID: u64 = 1 << 60;
 
 /// What an attempt is waiting for.
 enum Step {
     /// Its turn to connect.
     Queued,
     Connecting(TcpStream),
-    /// We have knocked, and wait for the peer to dial.
-    Knocked,
+    /// We have knocked, and wait for the peer to dial. Until it has closed the connection, it may still
+    /// answer there that it requires a key.
+    Knocked(Option<TcpStream>),
     /// The peer connected while the session had a link. Anyone can connect, and a kernel may open
     /// more paths. So this replaces the link only if that dies, or if the peer is an rdsd and sends
     /// something on the new connection.
@@ -99,7 +105,10 @@ impl TcpConnector {
                 registry.register(stream, Token(index), Interest::READABLE)?;
                 self.second_connections.insert(index);
             }
-            Step::Queued | Step::Knocked => {}
+            Step::Knocked(Some(stream)) => {
+                registry.register(stream, Token(index), Interest::READABLE)?
+            }
+            Step::Queued | Step::Knocked(None) => {}
         }
         self.attempts.insert(Attempt { key, step, deadline });
         self.attempt_by_key.insert(key, index);
@@ -123,9 +132,15 @@ impl TcpConnector {
         attempt
     }
 
-    fn establish(&mut self, key: SessionKey, stream: TcpStream, conductor: &mut dyn Conductor) {
+    fn establish(
+        &mut self,
+        (key, dialler): (SessionKey, Dialler),
+        stream: TcpStream,
+        conductor: &mut dyn Conductor,
+    ) {
         self.next_id += 1;
-        TcpLink::establish((direct(key), LinkId(self.next_id)), stream, &self.context, conductor);
+        let id = LinkId(self.next_id);
+        TcpLink::establish((direct(key), dialler), id, stream, &self.context, conductor);
     }
 
     fn accept(&mut self, now: Instant, conductor: &mut dyn Conductor) {
@@ -144,6 +159,10 @@ impl TcpConnector {
         now: Instant,
         conductor: &mut dyn Conductor,
     ) {
+        if self.context.settings.requires_key() {
+            // Anyone may have made it, so it must displace nothing.
+            return self.establish((key, Dialler::Peer), stream, conductor);
+        }
         self.turns.note_answer(key, now);
         if key.local < key.remote {
             return conductor.knocked(key);
@@ -152,7 +171,7 @@ impl TcpConnector {
             self.finish(index);
         }
         if conductor.peer(key).is_none() {
-            return self.establish(key, stream, conductor);
+            return self.establish((key, Dialler::Peer), stream, conductor);
         }
         conductor.knocked(key);
         if let Err(error) = self.begin(key, Step::SecondConnection(stream), now + SHORT_WAIT) {
@@ -174,24 +193,43 @@ impl TcpConnector {
                 Some(Peer::Rdsd { .. }) if matches!(stream.peek(&mut [0]), Ok(1)) => Ok(()),
                 Some(_) => return,
             },
-            Step::Queued | Step::Knocked => return,
+            Step::Knocked(Some(_)) => return self.read_answer_to_knock(index, conductor),
+            Step::Queued | Step::Knocked(None) => return,
         };
         let outcome = outcome.map_err(dial_fault);
         match &outcome {
             Err(fault) if fault.kind() == FaultKind::Path => self.turns.note_silence(key, now),
             _ => self.turns.note_answer(key, now),
         }
+        let has_keys = self.context.settings.security_mode != SecurityMode::Off;
         let outcome = match (outcome, self.finish(index).step) {
-            (Ok(()), Step::Connecting(_)) if key.local > key.remote => {
-                self.begin(key, Step::Knocked, now + SHORT_WAIT).map_err(dial_fault)
+            (Ok(()), Step::Connecting(stream)) if key.local > key.remote && !has_keys => {
+                let stream = stream.shutdown(Shutdown::Write).is_ok().then_some(stream);
+                self.begin(key, Step::Knocked(stream), now + SHORT_WAIT).map_err(dial_fault)
             }
-            (Ok(()), Step::Connecting(stream) | Step::SecondConnection(stream)) => {
-                return self.establish(key, stream, conductor);
+            (Ok(()), Step::Connecting(stream)) => {
+                return self.establish((key, Dialler::We), stream, conductor);
+            }
+            (Ok(()), Step::SecondConnection(stream)) => {
+                return self.establish((key, Dialler::Peer), stream, conductor);
             }
             (outcome, _) => outcome,
         };
         if let Err(fault) = outcome {
             conductor.failed(direct(key), fault.into());
+        }
+    }
+
+    fn read_answer_to_knock(&mut self, index: usize, conductor: &mut dyn Conductor) {
+        let Step::Knocked(Some(stream)) = &self.attempts[index].step else { return };
+        let mut bytes = [0; HEADER_BYTES];
+        let peeked = stream.peek(&mut bytes);
+        let extension = Header::decode(&bytes).ok().and_then(|header| header.extensions.first());
+        if matches!(extension, Some(Extension::Hello(hello)) if hello.features & FEATURE_KEYS != 0)
+        {
+            conductor.failed(direct(self.finish(index).key), Decision::KeyWanted.into());
+        } else if !peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+            self.attempts[index].step = Step::Knocked(None);
         }
     }
 
@@ -225,7 +263,7 @@ impl TcpConnector {
                 self.turns.note_silence(key, now);
                 TcpFault::ConnectTimeout
             }
-            Step::Knocked => TcpFault::NoDialBack,
+            Step::Knocked(_) => return conductor.failed(direct(key), Silence::NoDialBack.into()),
             Step::SecondConnection(_) => TcpFault::SecondConnection,
         };
         conductor.failed(direct(key), fault.into());

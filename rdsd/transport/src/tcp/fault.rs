@@ -19,10 +19,6 @@ pub enum TcpFault {
         "not dialled yet: too many other peers are being dialled; raise rdsd's limit on descriptors"
     )]
     NoTurn,
-    #[error(
-        "the peer, whose address is the lower, did not dial back: behind NAT, its call may go to another daemon"
-    )]
-    NoDialBack,
     #[error("the peer opened a second connection beside a live one")]
     SecondConnection,
     #[error("the peer closed the connection")]
@@ -47,9 +43,7 @@ impl TcpFault {
 impl Fault for TcpFault {
     fn kind(&self) -> FaultKind {
         match self {
-            Self::Refused(_) | Self::NoDialBack | Self::SecondConnection | Self::Closed => {
-                FaultKind::Peer
-            }
+            Self::Refused(_) | Self::SecondConnection | Self::Closed => FaultKind::Peer,
             Self::ConnectTimeout => FaultKind::Path,
             Self::NoTurn | Self::Watch(_) => FaultKind::Local,
             Self::Connect(error) | Self::Socket(error) => match error.kind() {

@@ -11,8 +11,8 @@ use mio::{Interest, Registry};
 use rds_proto::counters::Counters;
 use rds_proto::memory::Span;
 use rdsd_base::{
-    ByteStream, Capabilities, FrameSink, Link, LinkError, LinkId, LinkKey, Outbox, StreamReader,
-    Task,
+    ByteStream, Capabilities, Dialler, FrameSink, Link, LinkError, LinkId, LinkKey, Outbox,
+    StreamReader, Task,
 };
 use rdsd_store::WorkerId;
 
@@ -25,13 +25,14 @@ pub(super) struct TcpLink {
     stream: TcpStream,
     received: StreamReader,
     worker_registries: Arc<[Registry]>,
-    is_watched: bool,
+    watcher: Option<WorkerId>,
 }
 
 impl TcpLink {
     /// Hands a connected stream to the conductor.
     pub fn establish(
-        (key, id): (LinkKey, LinkId),
+        made @ (key, _): (LinkKey, Dialler),
+        id: LinkId,
         stream: TcpStream,
         context: &Context,
         conductor: &mut dyn Conductor,
@@ -42,9 +43,9 @@ impl TcpLink {
         let (received, worker_registries) =
             (StreamReader::default(), context.worker_registries.clone());
         conductor.established(
-            key,
+            made,
             id,
-            Box::new(Self { stream, received, worker_registries, is_watched: false }),
+            Box::new(Self { stream, received, worker_registries, watcher: None }),
         );
     }
 }
@@ -82,18 +83,16 @@ impl Link for TcpLink {
     fn watch(&mut self, worker: WorkerId, task: Task) -> Result<(), LinkError> {
         let (token, interest) =
             (Source::Task(task).token(), Interest::READABLE | Interest::WRITABLE);
+        self.unwatch(worker);
+        self.watcher = Some(worker);
         let registry = &self.worker_registries[worker.0];
-        let registered = match std::mem::replace(&mut self.is_watched, true) {
-            true => registry.reregister(&mut self.stream, token, interest),
-            false => registry.register(&mut self.stream, token, interest),
-        };
-        Ok(registered.map_err(TcpFault::Watch)?)
+        Ok(registry.register(&mut self.stream, token, interest).map_err(TcpFault::Watch)?)
     }
 
-    fn unwatch(&mut self, worker: WorkerId) {
-        if std::mem::take(&mut self.is_watched) {
+    fn unwatch(&mut self, _: WorkerId) {
+        if let Some(watcher) = self.watcher.take() {
             // This fails only if `watch` did.
-            let _ = self.worker_registries[worker.0].deregister(&mut self.stream);
+            let _ = self.worker_registries[watcher.0].deregister(&mut self.stream);
         }
     }
 
@@ -118,6 +117,10 @@ impl Link for TcpLink {
             Err(error) if is_transient(&error) => Ok(false),
             Err(error) => Err(TcpFault::Socket(error).into()),
         }
+    }
+
+    fn pending_bytes(&self) -> usize {
+        self.received.pending_bytes()
     }
 
     fn arm(&mut self, _backlogged: bool) -> Result<bool, LinkError> {

@@ -9,6 +9,7 @@ mod congestion;
 mod failover;
 mod fallback;
 mod identity;
+mod keys;
 mod line;
 mod offers;
 mod payloads;

@@ -38,6 +38,17 @@ const FEATURES: u32 = FEATURE_PACKING
     | FEATURE_ATOMICS
     | FEATURE_PATHS;
 
+/// The header of the map that opens a link. It names `more_features` beside the session's own.
+pub fn hello_header(incarnation: u64, more_features: u32) -> Header {
+    let hello = Hello { features: FEATURES | more_features, incarnation };
+    Header {
+        length: MAP_BYTES as u32,
+        flags: flag::CONGESTION_MAP,
+        extensions: Extensions::of([Extension::Hello(hello)]),
+        ..Header::default()
+    }
+}
+
 /// What [`Numbering::peer_identity`] is before any peer has spoken.
 pub const NO_IDENTITY: u64 = 0;
 /// What it is for every kernel.
@@ -487,13 +498,7 @@ impl Machine {
 
     /// The header of the map that opens a link.
     pub fn hello_header(&self) -> Header {
-        let hello = Hello { features: FEATURES, incarnation: self.incarnation };
-        Header {
-            length: MAP_BYTES as u32,
-            flags: flag::CONGESTION_MAP,
-            extensions: Extensions::of([Extension::Hello(hello)]),
-            ..Header::default()
-        }
+        hello_header(self.incarnation, 0)
     }
 
     /// The header of a frame between rdsd ends that has no number and is never sent again.

@@ -1,5 +1,6 @@
 //! Which of the links that peers ask for may be made, and which that have been made may stay.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -7,11 +8,11 @@ use rds_proto::client::Refusal;
 use rds_proto::counters::Counter;
 use rds_proto::wire::{PathCall, Violation};
 use rds_proto::{Host, Transport};
-use rdsd_base::{Admission, Decision, LinkError, LinkKey, Topic};
+use rdsd_base::{Admission, Decision, Dialler, LinkError, LinkKey, Topic};
 use rdsd_session::Session;
+use rdsd_store::WorkerId;
 
 use super::Peers;
-use super::entry::Dialler;
 
 /// Why a peer's request for a link is refused.
 #[derive(Debug, thiserror::Error)]
@@ -45,12 +46,26 @@ impl Peers {
             // The call may have overtaken the worker's report of the peer's list.
             self.read_peer_paths(key, now);
         }
-        let session = match self.open_for_peer(link) {
+        if !self.network.policy().security.is_required() {
+            return self.admit_to_session(link, None, now);
+        }
+        match self.check_request(link) {
+            Ok(_) => Admission::Admitted { worker: self.sessions.worker_for(key) },
+            Err(why) => self.refuse(link, &why),
+        }
+    }
+
+    /// Opens the session that a peer asks for. A new one goes to this `worker`, if one is named.
+    pub(super) fn admit_to_session(
+        &mut self,
+        link: LinkKey,
+        worker: Option<WorkerId>,
+        now: Instant,
+    ) -> Admission {
+        let key = link.session;
+        let session = match self.open_for_peer(link, worker) {
             Ok(session) => session,
-            Err(why) => {
-                self.events().warn(Topic::Link, key, format_args!("refused: {why}"));
-                return Admission::Refused;
-            }
+            Err(why) => return self.refuse(link, &why),
         };
         let worker = session.waker.worker();
         let entry = self.entry_for(session, now);
@@ -74,7 +89,37 @@ impl Peers {
         self.events().warn(Topic::Link, remote, LinkError::from(violation));
     }
 
-    fn open_for_peer(&self, link: LinkKey) -> Result<Arc<Session>, Rejection> {
+    fn refuse(&self, link: LinkKey, why: &dyn Display) -> Admission {
+        self.events().warn(Topic::Link, link.session, format_args!("refused: {why}"));
+        Admission::Refused
+    }
+
+    /// A link that a peer has made has ended before it proved a key.
+    pub(super) fn refuse_stranger(&mut self, link: LinkKey, why: &LinkError, now: Instant) {
+        self.counters.add(Counter::PeerViolations, matches!(why, LinkError::Violation(_)).into());
+        if self.key_troubles.note(link.path.remote, why, now) {
+            self.refuse(link, why);
+        }
+    }
+
+    fn open_for_peer(
+        &self,
+        link: LinkKey,
+        worker: Option<WorkerId>,
+    ) -> Result<Arc<Session>, Rejection> {
+        let (key, transport) = (link.session, self.check_request(link)?);
+        if link.call.is_none()
+            && self.handshakes.len() >= self.network.policy().limits.handshakes
+            && !self.handshakes.contains(&key)
+        {
+            self.counters.add(Counter::QuotaHits, 1);
+            return Err(Rejection::Handshakes);
+        }
+        Ok(self.sessions.open_on(worker, (key, transport), None)?)
+    }
+
+    /// Checks a request's addresses, and gives the transport of the local one. It changes nothing.
+    fn check_request(&self, link: LinkKey) -> Result<Transport, Rejection> {
         let key = link.session;
         let transport = {
             let addresses = self.network.addresses();
@@ -88,15 +133,8 @@ impl Peers {
             self.counters.add(Counter::PeersRefused, 1);
             return Err(Rejection::NotAllowed);
         }
-        if let Some(call) = link.call {
-            self.check_call(link, call)?;
-        } else if self.handshakes.len() >= policy.limits.handshakes
-            && !self.handshakes.contains(&key)
-        {
-            self.counters.add(Counter::QuotaHits, 1);
-            return Err(Rejection::Handshakes);
-        }
-        Ok(self.sessions.open(key, transport, None)?)
+        link.call.map_or(Ok(()), |call| self.check_call(link, call))?;
+        Ok(transport)
     }
 
     fn check_call(

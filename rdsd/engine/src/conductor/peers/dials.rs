@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use rds_proto::Transport;
 use rds_proto::wire::path_flag;
-use rdsd_base::{LinkKey, Path, Peer, Policy, Timeouts};
+use rdsd_base::{Dialler, LinkKey, Path, Peer, Policy, Timeouts};
 use rdsd_store::SessionKey;
 
-use super::entry::{Attached, Dialler, Entry};
+use super::entry::{Attached, Entry};
 use super::pairing::Candidate;
 use super::paths::Paths;
 use super::{Dial, Peers};

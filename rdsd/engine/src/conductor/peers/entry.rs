@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rds_proto::Transport;
-use rdsd_base::{Decision, LinkError, LinkId, LinkKey, Peer};
+use rdsd_base::{Decision, Dialler, LinkError, LinkId, LinkKey, Peer, Proof};
 use rdsd_session::Session;
 
 use super::paths::Paths;
@@ -17,6 +17,7 @@ pub(super) struct Attached {
     pub key: LinkKey,
     pub device: Option<String>,
     pub made_at: Instant,
+    pub proof: Option<Proof>,
     /// What the peer is, once it has spoken for the session there.
     pub peer: Option<Peer>,
     /// When it first did so, or answered a probe.
@@ -31,13 +32,6 @@ impl Attached {
     pub fn works(&self) -> bool {
         self.works_since.is_some() && !self.is_leaving
     }
-}
-
-/// Which end has asked for a link.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Dialler {
-    We,
-    Peer,
 }
 
 pub(super) struct Entry {

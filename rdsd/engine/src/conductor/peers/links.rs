@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rds_proto::Transport;
+use rds_proto::admin::{LinkSecurity, SecurityMode};
 use rds_proto::counters::Counter;
-use rdsd_base::{Decision, Link, LinkError, LinkId, LinkKey, Peer, Topic};
+use rdsd_base::{Decision, Dialler, Link, LinkError, LinkId, LinkKey, Peer, Proof, Topic};
 use rdsd_store::SessionKey;
 
 use super::entry::{Attached, Entry};
@@ -21,14 +22,34 @@ const MAX_TWIN_STANDBYS: usize = 3;
 impl Peers {
     /// Takes a link that can send. A direct one replaces any that the session has, unless that leads
     /// to an rdsd and still answers.
-    pub fn established(&mut self, made: LinkKey, id: LinkId, link: Box<dyn Link>, now: Instant) {
-        let key = made.session;
-        if let Some(decision) = self.objection_to_new(made, now) {
+    pub fn established(
+        &mut self,
+        (made, dialler): (LinkKey, Dialler),
+        id: LinkId,
+        mut link: Box<dyn Link>,
+        now: Instant,
+    ) {
+        if self.network.policy().security.mode != SecurityMode::Off {
+            return self.enter_gate((made, dialler), id, link, now);
+        }
+        // It may have been begun under other settings.
+        match link.set_remote_access(true) {
+            Ok(()) => self.attach(Spare::new(id, made, link), None, now),
+            Err(error) => self.end_attempt(made, error, now),
+        }
+    }
+
+    /// Gives a link to its session's worker.
+    pub(super) fn attach(&mut self, spare: Spare, proof: Option<Proof>, now: Instant) {
+        let (id, made, key) = (spare.id, spare.key, spare.key.session);
+        let worker = self.entries.get(&key).map(|entry| entry.session.waker.worker());
+        let stale = spare.link.worker().filter(|&it| Some(it) != worker).map(|_| Decision::Stale);
+        if let Some(decision) = stale.or_else(|| self.objection_to_new(made, now)) {
             if decision == Decision::RdmaPreferred {
                 // The peer may have lost that link, and any frame will show it.
                 self.entries.get(&key).inspect(|entry| entry.session.send_map());
             }
-            return self.failed(made, decision.into(), now);
+            return self.end_attempt(made, decision.into(), now);
         }
         if made.is_shared() {
             let siblings = self.entries.range(key.siblings()).filter(|(other, _)| **other != key);
@@ -39,14 +60,15 @@ impl Peers {
         let attached = Attached {
             id,
             key: made,
-            device: link.device().map(str::to_owned),
+            device: spare.link.device().map(str::to_owned),
             made_at: now,
+            proof,
             peer: None,
             works_since: None,
             is_leaving: false,
             round_trip: Arc::default(),
         };
-        let (session, link) = (Arc::clone(&entry.session), Box::new(Spare::new(id, made, link)));
+        let (session, link) = (Arc::clone(&entry.session), Box::new(spare));
         let worker = session.waker.worker();
         if made.call.is_none() {
             entry.links.push(attached);
@@ -62,7 +84,7 @@ impl Peers {
             }
             let round_trip = Arc::clone(&attached.round_trip);
             entry.standbys.push(attached);
-            older.into_iter().for_each(|older| self.lost(key, older, Decision::Replaced.into()));
+            older.into_iter().for_each(|older| self.detach(key, older, Decision::Replaced.into()));
             self.runtime
                 .command(worker, Command(CommandKind::AddStandby { session, link, round_trip }));
         }
@@ -101,9 +123,11 @@ impl Peers {
         (link.peer, link.works_since) = (Some(peer), link.works_since.or(Some(now)));
         let (made, session) = (link.key, Arc::clone(&entry.session));
         let way = link.device.clone().unwrap_or_else(|| made.path.transport.to_string());
+        let security = link.proof.map(|proof| format!(", {}", LinkSecurity::from(proof)));
         let last_path = entry.last_link.replace(made).map(|link| link.path);
         self.sessions.set_linked(&session, true);
         self.handshakes.remove(&key);
+        self.key_troubles.forget(made.path.remote);
 
         let is_fallback = self.is_fallback(made);
         let has_fallen_back =
@@ -117,7 +141,8 @@ impl Peers {
         let by =
             (!made.is_home()).then(|| format!(" from {} to {}", made.path.local, made.path.remote));
         let (by, note) = (by.unwrap_or_default(), if is_fallback { ", as a fallback" } else { "" });
-        let text = format_args!("up over {way}{by}{note}; the peer is {peer}");
+        let security = security.unwrap_or_default();
+        let text = format_args!("up over {way}{by}{note}{security}; the peer is {peer}");
         match is_fallback {
             true => self.events().warn(Topic::Link, key, text),
             false => self.events().note(Topic::Link, key, text),
@@ -156,6 +181,7 @@ impl Peers {
         let (link, standby) =
             (links.extract_if(.., is_it).next(), standbys.extract_if(.., is_it).next());
         if let Some(ended) = link.as_ref().or(standby.as_ref()) {
+            self.key_troubles.note(ended.key.path.remote, &reason, now);
             self.note_end(ended.key, ended.works_since, &reason, now);
         }
         match (link, standby) {

@@ -1,15 +1,18 @@
 //! Keeps every session linked: redials with growing pauses, and reaps what is idle.
 //!
-//! `admission` says which links may be made, and `links` follows those that are. If `paths` or
-//! `tcp_fallback` is on, each change leads to a review of the session's `paths`: `pairing` finds
-//! them, `failures` keeps their `health`, `choice` ranks their links, and `dials` adds what is missing.
+//! `admission` says which links may be made, `gate` asks their peers for a key, and `links` follows
+//! those that have passed. If `paths` or `tcp_fallback` is on, each change leads to a review of the
+//! session's `paths`: `pairing` finds them, `failures` keeps their `health`, `choice` ranks their
+//! links, and `dials` adds what is missing.
 
 mod admission;
 mod choice;
 mod dials;
 mod entry;
 mod failures;
+mod gate;
 mod health;
+mod key_troubles;
 mod links;
 mod pairing;
 mod paths;
@@ -21,11 +24,15 @@ use std::time::{Duration, Instant};
 
 use rds_proto::counters::{Counter, Counters};
 use rds_proto::{Host, Transport};
-use rdsd_base::{Decision, EventLog, FaultKind, LinkError, LinkId, LinkKey, Peer, Topic};
+use rdsd_base::{
+    Decision, Dialler, EventLog, FaultKind, LinkError, LinkId, LinkKey, Peer, Security, Topic,
+};
 use rdsd_session::Session;
 use rdsd_store::{SessionKey, State, WorkerId};
 
-use self::entry::{Attached, Dialler, Entry};
+use self::entry::{Attached, Entry};
+use self::gate::Gate;
+use self::key_troubles::KeyTroubles;
 use super::rerouting::Displacement;
 use crate::backpressure::Backpressure;
 use crate::network::Network;
@@ -74,6 +81,8 @@ pub struct Peers {
     /// The links that were being made when their sessions were reaped. Each would be for the worker
     /// of the old session.
     stale_attempts: BTreeSet<LinkKey>,
+    gate: Gate,
+    key_troubles: KeyTroubles,
     sessions: Arc<SessionTable>,
     network: Arc<Network>,
     backpressure: Arc<Backpressure>,
@@ -95,6 +104,8 @@ impl Peers {
             allotted,
             handshakes,
             stale_attempts,
+            gate: Gate::default(),
+            key_troubles: KeyTroubles::default(),
             sessions: router.sessions.clone(),
             network: router.network.clone(),
             backpressure: router.backpressure.clone(),
@@ -105,11 +116,12 @@ impl Peers {
     /// When [`Peers::take_dial`] next has something to do. Any other call may bring that forward.
     pub fn next_dial(&self, now: Instant) -> Option<Instant> {
         let planned = [&self.due, &self.reviews].into_iter().filter_map(|it| Some(it.first()?.0));
-        planned.chain(self.path_dials.front().map(|_| now)).min()
+        planned.chain(self.path_dials.front().map(|_| now)).chain(self.gate.next_deadline()).min()
     }
 
     /// A link to make now. [`Peers::established`] or [`Peers::failed`] must follow.
     pub fn take_dial(&mut self, now: Instant) -> Option<Dial> {
+        self.vet_overdue(now);
         while let Some(&(_, key)) = self.reviews.first().filter(|(at, _)| *at <= now) {
             self.review(key, now);
         }
@@ -135,6 +147,9 @@ impl Peers {
                 Some(transport) => {
                     let link = LinkKey::direct(key, transport);
                     entry.attempts.insert(link, Dialler::We);
+                    if self.gate.has_dial(link) {
+                        continue;
+                    }
                     return Some(Dial { link, worker: entry.session.waker.worker() });
                 }
             };
@@ -144,7 +159,27 @@ impl Peers {
 
     /// A dial or an admitted request has come to nothing.
     pub fn failed(&mut self, link: LinkKey, error: LinkError, now: Instant) {
+        if self.network.policy().security.is_required() {
+            self.abandon_attempt(link, error, now);
+        } else {
+            self.end_attempt(link, error, now);
+        }
+    }
+
+    /// The same if it may have been a stranger's request. That must not put off our next dial, so it
+    /// counts only if a dial of ours may have given way to it.
+    fn abandon_attempt(&mut self, link: LinkKey, error: LinkError, now: Instant) {
+        let entry = self.entries.get(&link.session);
+        let is_awaited = entry.is_some_and(|entry| entry.attempts.contains_key(&link))
+            || self.stale_attempts.contains(&link);
+        if is_awaited && !self.gate.has_dial(link) {
+            self.end_attempt(link, error, now);
+        }
+    }
+
+    fn end_attempt(&mut self, link: LinkKey, error: LinkError, now: Instant) {
         let key = link.session;
+        self.key_troubles.note(link.path.remote, &error, now);
         self.stale_attempts.remove(&link);
         let is_fallback = self.is_fallback(link);
         let Some(entry) = self.entries.get_mut(&key) else { return };
@@ -165,7 +200,13 @@ impl Peers {
     }
 
     /// An established link is dead, or must go.
-    pub fn lost(&mut self, key: SessionKey, id: LinkId, reason: LinkError) {
+    pub fn lost(&mut self, key: SessionKey, id: LinkId, reason: LinkError, now: Instant) {
+        self.turn_away(id, reason.clone(), now);
+        self.detach(key, id, reason);
+    }
+
+    /// Has a session's worker give up one of its links.
+    fn detach(&mut self, key: SessionKey, id: LinkId, reason: LinkError) {
         if let Some(Entry { session, links, standbys, .. }) = self.entries.get_mut(&key) {
             links.iter_mut().chain(standbys).for_each(|link| link.is_leaving |= link.id == id);
             let detach = CommandKind::Detach { slot: session.slot, id, reason };
@@ -222,6 +263,21 @@ impl Peers {
             self.schedule(key, Some(now));
             self.review_siblings(key, now);
         }
+    }
+
+    /// Ends the links that the security settings no longer allow, or could better.
+    pub(super) fn review_security(&mut self, before: &Security, now: Instant) {
+        let security = &self.network.policy().security;
+        if security == before {
+            return;
+        }
+        self.withdraw_terms(now);
+        self.key_troubles = KeyTroubles::default();
+        let objection = |_: &Self, link: &Attached| {
+            let is_rdsd = link.peer != Some(Peer::Kernel);
+            security.objection(before, (link.key.path.transport, link.proof), is_rdsd)
+        };
+        self.redial(now, |_| true, objection);
     }
 
     /// The addresses, the drains or the policy have changed.
@@ -332,7 +388,7 @@ impl Peers {
             let entry = &self.entries[&key];
             let doomed = entry.all_links().filter_map(|it| Some((it.id, objection(self, it)?)));
             let (doomed, is_linkless) = (doomed.collect::<Vec<_>>(), entry.links.is_empty());
-            doomed.into_iter().for_each(|(id, decision)| self.lost(key, id, decision.into()));
+            doomed.into_iter().for_each(|(id, decision)| self.detach(key, id, decision.into()));
             if is_linkless {
                 self.schedule(key, Some(now));
             }

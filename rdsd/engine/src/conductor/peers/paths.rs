@@ -75,7 +75,7 @@ impl Peers {
         }
         let policy = self.network.policy();
         let (unwanted, prune_at) = self.entries[&key].unwanted_links(&policy, now);
-        unwanted.into_iter().for_each(|(id, reason)| self.lost(key, id, reason.into()));
+        unwanted.into_iter().for_each(|(id, reason)| self.detach(key, id, reason.into()));
         if is_on {
             self.update_health(key, &policy, now);
             self.allot_favourite(key);

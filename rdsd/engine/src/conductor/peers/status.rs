@@ -15,9 +15,9 @@ fn ends(Path { local, remote, transport }: Path) -> PathEnds {
 
 impl Peers {
     /// What status shows as wrong with the peers.
-    pub(in crate::conductor) fn problems(&self) -> impl Iterator<Item = String> {
+    pub(in crate::conductor) fn problems(&self, now: Instant) -> impl Iterator<Item = String> {
         let clashes = self.entries.iter().filter_map(|(key, entry)| Some((key, entry.clash?.0)));
-        clashes.map(|(key, clash)| format!("{key}: {clash}"))
+        clashes.map(|(key, clash)| format!("{key}: {clash}")).chain(self.key_troubles.problems(now))
     }
 
     /// A session as status shows it.
@@ -32,6 +32,9 @@ impl Peers {
         status.device = present.and_then(|link| link.device.clone());
         status.path = present.map(|link| ends(link.key.path));
         status.on_fallback = entry.greeted_link().is_some_and(|link| self.is_fallback(link.key));
+        if let Some(proof) = entry.greeted_link().and_then(|link| link.proof) {
+            (status.security, status.key_id) = (proof.into(), Some(proof.key.to_string()));
+        }
         status.last_error = entry.last_error.as_ref().map(LinkError::to_string);
         if let Some(paths) = &entry.paths {
             let mut all: Vec<_> = paths.candidates.iter().map(|candidate| candidate.path).collect();
