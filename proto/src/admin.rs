@@ -62,6 +62,8 @@ pub struct Status {
     pub memlock_limit_bytes: Option<u64>,
     /// The allow-list of peer networks; empty if all are allowed.
     pub allowed_peers: Vec<String>,
+    /// The tenant that has asked. It is shown only what is its own.
+    pub tenant: Option<String>,
     /// The mode that is in force.
     pub security_mode: SecurityMode,
     /// The names of the cluster keys, newest first. A name gives nothing of its key away.
@@ -269,6 +271,8 @@ pub struct Socket {
     /// The process that opened the socket.
     pub pid: u32,
     pub uid: u32,
+    /// The tenant through whose socket it was opened.
+    pub tenant: Option<String>,
     /// That process's name. Outside text: it may hold control characters.
     pub command: String,
     /// The inode of the client's descriptor, as `/proc/PID/fd` shows it.

@@ -51,9 +51,20 @@ impl Host {
         }
     }
 
-    /// The interface index of a link-local address, otherwise 0.
+    /// The interface index of a link-local address, or what [`Host::in_scope`] gave it; otherwise 0.
     pub fn scope(self) -> u32 {
         self.scope
+    }
+
+    /// Daemon: this address as one of several that look alike, such as each tenant's 127.0.0.1. No
+    /// client can name such a host, since no other way of making one keeps the scope.
+    pub fn in_scope(self, scope: u32) -> Self {
+        Self { scope, ..self }
+    }
+
+    /// Undoes [`Host::in_scope`].
+    pub fn plain(self) -> Self {
+        Self::from_halves(self.high, self.low, self.scope)
     }
 
     /// Whether this is an IPv6 link-local address.

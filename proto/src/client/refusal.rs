@@ -39,24 +39,36 @@ refusals! {
     15 Unreachable ENETUNREACH "the socket's address has no transport to other hosts; bind an address that an HCA serves or --tcp lists",
     16 PeerNotAllowed EACCES "the destination is outside rdsd's allow-list (allow_peers)",
     17 MixedFamilies EOPNOTSUPP "IPv4 and IPv6 sockets cannot talk to each other",
-    18 UserSockets EMFILE "this user has reached rdsd's limit on sockets (limits.sockets_per_user)",
+    18 UserSockets EMFILE "this user has reached rdsd's limit on sockets (limits.sockets_per_user, or tenants.NAME.sockets)",
     19 DaemonSockets ENFILE "rdsd has reached its limit on sockets (limits.sockets, the descriptor limit or the size of the descriptor store)",
-    20 UserSessions ENOBUFS "this user has reached rdsd's limit on peers (limits.sessions_per_user)",
+    20 UserSessions ENOBUFS "this user has reached rdsd's limit on peers (limits.sessions_per_user, or tenants.NAME.sessions)",
     21 DaemonSessions ENOBUFS "rdsd has reached its limit on peers (limits.sessions)",
-    22 UserSendBytes ENOBUFS "this user has reached rdsd's limit on unacknowledged data (limits.send_bytes_per_user); cancel sends to dead peers",
+    22 UserSendBytes ENOBUFS "this user has reached rdsd's limit on unacknowledged data (limits.send_bytes_per_user, or tenants.NAME.send_bytes); cancel sends to dead peers",
     23 DaemonSendBytes ENOBUFS "rdsd has reached its limit on unacknowledged data (limits.send_bytes); cancel sends to dead peers",
     24 OverflowBytes ENOBUFS "the receiver has reached rdsd's limit on unread data (limits.overflow_bytes_per_user or limits.overflow_bytes)",
     25 Corrupt EPROTO "rdsd closed the socket because its shared memory or connection held nonsense; see its log",
-    26 UserRegionBytes ENOBUFS "this user has reached rdsd's limit on regions and offers (limits.region_bytes_per_user)",
+    26 UserRegionBytes ENOBUFS "this user has reached rdsd's limit on regions and offers (limits.region_bytes_per_user, or tenants.NAME.region_bytes)",
     27 DaemonRegionBytes ENOBUFS "rdsd has reached its limit on regions and offers (limits.region_bytes)",
     28 Registration ENOMEM "rdsd could not register the memory with the HCA, perhaps for its memlock limit; `rdsctl events` says why",
     29 NoDevice ENODEV "the HCA of the socket's address is away; try again once `rdsctl status` lists the address",
     30 RegionBusy EBUSY "the region is still offered, or a transfer is using it",
     31 NoRemoteMemory EOPNOTSUPP "the peer is a kernel on TCP, which has no remote memory",
     32 NoAtomics EOPNOTSUPP "the peer is a kernel or an older rdsd, which does no atomics for rdsd",
+    33 TenantAddress EACCES "this tenant may not bind that address (tenants.NAME.addresses); `rdsctl status` lists the ones that it may",
+    34 TenantPort EACCES "this tenant may not bind that port (tenants.NAME.ports)",
+    35 TenantRequest EACCES "a tenant may ask only for its own status and messages; use rdsd's main socket",
+    36 TenantRemoved EACCES "rdsd closed the socket because its tenant is no longer in the configuration (tenants.NAME)",
 }
 
 impl Refusal {
+    /// The nearest that the first release's library knows. It reports any other as `EIO`.
+    pub fn for_first_release(self) -> Self {
+        match self {
+            Self::TenantAddress | Self::TenantPort | Self::TenantRemoved => Self::PeerNotAllowed,
+            other => other,
+        }
+    }
+
     /// 0 for success, otherwise the refusal's code.
     pub fn encode(result: Result<(), Self>) -> u16 {
         result.err().map_or(0, |refusal| refusal as u16)

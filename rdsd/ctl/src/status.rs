@@ -37,6 +37,7 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<()> {
     status.sockets.sort_by_key(|socket| (socket.address.is_none(), socket.address, socket.port));
 
     let mut text = headline(&status) + "\n";
+    text.extend(status.tenant.iter().map(|name| format!("As tenant {}.\n", escape_controls(name))));
     text.extend(
         status.problems.iter().map(|problem| format!("PROBLEM: {}\n", escape_controls(problem))),
     );
@@ -187,7 +188,10 @@ fn sockets(status: &Status) -> Table {
         row![
             words::binding(socket),
             words::owner(socket),
-            user,
+            socket
+                .tenant
+                .as_ref()
+                .map_or(user.clone(), |tenant| format!("{user} (tenant {tenant})")),
             fill(socket.send_queue_bytes, socket.send_buffer_bytes),
             fill(socket.receive_queue_bytes, socket.receive_buffer_bytes),
             if socket.congested { "yes" } else { "no" },

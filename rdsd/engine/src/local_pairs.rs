@@ -7,6 +7,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rds_proto::Host;
 use rds_proto::counters::Counters;
+use rdsd_store::TenantId;
+
+/// The sender's address and the receiver's.
+pub(crate) type Ends = (Host, Host);
 
 /// All of 127/8 may be local, so the host's addresses do not bound the number of pairs.
 const MAX_PAIRS: usize = 4096;
@@ -20,23 +24,31 @@ struct Pair {
 
 #[derive(Default)]
 pub(crate) struct LocalPairs {
-    pairs: Mutex<BTreeMap<(Host, Host), Pair>>,
+    pairs: Mutex<BTreeMap<(Option<TenantId>, Ends), Pair>>,
     /// Counts for the pairs that did not fit or have expired.
     pub unlisted: Arc<Counters>,
 }
 
 impl LocalPairs {
-    /// The counters of messages from one address to another. Holding them keeps the pair listed.
-    pub fn counters(&self, from: Host, to: Host) -> Arc<Counters> {
+    /// The counters of a `tenant`'s messages from one address to another. Holding them keeps the pair
+    /// listed.
+    pub fn counters(&self, tenant: Option<TenantId>, ends: Ends) -> Arc<Counters> {
         let mut pairs = self.pairs.lock();
-        if pairs.len() >= MAX_PAIRS && !pairs.contains_key(&(from, to)) {
+        if pairs.len() >= MAX_PAIRS && !pairs.contains_key(&(tenant, ends)) {
             return Arc::clone(&self.unlisted);
         }
-        Arc::clone(&pairs.entry((from, to)).or_default().counters)
+        Arc::clone(&pairs.entry((tenant, ends)).or_default().counters)
     }
 
-    pub fn all(&self) -> Vec<((Host, Host), Arc<Counters>)> {
-        self.pairs.lock().iter().map(|(&ends, pair)| (ends, Arc::clone(&pair.counters))).collect()
+    /// The sums over the tenants that are `wanted`.
+    pub fn all(&self, wanted: impl Fn(Option<TenantId>) -> bool) -> BTreeMap<Ends, Counters> {
+        let mut sums = BTreeMap::<_, Counters>::new();
+        for (&(_, ends), pair) in
+            self.pairs.lock().iter().filter(|((tenant, _), _)| wanted(*tenant))
+        {
+            sums.entry(ends).or_default().absorb(&pair.counters);
+        }
+        sums
     }
 
     /// Forgets the pairs that no socket has used for `idle`.

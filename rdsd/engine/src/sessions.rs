@@ -14,7 +14,7 @@ use rds_proto::client::Refusal;
 use rds_proto::counters::{Counter, Counters};
 use rdsd_base::{Limits, Slots, Task, Waker};
 use rdsd_session::Session;
-use rdsd_store::{Damage, SessionKey, SessionSlot, Slot, Storage, Uid, WorkerId};
+use rdsd_store::{Damage, Principal, SessionKey, SessionSlot, Slot, Storage, WorkerId};
 
 use crate::network::Network;
 use crate::runtime::ReportKind;
@@ -32,7 +32,7 @@ struct Table {
     by_key: BTreeMap<SessionKey, Arc<Session>>,
     on_trial: BTreeSet<SessionKey>,
     /// Each user's sessions that have a link or are on trial.
-    live: BTreeMap<Uid, BTreeSet<SessionKey>>,
+    live: BTreeMap<Principal, BTreeSet<SessionKey>>,
     trials_passed: u64,
 }
 
@@ -63,7 +63,7 @@ impl SessionTable {
         &self,
         key: SessionKey,
         transport: Transport,
-        opener: Option<Uid>,
+        opener: Option<Principal>,
     ) -> Result<Arc<Session>, Refusal> {
         self.open_on(None, (key, transport), opener)
     }
@@ -79,7 +79,7 @@ impl SessionTable {
         &self,
         worker: Option<WorkerId>,
         (key, transport): (SessionKey, Transport),
-        opener: Option<Uid>,
+        opener: Option<Principal>,
     ) -> Result<Arc<Session>, Refusal> {
         let policy = self.network.policy();
         if !policy.allows(key.remote.ip()) {
@@ -88,7 +88,7 @@ impl SessionTable {
         if let Some(session) = self.table.read().admitted(key) {
             return Ok(session);
         }
-        let (mut table, limits) = (self.table.write(), &policy.limits);
+        let (mut table, limits) = (self.table.write(), policy.limits_of(opener));
         if let Some(session) = table.by_key.get(&key).cloned() {
             if opener.is_some() && table.on_trial.contains(&key) {
                 table.crowding(opener, limits, Some(&session)).map_or(Ok(()), Err)?;
@@ -163,8 +163,9 @@ impl SessionTable {
     }
 
     /// Whether a limit would refuse another session of `opener`, or put it on trial.
-    pub fn is_full(&self, opener: Option<Uid>, limits: &Limits) -> bool {
-        let table = self.table.read();
+    pub fn is_full(&self, opener: Option<Principal>) -> bool {
+        let policy = self.network.policy();
+        let (table, limits) = (self.table.read(), policy.limits_of(opener));
         table.crowding(opener, limits, None).is_some() || table.vacancy(opener, limits).is_err()
     }
 
@@ -200,7 +201,7 @@ impl Table {
     /// has a session on `trial`, it does not count against itself.
     fn crowding(
         &self,
-        opener: Option<Uid>,
+        opener: Option<Principal>,
         limits: &Limits,
         trial: Option<&Session>,
     ) -> Option<Refusal> {
@@ -214,7 +215,7 @@ impl Table {
     }
 
     /// A slot for a new session, if need be on trial.
-    fn vacancy(&self, opener: Option<Uid>, limits: &Limits) -> Result<SessionSlot, Refusal> {
+    fn vacancy(&self, opener: Option<Principal>, limits: &Limits) -> Result<SessionSlot, Refusal> {
         // Live peers can die, so the sum needs a bound of its own.
         let is_at_limit = |user| {
             self.live.get(&user).is_some_and(|live| live.len() >= limits.sessions_per_user)

@@ -1,5 +1,6 @@
 //! A client's Unix connection and memfd, as the engine uses them.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -26,11 +27,26 @@ use crate::handover::{Handover, Untaken};
 use crate::packets;
 use crate::post::Post;
 
+/// What a socket's client maps.
+#[derive(Clone)]
+pub struct Files {
+    mapping: Arc<SharedFile>,
+    /// Opened for reading only.
+    board: Arc<File>,
+}
+
+impl Files {
+    /// Answers with them, and says whether that went.
+    pub fn send(&self, to: BorrowedFd<'_>) -> bool {
+        packets::answer(to, Ok(&[self.mapping.as_fd(), self.board.as_fd()]))
+    }
+}
+
 /// The two descriptors of a socket.
 pub struct UnixConnection {
     /// None if the client hung up while no daemon was running.
     channel: Option<Arc<Channel>>,
-    file: Arc<SharedFile>,
+    files: Files,
     post: Arc<Post>,
     /// What the packet that was last peeked at asks for.
     handover: Mutex<Option<Handover>>,
@@ -47,29 +63,38 @@ impl UnixConnection {
         Ok(file)
     }
 
-    /// For a new socket, with a `file` from [`UnixConnection::make_file`].
-    pub fn create(channel: Arc<Channel>, file: SharedFile, post: Arc<Post>) -> Arc<Self> {
-        Self::new(Some(channel), file, post)
+    /// For a new socket, with a mapping from [`UnixConnection::make_file`].
+    pub fn create(
+        channel: Arc<Channel>,
+        files: (SharedFile, Arc<File>),
+        post: Arc<Post>,
+    ) -> Arc<Self> {
+        Self::new(Some(channel), files, post)
     }
 
     /// From what the descriptor store has kept.
     pub fn recover(
         channel: Option<Channel>,
-        mapping: OwnedFd,
+        (mapping, board): (OwnedFd, Arc<File>),
         post: Arc<Post>,
     ) -> io::Result<Arc<Self>> {
         let file = SharedFile::open_partly_mapped(mapping, FILE_BYTES, MAPPING_BYTES)?;
-        Ok(Self::new(channel.map(Arc::new), file, post))
+        Ok(Self::new(channel.map(Arc::new), (file, board), post))
     }
 
-    fn new(channel: Option<Arc<Channel>>, file: SharedFile, post: Arc<Post>) -> Arc<Self> {
+    fn new(
+        channel: Option<Arc<Channel>>,
+        (mapping, board): (SharedFile, Arc<File>),
+        post: Arc<Post>,
+    ) -> Arc<Self> {
+        let files = Files { mapping: Arc::new(mapping), board };
         let (handover, is_held_up, watcher) = Default::default();
-        Arc::new(Self { channel, file: Arc::new(file), post, handover, is_held_up, watcher })
+        Arc::new(Self { channel, files, post, handover, is_held_up, watcher })
     }
 
     /// What the engine is given.
     pub fn client(self: &Arc<Self>) -> Client {
-        Client { mapping: Memory::new(self.file.clone()), connection: self.clone() }
+        Client { mapping: Memory::new(self.files.mapping.clone()), connection: self.clone() }
     }
 
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
@@ -88,8 +113,12 @@ impl UnixConnection {
         }
     }
 
+    pub fn files(&self) -> &Files {
+        &self.files
+    }
+
     pub fn mapping_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+        self.files.mapping.as_fd()
     }
 }
 
@@ -117,7 +146,7 @@ impl Connection for UnixConnection {
             return Some(packet.bytes);
         }
         let is_handover = packet.bytes == BELL_BYTES && content == HANDOVER_BELL;
-        match is_handover.then(|| Handover::peek(channel, &self.file)) {
+        match is_handover.then(|| Handover::peek(channel, &self.files)) {
             Some(Ok(request)) => {
                 *self.handover.lock() = Some(request);
                 Some(BELL_BYTES)
@@ -135,7 +164,7 @@ impl Connection for UnixConnection {
         self.fd().into_iter().for_each(packets::skip);
         let Some(request) = self.handover.lock().take() else { return };
         // A non-blocking receive may have given up on the answer.
-        Mapping::new(self.file.bytes()).header.receive_lock.ask_for_event();
+        Mapping::new(self.files.mapping.bytes()).header.receive_lock.ask_for_event();
         match self.post.handovers.add(request) {
             Ok(()) => self.post.conductor.wake(),
             Err(request) => _ = packets::answer(request.channel.as_fd(), Err(Refusal::Resources)),
@@ -182,6 +211,6 @@ impl Connection for UnixConnection {
     }
 
     fn discard_arena(&self, range: Range<usize>) {
-        self.file.discard(MAPPING_BYTES + range.start..MAPPING_BYTES + range.end);
+        self.files.mapping.discard(MAPPING_BYTES + range.start..MAPPING_BYTES + range.end);
     }
 }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use nix::sys::socket::{getsockopt, sockopt};
 use parking_lot::Mutex;
 use rdsd_store::Uid;
-use rdsd_sys::SharedFile;
 use socket2::{Domain, SockRef, Type};
 
 use crate::channel::Channel;
+use crate::connection::Files;
 use crate::{packets, shares};
 
 /// A request that waits for the conductor.
@@ -21,7 +21,7 @@ pub struct Handover {
     pub channel: Arc<Channel>,
     /// Who made that socket.
     pub user: Uid,
-    pub mapping: Arc<SharedFile>,
+    pub files: Files,
 }
 
 /// Why a request was not taken.
@@ -46,7 +46,7 @@ fn can_take_answer(passed: &OwnedFd) -> bool {
 impl Handover {
     /// Reads the request at the head of `connection`, and leaves it queued. After a success, removing
     /// it cannot block.
-    pub fn peek(connection: &Channel, mapping: &Arc<SharedFile>) -> Result<Self, Untaken> {
+    pub fn peek(connection: &Channel, files: &Files) -> Result<Self, Untaken> {
         let (closer, owner) = (connection.closer(), user_of(connection).ok_or(Untaken::Malformed)?);
         if closer.is_behind() || !closer.has_room_for(owner) {
             return Err(Untaken::Later);
@@ -61,7 +61,7 @@ impl Handover {
         };
         let channel = Arc::new(Channel::passed(passed, Arc::clone(closer)));
         let user = user_of(&*channel).ok_or(Untaken::Malformed)?;
-        Ok(Self { channel, user, mapping: Arc::clone(mapping) })
+        Ok(Self { channel, user, files: files.clone() })
     }
 }
 

@@ -24,8 +24,10 @@ mod post;
 pub mod settings;
 mod shares;
 pub mod socket_file;
+mod socket_group;
 mod worker;
 
 pub use conductor::Daemon;
 pub use limits::prepare_for_limits;
 pub use manager::ServiceManager;
+pub use socket_group::find_group;

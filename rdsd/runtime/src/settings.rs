@@ -1,6 +1,8 @@
 //! Everything that an operator can set, with its default.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,9 +10,9 @@ use ipnet::IpNet;
 pub use rds_proto::admin::SecurityMode;
 use rds_proto::client::DEFAULT_SOCKET_PATH;
 pub use rdsd_base::{Limits, MAX_BUDGET_BYTES, Timeouts};
-use rdsd_base::{Policy, Security};
+use rdsd_base::{Policy, Security, Tenant};
 pub use rdsd_keys::file::CREDENTIALS_VARIABLE;
-pub use rdsd_store::{MAX_SESSIONS, MAX_SOCKETS, MAX_WORKERS};
+pub use rdsd_store::{MAX_SESSIONS, MAX_SOCKETS, MAX_TENANTS, MAX_WORKERS, TenantId};
 pub use rdsd_transport::Rdma;
 
 /// Some of this host's addresses.
@@ -25,7 +27,7 @@ pub enum Selector {
 }
 
 /// All settings. A reload applies `tcp`, `tcp_fallback`, `paths`, `allow_peers`, `security`,
-/// `limits` and `timeouts`; the rest need a restart.
+/// `limits`, `timeouts` and `tenants`; the rest need a restart.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     /// Where clients attach.
@@ -50,6 +52,46 @@ pub struct Settings {
     pub limits: Limits,
     /// How long the daemon waits.
     pub timeouts: Timeouts,
+    /// Those who have a client socket of their own, by name.
+    pub tenants: BTreeMap<String, TenantSettings>,
+}
+
+/// One container or group of programs. A limit that is none is that for each user.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TenantSettings {
+    /// Where its clients attach.
+    pub socket: PathBuf,
+    /// The name or number of the group that may, unless that is the daemon's own.
+    pub group: Option<String>,
+    /// The host's addresses that it may bind.
+    pub addresses: Vec<IpNet>,
+    /// The ports that it may bind there. An empty list allows all.
+    pub ports: Vec<RangeInclusive<u16>>,
+    /// Its open sockets.
+    pub sockets: Option<usize>,
+    /// The sessions that its sends opened.
+    pub sessions: Option<usize>,
+    /// Its unacknowledged messages.
+    pub send_bytes: Option<u64>,
+    /// The messages that wait outside its full receive rings.
+    pub overflow_bytes: Option<u64>,
+    /// Its regions and offers.
+    pub region_bytes: Option<u64>,
+}
+
+impl TenantSettings {
+    fn rules(&self, name: &str, daemons: &Limits) -> Tenant {
+        let limits = Limits {
+            sockets_per_user: self.sockets.unwrap_or(daemons.sockets_per_user),
+            sessions_per_user: self.sessions.unwrap_or(daemons.sessions_per_user),
+            send_bytes_per_user: self.send_bytes.unwrap_or(daemons.send_bytes_per_user),
+            overflow_bytes_per_user: self.overflow_bytes.unwrap_or(daemons.overflow_bytes_per_user),
+            region_bytes_per_user: self.region_bytes.unwrap_or(daemons.region_bytes_per_user),
+            ..*daemons
+        };
+        let (addresses, ports) = (self.addresses.clone(), self.ports.clone());
+        Tenant { name: name.to_owned(), addresses, ports, limits }
+    }
 }
 
 /// What peers must prove.
@@ -102,6 +144,7 @@ impl Default for Settings {
             rdma: Rdma::default(),
             limits: Limits::default(),
             timeouts: Timeouts::default(),
+            tenants: BTreeMap::new(),
         }
     }
 }
@@ -110,7 +153,10 @@ impl Settings {
     /// The engine's part.
     pub(crate) fn policy(&self, security: &Security) -> Policy {
         let (allow_peers, limits) = (self.allow_peers.clone(), self.limits.clone());
-        Policy { allow_peers, security: security.clone(), limits, timeouts: self.timeouts }
+        let tenants = self.tenants.iter();
+        let tenants =
+            tenants.map(|(name, it)| (TenantId::of(name), it.rules(name, &limits))).collect();
+        Policy { allow_peers, security: security.clone(), limits, timeouts: self.timeouts, tenants }
     }
 
     /// Whether sessions may have more than their one direct link.

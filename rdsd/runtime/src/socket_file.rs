@@ -12,7 +12,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use rustix::fs::{FlockOperation, flock};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-const MODE: u32 = 0o660;
+pub(crate) const MODE: u32 = 0o660;
 /// Clients wait here while the daemon restarts.
 pub(crate) const BACKLOG: i32 = 4096;
 /// Anyone who may read the directory can hold its lock, so it is waited for only this often.
@@ -38,14 +38,21 @@ impl FileId {
 pub(crate) struct Access {
     file: Option<Metadata>,
     directories: Vec<(PathBuf, Metadata)>,
+    /// Whether anyone may pass through the directories that are new, whatever the umask.
+    has_open_directories: bool,
 }
 
 impl Access {
+    /// For a file whose users are not in the daemon's group.
+    pub fn with_open_directories() -> Self {
+        Self { has_open_directories: true, ..Self::default() }
+    }
+
     /// Notes how the `file` at `path` is now.
     pub fn note(&mut self, path: &Path, file: Metadata) {
         let directories = path.ancestors().skip(1);
         let directories = directories.filter_map(|it| Some((it.into(), fs::metadata(it).ok()?)));
-        *self = Self { file: Some(file), directories: directories.collect() };
+        (self.file, self.directories) = (Some(file), directories.collect());
     }
 
     fn make_directories(&self, path: &Path) -> io::Result<()> {
@@ -54,7 +61,11 @@ impl Access {
                 set_access(directory, Metadata::is_dir, Some(former))?;
             }
         }
-        path.parent().map_or(Ok(()), fs::create_dir_all)
+        let new: Vec<_> = path.ancestors().skip(1).take_while(|it| !it.exists()).collect();
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let mut opened = new.into_iter().filter(|it| self.has_open_directories && it.exists());
+        opened
+            .try_for_each(|directory| fs::set_permissions(directory, Permissions::from_mode(0o755)))
     }
 }
 

@@ -8,14 +8,15 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use rds_text::terminal::escape_controls;
+use rdsd_runtime::settings::TenantSettings;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use toml_parser::Source;
 use toml_parser::lexer::TokenKind;
 
-use super::keys::{KEYS, Key};
+use super::keys::{KEYS, Key, TENANT_KEYS};
 use super::value::RawValue;
-use super::{Config, lenient};
+use super::{Config, lenient, tenants};
 
 /// The version of the file's format. A file that does not say is of version 1.
 pub const VERSION: u32 = 1;
@@ -128,14 +129,19 @@ impl Reader<'_> {
         for (name, value) in table {
             let full = format!("{prefix}{}", name.get_ref());
             match (KEYS.iter().find(|key| key.name == full), value.get_ref()) {
-                (Some(key), _) => self.set(key, value),
+                (Some(key), _) => {
+                    let set = set((key, &full), self.config, value);
+                    set.unwrap_or_else(|(span, cause)| self.report(span, cause));
+                }
                 _ if full == VERSION_KEY => {}
+                _ if full == tenants::TABLE => self.tenants(value),
                 (None, DeValue::Table(inner)) if tables().any(|table| table == full) => {
                     self.table(&format!("{full}."), inner);
                 }
                 (None, DeValue::Table(_)) if prefix.is_empty() => {
-                    let nearest = nearest(&full, tables());
-                    let cause = format!("unknown table [{full}]; the nearest is [{nearest}]");
+                    let nearest = nearest(&full, tables().chain([tenants::TABLE]));
+                    let more = if nearest == tenants::TABLE { ".NAME" } else { "" };
+                    let cause = format!("unknown table [{full}]; the nearest is [{nearest}{more}]");
                     self.report(name.span(), cause);
                 }
                 (None, _) => self.report(name.span(), unknown_key(&full)),
@@ -143,26 +149,63 @@ impl Reader<'_> {
         }
     }
 
-    fn set(&mut self, key: &Key, value: &Spanned<DeValue>) {
-        let items = value.get_ref().as_array();
-        let raw = match items {
-            Some(items) => items
-                .iter()
-                .map(|item| scalar_text(item.get_ref()))
-                .collect::<Option<_>>()
-                .map(RawValue::Many),
-            None => scalar_text(value.get_ref()).map(RawValue::One),
+    fn tenants(&mut self, all: &Spanned<DeValue>) {
+        const FORM: &str = "each tenant is a table of its own, as in [tenants.web]";
+        let Some(all) = all.get_ref().as_table() else {
+            return self.report(all.span(), FORM.into());
         };
-        let Some(raw) = raw else {
-            let example = format!("{} = {}", leaf(key.name), (key.show)(&Config::default()));
-            let cause = format!("{} is a key with a plain value, as in: {example}", key.name);
-            return self.report(value.span(), cause);
-        };
-        if let Err(error) = (key.set)(self.config, &raw) {
-            let item = items.and_then(|items| items.get(error.item)).unwrap_or(value);
-            self.report(item.span(), format!("{}: {}", key.name, error.cause));
+        for (name, keys) in all {
+            match (tenants::check_name(name.get_ref()), keys.get_ref().as_table()) {
+                (_, None) => self.report(name.span(), FORM.into()),
+                (Err(cause), _) => self.report(name.span(), cause),
+                (Ok(()), Some(keys)) => self.tenant(name.get_ref(), keys),
+            }
         }
     }
+
+    fn tenant(&mut self, tenant: &str, keys: &DeTable) {
+        let mut settings = TenantSettings::default();
+        for (name, value) in keys {
+            let full = format!("{}.{tenant}.{}", tenants::TABLE, name.get_ref());
+            let set = match TENANT_KEYS.iter().find(|key| key.name == name.get_ref()) {
+                Some(key) => set((key, &full), &mut settings, value),
+                None => {
+                    let nearest = nearest(name.get_ref(), TENANT_KEYS.iter().map(|key| key.name));
+                    Err((
+                        name.span(),
+                        format!("unknown key {full}; a tenant's nearest is {nearest}"),
+                    ))
+                }
+            };
+            set.unwrap_or_else(|(span, cause)| self.report(span, cause));
+        }
+        self.config.settings.tenants.insert(tenant.into(), settings);
+    }
+}
+
+/// Sets a key that has this `full` name, or says where and why its value is wrong.
+fn set<T: Default>(
+    (key, full): (&Key<T>, &str),
+    target: &mut T,
+    value: &Spanned<DeValue>,
+) -> Result<(), (Range<usize>, String)> {
+    let items = value.get_ref().as_array();
+    let raw = match items {
+        Some(items) => items
+            .iter()
+            .map(|item| scalar_text(item.get_ref()))
+            .collect::<Option<_>>()
+            .map(RawValue::Many),
+        None => scalar_text(value.get_ref()).map(RawValue::One),
+    };
+    let raw = raw.ok_or_else(|| {
+        let example = format!("{} = {}", leaf(key.name), (key.show)(&T::default()));
+        (value.span(), format!("{full} is a key with a plain value, as in: {example}"))
+    })?;
+    (key.set)(target, &raw).map_err(|error| {
+        let item = items.and_then(|items| items.get(error.item)).unwrap_or(value);
+        (item.span(), format!("{full}: {}", error.cause))
+    })
 }
 
 /// A single value as text, whatever its TOML type. Arrays and tables give `None`.

@@ -4,12 +4,12 @@
 use std::time::Duration;
 
 use super::value::{
-    AddressSelector, Boolean, Choice, Count, Kind, List, Listen, Network, OptionalPath, RawValue,
-    Size, SocketPath, Time, ValueError,
+    AddressSelector, Boolean, Choice, Count, FilePath, GroupName, Kind, List, Listen, Network,
+    Optional, PortRange, RawValue, Size, SocketPath, TenantSocket, Time, ValueError,
 };
 use super::{Config, MAX_SHUTDOWN};
 use rdsd_runtime::settings::{
-    MAX_BUDGET_BYTES, MAX_SESSIONS, MAX_SOCKETS, MAX_WORKERS, SecurityMode,
+    MAX_BUDGET_BYTES, MAX_SESSIONS, MAX_SOCKETS, MAX_WORKERS, SecurityMode, TenantSettings,
 };
 
 /// When a new value takes effect.
@@ -20,13 +20,13 @@ pub enum AppliedBy {
 }
 
 /// One setting.
-pub struct Key {
+pub struct Key<T = Config> {
     /// With its table, as in `limits.sockets`.
     pub name: &'static str,
     pub applied_by: AppliedBy,
-    pub set: fn(&mut Config, &RawValue) -> Result<(), ValueError>,
-    pub show: fn(&Config) -> String,
-    pub copy: fn(&Config, &mut Config),
+    pub set: fn(&mut T, &RawValue) -> Result<(), ValueError>,
+    pub show: fn(&T) -> String,
+    pub copy: fn(&T, &mut T),
     #[cfg(test)]
     pub help: &'static str,
     #[cfg(test)]
@@ -34,8 +34,8 @@ pub struct Key {
 }
 
 macro_rules! keys {
-    ($($name:literal $applied_by:ident $($field:ident).+: $kind:expr, $help:literal;)*) => {
-        pub const KEYS: &[Key] = &[$(Key {
+    ($table:ident for $type:ty; $($name:literal $applied_by:ident $($field:ident).+: $kind:expr, $help:literal;)*) => {
+        pub const $table: &[Key<$type>] = &[$(Key {
             name: $name,
             applied_by: AppliedBy::$applied_by,
             set: |config, raw| $kind.read(raw).map(|value| config.$($field).+ = value),
@@ -70,6 +70,8 @@ const MODE: Choice<Option<SecurityMode>> = Choice(&[
 const RDMA_SECURITY: Choice<bool> = Choice(&[("encrypt", false), ("authenticate", true)]);
 
 keys! {
+    KEYS for Config;
+
     "socket" Restart settings.socket: SocketPath,
         "Where clients attach. If you change it, give clients the new path in RDSD_SOCKET.";
     "tcp" Reload settings.tcp: List(AddressSelector),
@@ -83,7 +85,7 @@ keys! {
     "allow_peers" Reload settings.allow_peers: List(Network),
         "The networks that peers may be in. An empty list allows all. An address proves nothing: see security.key_file.";
 
-    "security.key_file" Reload settings.security.key_file: OptionalPath,
+    "security.key_file" Reload settings.security.key_file: Optional(FilePath),
         "The file of cluster keys, which rdsctl keygen writes. Each reload reads it again. A relative path starts at this file's directory. Without one, the systemd credential cluster.key is used, if there is one.";
     "security.mode" Reload settings.security.mode: MODE,
         "Whether peers must prove a key. With prefer, kernels and daemons that have none still get links, in the clear. auto is require with a key file, and off without.";
@@ -165,4 +167,27 @@ keys! {
 
     "metrics.listen" Restart metrics_listen: Listen,
         "Where to serve Prometheus metrics over HTTP, at /metrics, to anyone who can connect.";
+}
+
+keys! {
+    TENANT_KEYS for TenantSettings;
+
+    "socket" Reload socket: TenantSocket,
+        "Where its clients attach. Empty is tenants/NAME/rdsd.sock, in the main socket's directory.";
+    "group" Reload group: Optional(GroupName),
+        "The group that may use that socket. Empty is the daemon's own.";
+    "addresses" Reload addresses: List(Network),
+        "This host's addresses that it may bind. With none it has only its own loopback.";
+    "ports" Reload ports: List(PortRange),
+        "The ports that it may bind on those addresses, and from which port 0 chooses. An empty list allows all.";
+    "sockets" Reload sockets: Optional(Count(1, MAX_SOCKETS)),
+        "Its open sockets. Empty is limits.sockets_per_user.";
+    "sessions" Reload sessions: Optional(Count(1, MAX_SESSIONS)),
+        "The sessions that its sends opened. Empty is limits.sessions_per_user.";
+    "send_bytes" Reload send_bytes: Optional(BUDGET),
+        "Memory for its unacknowledged messages. Empty is limits.send_bytes_per_user.";
+    "overflow_bytes" Reload overflow_bytes: Optional(BUDGET),
+        "Memory for messages that wait outside its full receive rings. Empty is limits.overflow_bytes_per_user.";
+    "region_bytes" Reload region_bytes: Optional(PINNED),
+        "Memory pinned for its regions and offers. Empty is limits.region_bytes_per_user.";
 }

@@ -6,6 +6,7 @@ mod keys;
 mod lenient;
 #[cfg(test)]
 mod reference;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -70,6 +71,8 @@ impl Config {
         }
         flags.apply(&mut config.settings);
         config.find_key_file(path)?;
+        tenants::complete(&mut config.settings)
+            .map_err(|it| ConfigErrors::of_whole_file(path, it))?;
         Ok(config)
     }
 
@@ -96,12 +99,13 @@ impl Config {
     pub fn non_default_lines(&self) -> Vec<String> {
         let defaults = Self::default();
         let changed = KEYS.iter().filter(|key| (key.show)(self) != (key.show)(&defaults));
-        changed.map(|key| format!("{} = {}", key.name, (key.show)(self))).collect()
+        let lines = changed.map(|key| format!("{} = {}", key.name, (key.show)(self)));
+        lines.chain(tenants::lines(&self.settings)).collect()
     }
 
     /// Warnings about settings that are valid, but probably not what was meant.
     pub fn warnings(&self) -> Vec<String> {
-        let mut doubts = Vec::new();
+        let mut doubts: Vec<_> = tenants::warnings(&self.settings).collect();
         for (key, selectors) in [("tcp", &self.settings.tcp), ("paths", &self.settings.paths)] {
             for selector in selectors {
                 if let Selector::Interface(name) = selector
@@ -135,6 +139,10 @@ impl Config {
                 AppliedBy::Restart => tracing::warn!("{name} stays {old}: {new} needs a restart"),
             }
         }
+        let [old, new] = [self, &wanted].map(|config| tenants::lines(&config.settings));
+        old.iter().filter(|it| !new.contains(it)).for_each(|it| tracing::info!("no longer: {it}"));
+        new.iter().filter(|it| !old.contains(it)).for_each(|it| tracing::info!("now: {it}"));
+        next.settings.tenants.clone_from(&wanted.settings.tenants);
         wanted.warnings().iter().for_each(|doubt| tracing::warn!("{doubt}"));
         tracing::info!("reloaded the configuration");
         Some(next.settings)

@@ -9,7 +9,7 @@ use rds_proto::counters::{Counter, Scope};
 use rds_text::metrics::GAUGES;
 
 use super::Config;
-use super::keys::{AppliedBy, KEYS, Key};
+use super::keys::{AppliedBy, KEYS, Key, TENANT_KEYS};
 
 /// Checks what `file` has between the line that ends in `begin` and the next that starts with `end`.
 fn check(file: &str, begin: &str, end: &str, expected: &str) {
@@ -27,8 +27,8 @@ fn check(file: &str, begin: &str, end: &str, expected: &str) {
     }
 }
 
-fn default_of(key: &Key) -> String {
-    (key.show)(&Config::default())
+fn default_of<T: Default>(key: &Key<T>) -> String {
+    (key.show)(&T::default())
 }
 
 fn applied_by(key: &Key) -> &'static str {
@@ -50,9 +50,17 @@ fn the_shipped_file_lists_every_default() {
         text += &format!("\n# {help}\n# Takes {accepts}. A {when} applies it.\n");
         text += &format!("#{name} = {}\n", default_of(key));
     }
+    text += "\n# A further client socket, for one container or group of programs. A reload applies it.\n";
+    text += "#[tenants.NAME]\n";
+    for key in TENANT_KEYS {
+        let (name, help, accepts) = (key.name, key.help, (key.accepts)());
+        text += &format!("\n# {help}\n# Takes {accepts}.\n#{name} = {}\n", default_of(key));
+    }
     check("packaging/rdsd.toml", "version = 1", "", &text);
     let uncommented = text.replace("\n# ", "\n## ").replace("\n#", "\n");
-    assert_eq!(super::tests::parse(uncommented), Ok(Config::default()));
+    let mut defaults = Config::default();
+    defaults.settings.tenants.insert("NAME".into(), Default::default());
+    assert_eq!(super::tests::parse(uncommented), Ok(defaults));
 }
 
 #[test]
@@ -64,6 +72,11 @@ fn the_manual_lists_every_key() {
     let head = "| Key | Default | Takes | Applied by | Meaning |\n|---|---|---|---|---|\n";
     let table = head.to_owned() + &rows.collect::<String>();
     check("docs/configuration.md", "<!-- keys -->", "<!-- end -->", &table);
+
+    let row = |key: &Key<_>| format!("| `{}` | {} | {} |\n", key.name, (key.accepts)(), key.help);
+    let table = "| Key | Takes | Meaning |\n|---|---|---|\n".to_owned();
+    let table = table + &TENANT_KEYS.iter().map(row).collect::<String>();
+    check("docs/configuration.md", "<!-- tenants -->", "<!-- end -->", &table);
 }
 
 #[test]
@@ -73,6 +86,10 @@ fn the_man_page_lists_every_key() {
         let (name, help) = (key.name, key.help);
         format!(".TP\n\\fB{name}\\fR = {default}\n{help}\nTakes {accepts}. A {when} applies it.\n")
     });
+    let entries = entries.chain(TENANT_KEYS.iter().map(|key| {
+        let (name, help, accepts) = (key.name, key.help, (key.accepts)());
+        format!(".TP\n\\fBtenants.\\fINAME\\fB.{name}\\fR\n{help}\nTakes {accepts}. A reload applies it.\n")
+    }));
     check("packaging/man/rdsd.toml.5", ".SH KEYS", ".SH ", &entries.collect::<String>());
 }
 

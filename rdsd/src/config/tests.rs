@@ -214,3 +214,37 @@ fn the_flags_for_failover_keep_their_order_and_leave_the_file_alone_when_absent(
         assert_eq!(config.warnings(), ["paths: this host has no interface \"absent0\" just now"]);
     }
 }
+
+#[test]
+fn a_tenant_is_read_and_each_mistake_in_one_is_named() {
+    let complete = |text: &str| {
+        let mut config = parse(text)?;
+        tenants::complete(&mut config.settings).map(|()| config.non_default_lines())
+    };
+    let lines = [
+        r#"tenants.web.socket = "/run/rdsd/tenants/web/rdsd.sock""#,
+        r#"tenants.web.group = "33""#,
+        r#"tenants.web.ports = [80, "4000-4099"]"#,
+        r#"tenants.web.send_bytes = "8 MiB""#,
+    ];
+    let typed = "[tenants.web]\ngroup = 33\nports = [80, '4000 - 4099']\nsend_bytes = '8M'";
+    assert_eq!(complete(typed).unwrap(), lines);
+    assert_eq!(complete(&lines.join("\n")).unwrap(), lines);
+    for (text, words) in [
+        (
+            "[tenants.web]\nport = 80",
+            "f:2: unknown key tenants.web.port; a tenant's nearest is ports",
+        ),
+        ("[tenants.web]\nports = '9-8'", "f:2: tenants.web.ports: \"9-8\" is not a port"),
+        ("[tenants.web]\nports = 1", "is not a port from 2"),
+        ("[tenants.'../x']", "f:1: the tenant's name"),
+        ("[[tenants]]\nname = 'web'", "as in [tenants.web]"),
+        ("[tenants]\ngroup = 'web'", "f:2: each tenant is a table"),
+        ("[tenant.web]", "the nearest is [tenants.NAME]"),
+        ("tenants.a.socket = '/run/rdsd/rdsd.sock'", "tenants.a.socket is the same as socket"),
+        ("[tenants.costarring]\n[tenants.liquid]", "rename one"),
+    ] {
+        let error = complete(text).unwrap_err();
+        assert!(error.contains(words), "{error}");
+    }
+}

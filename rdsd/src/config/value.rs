@@ -2,13 +2,14 @@
 
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use rds_text::units::{exact_duration, exact_size, parse_duration, parse_size};
 
-use rds_proto::wire::TCP_PORT;
+use rds_proto::wire::{PROBE_PORT, TCP_PORT};
 use rdsd_runtime::settings::Selector;
 
 /// A key's value before it is parsed. Numbers and booleans are held as text too, so that quotes
@@ -221,22 +222,105 @@ impl<T: Copy + PartialEq> Scalar for Choice<T> {
     }
 }
 
-/// A path, or none if it is empty.
-pub struct OptionalPath;
+/// A value, or none if it is empty.
+pub struct Optional<S>(pub S);
 
-impl Scalar for OptionalPath {
-    type Value = Option<PathBuf>;
+impl<S: Scalar> Scalar for Optional<S> {
+    type Value = Option<S::Value>;
 
     fn parse(&self, text: &str) -> Result<Self::Value, String> {
-        Ok((!text.is_empty()).then(|| text.into()))
+        (!text.is_empty()).then(|| self.0.parse(text)).transpose()
     }
 
-    fn print(&self, path: &Self::Value) -> String {
-        quoted(path.clone().unwrap_or_default().display())
+    fn print(&self, value: &Self::Value) -> String {
+        value.as_ref().map_or(quoted(""), |value| self.0.print(value))
+    }
+
+    fn range(&self) -> String {
+        self.0.range()
+    }
+}
+
+/// Any path.
+pub struct FilePath;
+
+impl Scalar for FilePath {
+    type Value = PathBuf;
+
+    fn parse(&self, text: &str) -> Result<PathBuf, String> {
+        Ok(text.into())
+    }
+
+    fn print(&self, path: &PathBuf) -> String {
+        quoted(path.display())
     }
 
     fn range(&self) -> String {
         "a path".into()
+    }
+}
+
+/// A group, which need not exist yet.
+pub struct GroupName;
+
+impl Scalar for GroupName {
+    type Value = String;
+
+    fn parse(&self, text: &str) -> Result<String, String> {
+        Ok(text.into())
+    }
+
+    fn print(&self, name: &String) -> String {
+        quoted(name)
+    }
+
+    fn range(&self) -> String {
+        "a group's name or number".into()
+    }
+}
+
+/// One port that can be bound, or several in a row.
+pub struct PortRange;
+
+impl Scalar for PortRange {
+    type Value = RangeInclusive<u16>;
+
+    fn parse(&self, text: &str) -> Result<Self::Value, String> {
+        let (first, last) = text.split_once(['-', '–']).unwrap_or((text, text));
+        match [first, last].map(|port| Count(PROBE_PORT + 1, u16::MAX).parse(port.trim())) {
+            [Ok(first), Ok(last)] if first <= last => Ok(first..=last),
+            _ => Err(format!("not {}", self.range())),
+        }
+    }
+
+    fn print(&self, ports: &Self::Value) -> String {
+        match ports.clone().into_inner() {
+            (first, last) if first == last => first.to_string(),
+            (first, last) => quoted(format_args!("{first}-{last}")),
+        }
+    }
+
+    fn range(&self) -> String {
+        "a port from 2 to 65535, or a range such as \"4000-4099\"".into()
+    }
+}
+
+/// A [`SocketPath`], or empty until the default is known.
+pub struct TenantSocket;
+
+impl Scalar for TenantSocket {
+    type Value = PathBuf;
+
+    fn parse(&self, text: &str) -> Result<PathBuf, String> {
+        Optional(SocketPath).parse(text).map(Option::unwrap_or_default)
+    }
+
+    fn print(&self, path: &PathBuf) -> String {
+        SocketPath.print(path)
+    }
+
+    fn range(&self) -> String {
+        SocketPath.range()
     }
 }
 

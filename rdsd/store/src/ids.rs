@@ -2,6 +2,7 @@
 //! be passed for another.
 
 use std::fmt;
+use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 
 use rds_proto::Host;
@@ -12,10 +13,63 @@ pub const MAX_WORKERS: usize = 64;
 pub const MAX_SOCKETS: usize = 15_000;
 /// The most sessions.
 pub const MAX_SESSIONS: usize = 65_536;
+/// The most tenants. Each has two descriptors in the descriptor store.
+pub const MAX_TENANTS: usize = 256;
 
 /// A Unix user.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Uid(pub u32);
+
+/// A tenant. It is a hash of the tenant's name, so it needs no table to stay the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TenantId(NonZeroU32);
+
+impl TenantId {
+    /// The lowest.
+    pub const MIN: Self = Self(NonZeroU32::MIN);
+
+    /// That of the tenant with this name, by FNV-1a. The stored state depends on it.
+    pub fn of(name: &str) -> Self {
+        let mix = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+        Self::new(name.bytes().fold(0x811c_9dc5, mix)).unwrap_or(Self::MIN)
+    }
+
+    /// The inverse of [`TenantId::get`]. 0 is none.
+    pub fn new(number: u32) -> Option<Self> {
+        NonZeroU32::new(number).map(Self)
+    }
+
+    /// Its number.
+    pub fn get(self) -> u32 {
+        self.0.get()
+    }
+
+    /// The daemon's name for `host` on this tenant's own loopback.
+    pub fn loopback(self, host: Host) -> Host {
+        host.in_scope(self.get())
+    }
+
+    /// The tenant whose loopback `host` is on.
+    pub fn of_loopback(host: Host) -> Option<Self> {
+        Self::new(host.scope()).filter(|_| !host.is_link_local())
+    }
+}
+
+/// Whose limits something counts against. All of a tenant's users count as one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs, reason = "the types say it")]
+pub enum Principal {
+    User(Uid),
+    Tenant(TenantId),
+}
+
+impl Principal {
+    /// That of `user`, who may have come through a `tenant`'s socket.
+    #[inline]
+    pub fn of(user: Uid, tenant: Option<TenantId>) -> Self {
+        tenant.map_or(Self::User(user), Self::Tenant)
+    }
+}
 
 /// One of the threads that carry traffic, counted from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -62,6 +62,8 @@ struct Ledger {
     bytes_by_account: BTreeMap<Account, u64>,
     bytes_by_purpose: [u64; 3],
     budgets: [Option<Budget>; 3],
+    /// These replace [`Budget::account_bytes`].
+    own_budgets: BTreeMap<Account, u64>,
 }
 
 impl Ledger {
@@ -99,7 +101,8 @@ impl Ledger {
             // Whoever holds nothing may take one message, so that no limit is too low for progress.
             held > 0 && held + more_bytes > most
         };
-        if over(self.bytes_by_account.get(&account).copied().unwrap_or(0), budget.account_bytes) {
+        let account_bytes = self.own_budgets.get(&account).copied().unwrap_or(budget.account_bytes);
+        if over(self.bytes_by_account.get(&account).copied().unwrap_or(0), account_bytes) {
             Err(Exhausted::Account)
         } else if over(self.bytes_by_purpose[purpose], budget.total_bytes) {
             Err(Exhausted::Total)
@@ -165,6 +168,16 @@ impl Pool {
     /// Limits a purpose from now on.
     pub fn set_budget(&self, purpose: Purpose, budget: Budget) {
         self.ledger.lock().budgets[purpose as usize] = Some(budget);
+    }
+
+    /// Gives these accounts, and no others, a limit of their own.
+    pub fn set_own_budgets(&self, bytes_by_account: BTreeMap<Account, u64>) {
+        self.ledger.lock().own_budgets = bytes_by_account;
+    }
+
+    /// The bytes that an account holds.
+    pub fn held_bytes(&self, account: Account) -> u64 {
+        self.ledger.lock().bytes_by_account.get(&account).copied().unwrap_or(0)
     }
 
     /// The bytes held for a purpose.

@@ -12,7 +12,7 @@ use crate::layout::{
 };
 use crate::migration::{MIGRATIONS, Plan};
 use crate::{
-    BlockIndex, Journal, Memory, SessionKey, SessionSlot, Slot, SocketId, SocketSlot, Uid,
+    BlockIndex, Journal, Memory, Principal, SessionKey, SessionSlot, Slot, SocketId, SocketSlot,
     Unusable, WorkerId, crash,
 };
 
@@ -130,6 +130,7 @@ impl State {
         self.clear_record(SOCKETS_OFFSET, slot);
         let record = self.socket(slot);
         record.owner.initialise(owner);
+        record.tenant.initialise(owner.tenant);
         crash::step();
         record.id.store(Some(SocketId::new(generation, slot)));
     }
@@ -139,7 +140,7 @@ impl State {
         &self,
         slot: SessionSlot,
         (key, transport): (SessionKey, Transport),
-        opener: Option<Uid>,
+        opener: Option<Principal>,
         first_sequence: u64,
     ) {
         self.root().session_slots_used.raise(slot.index() as u64 + 1);

@@ -9,10 +9,11 @@ use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::wire::FRAGMENT_BYTES;
 use rdsd_store::layout::{Account, BLOCK_BYTES, LogRoot, MAX_METADATA_WORDS, Metadata, Purpose};
 use rdsd_store::{
-    Allowance, BlockIndex, Budget, Damage, Exhausted, Log, Record, SessionSlot, Slot, Storage, Uid,
+    Allowance, BlockIndex, Budget, Damage, Exhausted, Log, Principal, Record, SessionSlot, Slot,
+    Storage, Uid,
 };
 
-const ACCOUNT: Account = Account::Send(Uid(1000));
+const ACCOUNT: Account = Account::Send(Principal::User(Uid(1000)));
 const BLOCK: u64 = BLOCK_BYTES as u64;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -116,7 +117,7 @@ fn a_refused_record_changes_nothing_and_other_users_go_on() {
     storage.pool.set_budget(Purpose::Send, budget);
     let (mut log, payload) = (Log::default(), vec![7; 60_000]);
     let mut append = |uid| {
-        let payer = (Account::Send(Uid(uid)), Allowance::Whole);
+        let payer = (Account::Send(Principal::User(Uid(uid))), Allowance::Whole);
         log.append(&storage, payer, &Words(vec![]), payload.as_slice().into())
     };
     assert_eq!([append(1), append(1), append(1)], [Ok(()), Ok(()), Err(Exhausted::Account)]);

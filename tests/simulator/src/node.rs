@@ -16,7 +16,9 @@ use rdsd_fakes::crash::kill_after;
 use rdsd_fakes::{FakeConnection, FakeHca, state_memory, zeroed};
 use rdsd_queues::{Pools, Wake};
 use rdsd_store::layout::Owner;
-use rdsd_store::{BlockIndex, Memory, SessionKey, SocketSlot, State, Uid, WorkerId, crash};
+use rdsd_store::{
+    BlockIndex, Memory, SessionKey, SocketSlot, State, TenantId, Uid, WorkerId, crash,
+};
 
 use crate::clock::{MILLISECOND, Micros, SECOND};
 use crate::keys::tapped;
@@ -34,6 +36,7 @@ pub(crate) struct Stored {
     pub state: State,
     state_memory: Memory,
     board: Memory,
+    tenants_boards: BTreeMap<TenantId, Memory>,
     pub sockets: BTreeMap<SocketSlot, Arc<FakeConnection>>,
 }
 
@@ -135,7 +138,13 @@ impl Stored {
     fn new(rng: &mut Rng) -> Self {
         let (state_memory, board) = (state_memory(), zeroed(size_of::<Board>()));
         let state = State::create(state_memory.clone(), rng.u64(MIN_INCARNATION..));
-        Self { state, state_memory, board, sockets: BTreeMap::new() }
+        Self {
+            state,
+            state_memory,
+            board,
+            tenants_boards: BTreeMap::new(),
+            sockets: BTreeMap::new(),
+        }
     }
 }
 
@@ -179,7 +188,13 @@ impl Node {
 
     /// The board that its clients have.
     pub fn board(&self) -> &Memory {
-        &self.stored.board
+        let tenants = self.tenant().and_then(|id| self.stored.tenants_boards.get(&id));
+        tenants.unwrap_or(&self.stored.board)
+    }
+
+    /// If its policy has a tenant, all its programs are that one's.
+    fn tenant(&self) -> Option<TenantId> {
+        self.policy.tenants.keys().next().copied()
     }
 
     /// Whether the daemon is there and is not stopped.
@@ -271,10 +286,10 @@ impl Node {
             let Stored { state, board, .. } = &self.stored;
             Some(Conductor::create(post.clone(), options, state.clone(), board.clone()))
         } else {
-            self.killable(|Stored { state_memory, board, sockets, .. }| {
+            self.killable(|Stored { state_memory, board, tenants_boards, sockets, .. }| {
                 let state = State::open(state_memory.clone()).expect("the state opens");
                 let client_in = |slot| Ok(sockets.get(&slot).map(FakeConnection::client));
-                let stored = (state.clone(), board.clone());
+                let stored = (state.clone(), board.clone(), tenants_boards.clone());
                 let engine = Conductor::recover(post.clone(), options, stored, client_in, now);
                 sockets.retain(|&slot, _| state.socket(slot).id.load().is_some());
                 engine.expect("the state can be recovered")
@@ -361,7 +376,8 @@ impl Node {
     }
 
     /// Changes the policy, and has the daemon reload it.
-    pub fn reload(&mut self, policy: Policy) {
+    pub fn reload(&mut self, mut policy: Policy) {
+        policy.tenants.values_mut().for_each(|tenant| tenant.limits = policy.limits.clone());
         self.policy = policy.clone();
         let (now, policy) = (self.clock.instant(), tapped(policy, &self.tap));
         self.call(|daemon, _| daemon.engine.set_policy(policy, now));
@@ -380,9 +396,15 @@ impl Node {
     pub fn attach(&mut self, user: Uid) -> Option<Arc<FakeConnection>> {
         let (connection, mut answered) = (FakeConnection::new(), false);
         connection.is_released.store(self.steps.is_multiple_of(3), Release);
+        let tenant = self.tenant();
         self.call(|Daemon { engine, .. }, stored| {
-            let Ok(slot) = engine.socket_vacancy(user, usize::MAX) else { return };
-            let owner = Owner { uid: user, pid: 1, inode: 0, cookie: 0, command: [0; 16] };
+            if let Some(id) = tenant.filter(|id| !stored.tenants_boards.contains_key(id)) {
+                let board = zeroed(size_of::<Board>());
+                engine.add_board(id, board.clone());
+                stored.tenants_boards.insert(id, board);
+            }
+            let owner = Owner { uid: user, tenant, pid: 1, inode: 0, cookie: 0, command: [0; 16] };
+            let Ok(slot) = engine.socket_vacancy(owner.principal(), usize::MAX) else { return };
             let socket = engine.create_socket(slot, owner, connection.client());
             stored.sockets.insert(slot, connection.clone());
             crash::step();

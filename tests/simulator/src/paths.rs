@@ -1,6 +1,7 @@
 //! Where each open cable really leads, which need not be to whoever has its remote address.
 
 use rds_proto::Host;
+use rdsd_base::Task;
 use rdsd_store::SessionKey;
 
 use crate::CableEnd;
@@ -67,6 +68,7 @@ impl Paths {
                 (it.near, it.key) == (path.near, path.key)
                     && (!it.is_contender && it.far != path.far)
                     && !it.end.own().closed
+                    && !matches!(it.end.own().watcher, Some((_, Task::Vetting(_))))
             };
             if older.iter().any(holds_place) {
                 path.is_contender = !path.end.own().closed;

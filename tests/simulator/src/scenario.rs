@@ -6,7 +6,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use rds_proto::admin::SecurityMode;
 use rds_proto::{MAX_MESSAGE_BYTES, Transport};
-use rdsd_base::{Policy, Security, Timeouts};
+use rdsd_base::{Policy, Security, Tenant, Timeouts};
+use rdsd_store::TenantId;
 
 use crate::clock::{MILLISECOND, Micros};
 use crate::keys::any_security;
@@ -83,6 +84,8 @@ pub struct Scenario {
     pub steps_per_fault: u32,
     pub timeouts: Timeouts,
     pub security: Security,
+    /// Whether the programs come through a tenant's socket, and so read a board of their own.
+    pub has_tenant: bool,
 }
 
 impl Scenario {
@@ -123,6 +126,7 @@ impl Scenario {
         let seconds = |rng: &mut Rng, choices: &[u64]| Duration::from_secs(pick(rng, choices));
         Self {
             security,
+            has_tenant: once_in(own_rng, 5),
             transport,
             multipath,
             nodes,
@@ -177,6 +181,7 @@ impl Scenario {
             kernel: None,
             quality: Quality { bytes_per_micro: 1250, window_bytes: 1 << 18, ..any.quality },
             security: Security::default(),
+            has_tenant: false,
             is_incast: false,
             has_absent_host: false,
             faults: Vec::new(),
@@ -186,7 +191,15 @@ impl Scenario {
 
     /// The policy of every daemon before any reload.
     pub fn policy(&self) -> Policy {
-        Policy { timeouts: self.timeouts, security: self.security.clone(), ..Policy::default() }
+        let everywhere = vec!["0.0.0.0/0".parse().expect("a network")];
+        let tenant = (TenantId::of("guest"), Tenant { addresses: everywhere, ..Tenant::default() });
+        let tenants = self.has_tenant.then_some(tenant).into_iter().collect();
+        Policy {
+            tenants,
+            timeouts: self.timeouts,
+            security: self.security.clone(),
+            ..Policy::default()
+        }
     }
 
     /// The length of a message.

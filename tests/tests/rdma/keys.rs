@@ -59,14 +59,17 @@ pub fn against_a_stranger(node: &Node) {
         let mut region = socket.rds().allocate_region(4096).unwrap();
         region.get_mut().unwrap().fill(7);
         let offer = region.offer(.., Access::ReadWrite).unwrap();
-        node.publish("cookie", &format!("{} {}", offer.cookie().address(), offer.cookie().key()));
+        node.publish(
+            "guarded offer",
+            &format!("{} {}", offer.cookie().address(), offer.cookie().key()),
+        );
         node.barrier("the stranger has tried");
         wait_for_problem(&daemon, "the peer offers no cluster key");
         assert!(daemon.status().sessions.is_empty());
         offer.revoke().unwrap();
         return assert!(region.get_mut().unwrap().iter().all(|&byte| byte == 7));
     }
-    let (peer, cookie) = (Peer::new(strangers), node.fetch(1, "cookie"));
+    let (peer, cookie) = (Peer::new(strangers), node.fetch(1, "guarded offer"));
     let (address, key) = cookie.split_once(' ').unwrap();
     let (local, _memory) = crate::verbs::region(&peer, RemoteAccess::default());
     for direction in [Some(Direction::Read), Some(Direction::Write), None] {

@@ -31,4 +31,5 @@ mod socket_file;
 mod startup;
 mod strangers;
 mod support;
+mod tenants;
 mod transports;

@@ -53,6 +53,10 @@ pub fn check(status: &Status, findings: &mut Findings) {
         let port = if has(&format!(":{PATH_PORT}: ")) { PATH_PORT } else { TCP_PORT };
         if let Some(fix) = keys::fix_for(problem) {
             findings.fail("keys", problem, fix);
+        } else if has("tenant's group") {
+            let fix = "make the group with `groupadd`, or correct its name and reload; unless rdsd is \
+                       root or in that group, the socket's file system must have ACLs";
+            findings.fail("tenant", problem, fix);
         } else if has("socket file") {
             let fix = "stop the other rdsd or clear the path; rdsd then makes its file by itself";
             findings.fail("socket", problem, fix);

@@ -77,9 +77,14 @@ pub fn run(daemon: &Daemon, flags: &Flags) -> Result<ExitCode> {
     let status = access::check(daemon, &mut findings);
     host::check_kernel_modules(status.as_ref(), &mut findings);
     if let Some(status) = &status {
-        host::check(status, &mut findings);
-        keys::check(status, &mut findings);
-        fabric::check(status, &mut findings);
+        if let Some(tenant) = &status.tenant {
+            let text = format!("this is tenant {tenant}; only the main socket can check the host");
+            findings.ok("tenant", text);
+        } else {
+            host::check(status, &mut findings);
+            keys::check(status, &mut findings);
+            fabric::check(status, &mut findings);
+        }
         traffic::check(status, &mut findings);
         if let Some(peer) = &flags.peer {
             findings.show()?;

@@ -21,6 +21,7 @@ mod remote;
 mod security;
 mod slots;
 mod stream;
+mod tenant;
 mod waker;
 
 pub use connection::{Client, Connection, Sleepers};
@@ -41,6 +42,7 @@ pub use remote::{
 pub use security::{Cipher, Dialler, Key, Proof, Security};
 pub use slots::Slots;
 pub use stream::{ByteStream, StreamReader};
+pub use tenant::Tenant;
 pub use waker::{Scheduler, Task, Waker};
 
 /// Orders the times that local ports became congested, so that it can be told whether a congestion

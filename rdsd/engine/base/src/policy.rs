@@ -1,12 +1,13 @@
 //! The settings that the engine acts on, with their defaults. A reload may change any of them.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use rdsd_store::MAX_SOCKETS;
+use rdsd_store::{MAX_SOCKETS, Principal, TenantId};
 
-use crate::Security;
+use crate::{Security, Tenant};
 
 /// The most that [`Limits::send_bytes`] and [`Limits::overflow_bytes`] may each be.
 pub const MAX_BUDGET_BYTES: u64 = 4 << 30;
@@ -22,9 +23,17 @@ pub struct Policy {
     pub limits: Limits,
     /// How long it waits.
     pub timeouts: Timeouts,
+    /// Those who have a client socket of their own.
+    pub tenants: BTreeMap<TenantId, Tenant>,
 }
 
 impl Policy {
+    /// The limits that apply to `principal`, or to a peer.
+    pub fn limits_of(&self, principal: impl Into<Option<Principal>>) -> &Limits {
+        let Some(Principal::Tenant(id)) = principal.into() else { return &self.limits };
+        self.tenants.get(&id).map_or(&self.limits, |tenant| &tenant.limits)
+    }
+
     /// Whether the allow-list admits `peer`.
     pub fn allows(&self, peer: IpAddr) -> bool {
         self.allow_peers.is_empty() || self.allow_peers.iter().any(|net| net.contains(&peer))

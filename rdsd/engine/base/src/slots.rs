@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rdsd_store::{Slot, Uid};
+use rdsd_store::{Principal, Slot};
 
 /// A table of objects that each have a slot in the state, and may count against a user.
 ///
@@ -11,9 +11,9 @@ use rdsd_store::{Slot, Uid};
 /// lowest free slot, so that few pages of the state are touched.
 #[derive(Debug)]
 pub struct Slots<S, T> {
-    entries: Vec<Option<(Arc<T>, Option<Uid>)>>,
+    entries: Vec<Option<(Arc<T>, Option<Principal>)>>,
     free: BTreeSet<S>,
-    count_by_user: BTreeMap<Uid, usize>,
+    count_by_user: BTreeMap<Principal, usize>,
 }
 
 impl<S, T> Default for Slots<S, T> {
@@ -29,7 +29,7 @@ impl<S: Slot, T> Slots<S, T> {
     }
 
     /// How many of them count against `user`.
-    pub fn count_of(&self, user: Uid) -> usize {
+    pub fn count_of(&self, user: Principal) -> usize {
         self.count_by_user.get(&user).copied().unwrap_or(0)
     }
 
@@ -45,7 +45,7 @@ impl<S: Slot, T> Slots<S, T> {
     }
 
     /// Fills a free slot.
-    pub fn insert(&mut self, slot: S, value: Arc<T>, user: Option<Uid>) {
+    pub fn insert(&mut self, slot: S, value: Arc<T>, user: Option<Principal>) {
         while self.entries.len() <= slot.index() {
             self.free.extend(S::new(self.entries.len()));
             self.entries.push(None);
@@ -93,10 +93,13 @@ mod tests {
     fn the_lowest_free_slot_is_offered_while_the_limit_allows() {
         let slot = |index| SocketSlot::new(index).unwrap();
         let mut slots = Slots::default();
-        slots.insert(slot(2), Arc::new(()), Some(Uid(7)));
-        slots.insert(slot(0), Arc::new(()), Some(Uid(7)));
+        slots.insert(slot(2), Arc::new(()), Some(Principal::User(rdsd_store::Uid(7))));
+        slots.insert(slot(0), Arc::new(()), Some(Principal::User(rdsd_store::Uid(7))));
         assert_eq!([3, 2].map(|limit| slots.vacancy(limit)), [Some(slot(1)), None]);
         slots.remove(slot(0));
-        assert_eq!((slots.vacancy(2), slots.count_of(Uid(7))), (Some(slot(0)), 1));
+        assert_eq!(
+            (slots.vacancy(2), slots.count_of(Principal::User(rdsd_store::Uid(7)))),
+            (Some(slot(0)), 1)
+        );
     }
 }

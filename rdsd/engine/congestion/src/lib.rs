@@ -9,21 +9,21 @@
 //! rest hear of a stall once it has lasted.
 #![forbid(unsafe_code)]
 
+mod boards;
 mod ports;
 mod rows;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use parking_lot::Mutex;
 use rds_proto::Host;
-use rds_proto::client::{BOARD_MAGIC, Board};
+use rds_proto::client::Board;
 use rds_proto::wire::MAP_BYTES;
 use rdsd_base::StallSerial;
-use rdsd_store::{Damage, Memory, SessionSlot, SocketSlot};
+use rdsd_store::{Damage, Memory, SessionSlot, SocketSlot, TenantId};
 
+use crate::boards::Boards;
 use crate::ports::{Ports, index_of};
-use crate::rows::Rows;
 
 /// Who must hear that a port is no longer congested.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -54,7 +54,7 @@ struct Directory {
     claims: BTreeMap<Host, BTreeMap<Source, Ports>>,
     /// The addresses that have left this host with sockets still bound to them.
     departed: BTreeSet<Host>,
-    rows: Rows,
+    boards: Boards,
     last_stall: StallSerial,
     /// The latest stall of each local address that has a congested port.
     stalls: BTreeMap<Host, StallSerial>,
@@ -64,25 +64,38 @@ struct Directory {
     told: BTreeMap<Host, BTreeSet<SessionSlot>>,
 }
 
+/// What those of a host's `sources` say that count just now.
+fn shown(sources: &BTreeMap<Source, Ports>, is_departed: bool) -> impl Iterator<Item = &Ports> {
+    let counts = move |source: &Source| match *source {
+        Source::Sockets => !is_departed,
+        Source::Parked(session) => sources.contains_key(&Source::Link(session)),
+        Source::Link(_) | Source::Outdated => true,
+    };
+    sources.iter().filter(move |(source, _)| counts(source)).map(|(_, ports)| ports)
+}
+
 impl Directory {
+    /// Brings the whole of each tenant's board up to date.
+    fn redraw_tenants(&mut self) -> Relief {
+        let (mut relief, mut all) = (Relief::default(), Vec::new());
+        for (&host, sources) in &self.claims {
+            let mut union = Ports::default();
+            shown(sources, self.departed.contains(&host)).for_each(|ports| union.include(ports));
+            all.push((host, union));
+        }
+        self.boards.redraw_tenants(&all, &mut relief.sockets);
+        relief
+    }
+
     /// Brings these words of a host's row up to date.
-    fn publish(
-        &mut self,
-        board: &Board,
-        host: Host,
-        indices: impl IntoIterator<Item = usize>,
-    ) -> Relief {
+    fn publish(&mut self, host: Host, indices: impl IntoIterator<Item = usize>) -> Relief {
         let (mut relief, is_departed) = (Relief::default(), self.departed.contains(&host));
         let sources = self.claims.entry(host).or_default();
         sources.retain(|source, ports| matches!(source, Source::Link(_)) || !ports.is_empty());
         for index in indices {
-            let shown = sources.iter().filter(|(source, _)| match **source {
-                Source::Sockets => !is_departed,
-                Source::Parked(session) => sources.contains_key(&Source::Link(session)),
-                Source::Link(_) | Source::Outdated => true,
-            });
-            let word = shown.fold(0, |union, (_, ports)| union | ports.word(index));
-            self.rows.set_word(board, (host, index), word, &mut relief.sockets);
+            let word =
+                shown(sources, is_departed).fold(0, |union, ports| union | ports.word(index));
+            self.boards.set_word((host, index), word, &mut relief.sockets);
         }
         if sources.is_empty() {
             self.claims.remove(&host);
@@ -93,28 +106,22 @@ impl Directory {
     /// Changes what one source says of one port. Returns none if it said so already.
     fn set(
         &mut self,
-        board: &Board,
         source: Source,
         (host, port): (Host, u16),
         is_congested: bool,
     ) -> Option<Relief> {
         let ports = self.claims.entry(host).or_default().entry(source).or_default();
         let is_change = ports.set(port, is_congested);
-        Some(self.publish(board, host, [index_of(port)])).filter(|_| is_change)
+        Some(self.publish(host, [index_of(port)])).filter(|_| is_change)
     }
 
     /// Changes the sources of a host in any way.
-    fn change(
-        &mut self,
-        board: &Board,
-        host: Host,
-        change: impl FnOnce(&mut BTreeMap<Source, Ports>),
-    ) -> Relief {
+    fn change(&mut self, host: Host, change: impl FnOnce(&mut BTreeMap<Source, Ports>)) -> Relief {
         let sources = self.claims.entry(host).or_default();
         let mut indices: BTreeSet<usize> = sources.values().flat_map(Ports::indices).collect();
         change(sources);
         indices.extend(sources.values().flat_map(Ports::indices));
-        self.publish(board, host, indices)
+        self.publish(host, indices)
     }
 
     fn own_ports(&self, host: Host) -> Option<&Ports> {
@@ -132,25 +139,51 @@ pub struct Congestion {
 impl Congestion {
     /// Makes an empty board in `memory`, which must be all zeros.
     pub fn create(memory: Memory) -> Self {
-        let congestion = Self { memory, directory: Mutex::default() };
-        congestion.board().magic.store(BOARD_MAGIC, Release);
-        congestion
+        boards::initialise(&memory);
+        Self::recover(memory, BTreeMap::new()).expect("it has just been made")
     }
 
-    /// Recovery: takes all that a stored board says for outdated.
-    pub fn recover(memory: Memory) -> Result<Self, Damage> {
-        let board: &Board = memory.bytes().overlay(0);
-        if board.magic.load(Relaxed) != BOARD_MAGIC {
-            return Err(Damage::BoardLayout);
-        }
-        let (rows, found) = Rows::recover(board);
+    /// Recovery: takes all that a stored board says for outdated. Those of the `tenants` stay as they
+    /// are until [`Congestion::redraw_tenants`].
+    pub fn recover(memory: Memory, tenants: BTreeMap<TenantId, Memory>) -> Result<Self, Damage> {
+        let mut boards = Boards::default();
+        let found = boards.add(None, memory.clone())?;
+        tenants.into_iter().try_for_each(|(id, board)| boards.add(Some(id), board).map(drop))?;
         let claims =
             found.into_iter().map(|(host, ports)| (host, [(Source::Outdated, ports)].into()));
-        let directory = Directory { claims: claims.collect(), rows, ..Directory::default() };
+        let directory = Directory { claims: claims.collect(), boards, ..Directory::default() };
         Ok(Self { memory, directory: Mutex::new(directory) })
     }
 
-    /// The board.
+    /// Gives a tenant that has no socket yet a board in `memory`, which must be all zeros.
+    pub fn add_board(&self, tenant: TenantId, memory: Memory) -> Relief {
+        boards::initialise(&memory);
+        let mut directory = self.directory.lock();
+        directory.boards.add(Some(tenant), memory).expect("it has just been made");
+        directory.redraw_tenants()
+    }
+
+    /// Clears a tenant's board for good.
+    pub fn remove_board(&self, tenant: TenantId) -> Relief {
+        let mut relief = Relief::default();
+        self.directory.lock().boards.remove(tenant, &mut relief.sockets);
+        relief
+    }
+
+    /// Brings the whole of each tenant's board up to date. Whether the `loopback_is_split` decides
+    /// whose 127/8 is.
+    pub fn redraw_tenants(&self, loopback_is_split: bool) -> Relief {
+        let mut directory = self.directory.lock();
+        directory.boards.loopback_is_split = loopback_is_split;
+        directory.redraw_tenants()
+    }
+
+    /// The board that a tenant's sockets read, or else the main one.
+    pub fn board_of(&self, tenant: Option<TenantId>) -> Memory {
+        self.directory.lock().boards.memory(tenant).unwrap_or(&self.memory).clone()
+    }
+
+    /// The main board.
     #[inline]
     pub fn board(&self) -> &Board {
         self.memory.bytes().overlay(0)
@@ -159,7 +192,7 @@ impl Congestion {
     /// Marks a local port as congested.
     pub fn stall(&self, host: Host, port: u16) -> StallSerial {
         let directory = &mut *self.directory.lock();
-        directory.set(self.board(), Source::Sockets, (host, port), true);
+        directory.set(Source::Sockets, (host, port), true);
         directory.last_stall.0 += 1;
         directory.stalls.insert(host, directory.last_stall);
         directory.last_stall
@@ -168,7 +201,7 @@ impl Congestion {
     /// Marks a local port as clear.
     pub fn relieve(&self, host: Host, port: u16) -> Relief {
         let mut directory = self.directory.lock();
-        let Some(relief) = directory.set(self.board(), Source::Sockets, (host, port), false) else {
+        let Some(relief) = directory.set(Source::Sockets, (host, port), false) else {
             return Relief::default();
         };
         if directory.own_ports(host).is_none() {
@@ -185,7 +218,7 @@ impl Congestion {
             departed.symmetric_difference(&directory.departed).copied().collect();
         directory.departed = departed;
         for host in changed {
-            relief.sockets.extend(directory.change(self.board(), host, |_| ()).sockets);
+            relief.sockets.extend(directory.change(host, |_| ()).sockets);
         }
         relief
     }
@@ -193,7 +226,7 @@ impl Congestion {
     /// Takes the map that `session`'s link has brought from `host`, in place of that link's last.
     pub fn replace(&self, host: Host, session: SessionSlot, map: &[u8; MAP_BYTES]) -> Relief {
         let ports = Ports::of_map(map);
-        self.directory.lock().change(self.board(), host, |sources| {
+        self.directory.lock().change(host, |sources| {
             sources.remove(&Source::Outdated);
             sources.insert(Source::Link(session), ports);
         })
@@ -202,7 +235,7 @@ impl Congestion {
     /// `session`'s link to `host` has ended. As in Linux its map stands meanwhile, and so do the
     /// ports that it has parked, but only until any link brings another map.
     pub fn outdate(&self, host: Host, session: SessionSlot) -> Relief {
-        self.directory.lock().change(self.board(), host, |sources| {
+        self.directory.lock().change(host, |sources| {
             let mut last = sources.remove(&Source::Link(session));
             if let (Some(last), Some(parked)) = (&mut last, sources.get(&Source::Parked(session))) {
                 last.include(parked);
@@ -220,7 +253,7 @@ impl Congestion {
             outdated.map(|(&host, _)| host).filter(|&host| is_gone(host)).collect();
         for host in gone {
             let forget = |sources: &mut BTreeMap<_, _>| _ = sources.remove(&Source::Outdated);
-            relief.sockets.extend(directory.change(self.board(), host, forget).sockets);
+            relief.sockets.extend(directory.change(host, forget).sockets);
         }
         relief
     }
@@ -233,13 +266,13 @@ impl Congestion {
         is_parked: bool,
     ) -> Relief {
         let source = Source::Parked(session);
-        self.directory.lock().set(self.board(), source, (host, port), is_parked).unwrap_or_default()
+        self.directory.lock().set(source, (host, port), is_parked).unwrap_or_default()
     }
 
     /// `session`, which led to `host`, is about to be forgotten.
     pub fn forget_parked(&self, host: Host, session: SessionSlot) -> Relief {
         let forget = |sources: &mut BTreeMap<_, _>| _ = sources.remove(&Source::Parked(session));
-        self.directory.lock().change(self.board(), host, forget)
+        self.directory.lock().change(host, forget)
     }
 
     /// Appends the map of a local address for `session` to send, and returns the latest stall that
@@ -256,13 +289,15 @@ impl Congestion {
 
     /// Has `socket` named in the [`Relief`] of any port that is congested now, in one of the
     /// `classes` whose bits are set.
-    pub fn await_relief(&self, socket: SocketSlot, classes: u64) {
-        self.directory.lock().rows.subscribe(socket, classes);
+    pub fn await_relief(&self, (socket, tenant): (SocketSlot, Option<TenantId>), classes: u64) {
+        let boards = &mut self.directory.lock().boards;
+        let tenant = tenant.filter(|_| boards.memory(tenant).is_some());
+        boards.rows(tenant).into_iter().for_each(|rows| rows.subscribe(socket, classes));
     }
 
     /// How many ports of `host` are congested.
     pub fn congested_ports(&self, host: Host) -> u32 {
-        self.directory.lock().rows.congested_ports(host)
+        self.directory.lock().boards.rows(None).map_or(0, |rows| rows.congested_ports(host))
     }
 
     /// The latest stall of each local address that is still congested and has had no new stall

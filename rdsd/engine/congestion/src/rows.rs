@@ -86,6 +86,23 @@ impl Rows {
         bits(index, before & !word).for_each(|port| self.clear(board, (host, port), woken));
     }
 
+    /// Makes the board show these ports, and no others.
+    pub fn show_only(
+        &mut self,
+        board: &Board,
+        wanted: &BTreeMap<Host, &Ports>,
+        woken: &mut BTreeSet<SocketSlot>,
+    ) {
+        let hosts: BTreeSet<Host> = self.rows.keys().chain(wanted.keys()).copied().collect();
+        for host in hosts {
+            let shown = self.rows.get(&host).map(|row| Ports::of_row(&board.maps[row.index]));
+            let ports = wanted.get(&host).copied();
+            for index in shown.iter().chain(ports).flat_map(Ports::indices) {
+                self.set_word(board, (host, index), ports.map_or(0, |it| it.word(index)), woken);
+            }
+        }
+    }
+
     fn mark(&mut self, board: &Board, host: Host, port: u16) {
         if !self.rows.contains_key(&host) {
             let used = board.hosts_used.load(Relaxed) as usize;

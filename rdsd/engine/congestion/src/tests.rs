@@ -1,3 +1,5 @@
+use std::sync::atomic::Ordering::Relaxed;
+
 use rds_proto::client::{BOARD_HOSTS, Verdict, port_class};
 use rds_proto::wire::CongestionMap;
 use rdsd_fakes::{host, zeroed};
@@ -41,7 +43,7 @@ fn a_relief_names_once_those_who_wait_and_those_who_were_told() {
     let (stall, mut map) = (congestion.stall(host(1), 4000), Vec::new());
     assert_eq!(congestion.write_map(host(1), slot(2), &mut map), stall);
     assert_eq!(map, map_of(&[4000]));
-    congestion.await_relief(slot(3), 1 << port_class(4000));
+    congestion.await_relief((slot(3), None), 1 << port_class(4000));
 
     assert_eq!(congestion.relieve(host(1), 4001), Relief::default());
     let expected = Relief { sockets: [slot(3)].into(), sessions: [slot(2)].into() };
@@ -59,7 +61,7 @@ fn a_peers_map_replaces_its_last_and_wakes_waiters_only_if_it_clears_a_port() {
     let (congestion, _) = empty();
     let replace = |ports: &[u16]| congestion.replace(host(2), slot(0), &map_of(ports));
     let _ = replace(&[1]);
-    congestion.await_relief(slot(3), 1 << 1);
+    congestion.await_relief((slot(3), None), 1 << 1);
     assert_eq!(replace(&[1, 64]), Relief::default());
     assert_eq!(replace(&[65_535]).sockets, [slot(3)].into());
     assert_eq!(congested(&congestion, host(2)), [65_535]);
@@ -69,10 +71,10 @@ fn a_peers_map_replaces_its_last_and_wakes_waiters_only_if_it_clears_a_port() {
 fn a_busy_port_does_not_wake_those_who_wait_for_another() {
     let (congestion, _) = empty();
     congestion.stall(host(1), 4000);
-    congestion.await_relief(slot(3), 1 << port_class(4000));
+    congestion.await_relief((slot(3), None), 1 << port_class(4000));
     for busy in [4001, 4064, 4064] {
         congestion.stall(host(1), busy);
-        congestion.await_relief(slot(4), 1 << port_class(busy));
+        congestion.await_relief((slot(4), None), 1 << port_class(busy));
         assert_eq!(congestion.relieve(host(1), busy).sockets, [slot(4)].into());
     }
     assert_eq!(congestion.relieve(host(1), 4000).sockets, [slot(3)].into());
@@ -138,10 +140,10 @@ fn recovery_trusts_the_maps_and_counts_again() {
     congestion.board().congested_ports.store(0, Relaxed);
     congestion.board().hosts_by_port.iter().for_each(|count| count.store(0, Relaxed));
 
-    let recovered = Congestion::recover(memory).unwrap();
+    let recovered = Congestion::recover(memory, BTreeMap::new()).unwrap();
     assert!(is_congested(&recovered, host(1), 4000) && is_congested(&recovered, host(2), 7));
     assert_eq!((recovered.congested_ports(host(1)), recovered.congested_ports(host(2))), (1, 2));
-    let foreign = Congestion::recover(zeroed(size_of::<Board>()));
+    let foreign = Congestion::recover(zeroed(size_of::<Board>()), BTreeMap::new());
     assert!(matches!(foreign, Err(Damage::BoardLayout)));
 }
 
@@ -156,4 +158,34 @@ fn a_session_that_has_lost_its_link_marks_its_parked_ports_only_until_another_br
     assert!(!is_congested(&congestion, host(1), 4000));
     let _ = congestion.replace(host(1), slot(1), &map_of(&[]));
     assert!(is_congested(&congestion, host(1), 4000));
+}
+
+#[test]
+fn each_board_shows_the_shared_addresses_and_its_own_loopback() {
+    let (congestion, memory) = empty();
+    let ([early, late], loopback) =
+        (["a", "b"].map(TenantId::of), Host::from(std::net::IpAddr::from([127, 0, 0, 1])));
+    let boards = [early, late].map(|tenant| (tenant, zeroed(size_of::<Board>())));
+    let _ = congestion.add_board(early, boards[0].1.clone());
+    congestion.stall(loopback, 1000);
+    congestion.stall(early.loopback(loopback), 2000);
+    let _ = congestion.replace(host(2), slot(0), &map_of(&[3000]));
+    let _ = congestion.add_board(late, boards[1].1.clone());
+    let shown = |memory: &Memory| {
+        let places = [(loopback, 1000), (loopback, 2000), (host(2), 3000)];
+        places.map(|(host, port)| {
+            memory.bytes().overlay::<Board>(0).check(host, port) != Verdict::Clear
+        })
+    };
+    let all = || [&memory, &boards[0].1, &boards[1].1].map(shown);
+    assert_eq!(all(), [[true, false, true], [false, true, true], [false, false, true]]);
+    let _ = congestion.redraw_tenants(true);
+    assert_eq!(all(), [[true, false, true]; 3]);
+
+    // After a crash only what is claimed again stays, and whoever waited for the rest is woken.
+    let recovered = Congestion::recover(memory.clone(), boards.clone().into()).unwrap();
+    recovered.await_relief((slot(3), Some(early)), 1 << port_class(2000));
+    assert_eq!(recovered.redraw_tenants(false).sockets, [slot(3)].into());
+    let _ = recovered.remove_board(late);
+    assert_eq!(all(), [[true, false, true], [false, false, true], [false; 3]]);
 }

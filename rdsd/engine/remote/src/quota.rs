@@ -6,12 +6,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rds_proto::client::{Extent, Refusal};
 use rdsd_base::Limits;
-use rdsd_store::Uid;
+use rdsd_store::Principal;
 
 #[derive(Debug, Default)]
 struct Usage {
     total_bytes: u64,
-    bytes_by_user: BTreeMap<Uid, u64>,
+    bytes_by_user: BTreeMap<Principal, u64>,
 }
 
 /// Counts the bytes of regions and offers, for each user and in all.
@@ -31,6 +31,11 @@ impl Quota {
     pub fn used_bytes(&self) -> u64 {
         self.usage.lock().total_bytes
     }
+
+    /// What one of them has.
+    pub fn held_bytes(&self, user: Principal) -> u64 {
+        self.usage.lock().bytes_by_user.get(&user).copied().unwrap_or(0)
+    }
 }
 
 /// A user whose share of a quota pays for a region or an offer.
@@ -38,7 +43,7 @@ impl Quota {
 #[allow(missing_docs, reason = "the types say it")]
 pub struct Payer<'a> {
     pub quota: &'a Arc<Quota>,
-    pub user: Uid,
+    pub user: Principal,
     pub limits: &'a Limits,
 }
 
@@ -65,7 +70,7 @@ impl Payer<'_> {
 #[derive(Debug)]
 pub(crate) struct Charge {
     quota: Arc<Quota>,
-    user: Uid,
+    user: Principal,
     bytes: u64,
 }
 

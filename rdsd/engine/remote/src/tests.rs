@@ -4,7 +4,7 @@ use std::sync::Arc;
 use rds_proto::client::{Access, Cookie, Direction, Extent, Terms};
 use rdsd_base::{Limits, OfferId, RegionMemory, Registrar};
 use rdsd_fakes::{FakeConnection, FakeHca, host};
-use rdsd_store::{Slot, SocketId, SocketSlot, Uid};
+use rdsd_store::{Principal, Slot, SocketId, SocketSlot, Uid};
 
 use super::*;
 
@@ -48,7 +48,8 @@ impl Rig {
     }
 
     fn region(&mut self, user: u32, extent: Extent) -> Result<Arc<Region>, Refusal> {
-        let payer = Payer { quota: &self.quota, user: Uid(user), limits: &self.limits };
+        let payer =
+            Payer { quota: &self.quota, user: Principal::User(Uid(user)), limits: &self.limits };
         self.regions.open(extent, &*self.connection, payer).map_err(|error| error.refusal())
     }
 
@@ -61,7 +62,8 @@ impl Rig {
             registrar: self.hca.clone().map(|hca| hca as Arc<dyn Registrar>),
             random_key: &|| keys[tried.replace(tried.get() + 1) % keys.len()],
         };
-        let payer = Payer { quota: &self.quota, user: Uid(1), limits: &self.limits };
+        let payer =
+            Payer { quota: &self.quota, user: Principal::User(Uid(1)), limits: &self.limits };
         let made = self.offers.make(id, (region, terms), place, payer, || false);
         made.map_err(|error| error.refusal())
     }

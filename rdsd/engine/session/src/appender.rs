@@ -7,7 +7,7 @@ use rds_proto::client::RunReader;
 use rds_proto::memory::View;
 use rdsd_base::{Capabilities, Loan, Operation};
 use rdsd_store::layout::{Account, Envelope};
-use rdsd_store::{Allowance, Exhausted, Journal, SocketId, Uid};
+use rdsd_store::{Allowance, Exhausted, Journal, Principal, SocketId};
 
 use crate::Session;
 use crate::core::Core;
@@ -44,7 +44,7 @@ impl Appender<'_> {
     #[inline(always)]
     pub fn append(
         &mut self,
-        (user, socket): (Uid, SocketId),
+        (user, socket): (Principal, SocketId),
         envelope: Envelope,
         payload: Payload<'_>,
     ) -> Result<(), Shortage> {
@@ -84,7 +84,7 @@ impl Appender<'_> {
     #[inline]
     pub fn append_bundle(
         &mut self,
-        user: Uid,
+        user: Principal,
         envelope: Envelope,
         run: &mut RunReader<'_>,
         wants_ack: impl FnOnce(u64) -> bool,

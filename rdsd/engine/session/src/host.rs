@@ -4,7 +4,7 @@ use rds_proto::client::{Atomic, Incoming, Receipt, RunWriter, Status};
 use rds_proto::memory::Span;
 use rds_proto::wire::{MAP_BYTES, TransferRequest};
 use rdsd_base::{Errand, Load, OfferId, Operation, Outstanding, Peer, StallSerial};
-use rdsd_store::{Exhausted, Journal, SocketId, Uid};
+use rdsd_store::{Exhausted, Journal, Principal, SocketId};
 
 /// The sockets at the session's local address.
 pub trait Sockets {
@@ -15,7 +15,7 @@ pub trait Sockets {
     fn bound_to(&self, port: u16) -> Option<SocketId>;
 
     /// Whose a socket is, unless it is gone.
-    fn user_of(&self, socket: SocketId) -> Option<Uid>;
+    fn user_of(&self, socket: SocketId) -> Option<Principal>;
 
     /// Starts a delivery to the socket that has `port`, unless none is open there. A sender that
     /// `can_park` is refused a little earlier, which leaves room for those that cannot.

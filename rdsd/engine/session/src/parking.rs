@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use rdsd_store::layout::{LogRoot, Origin, Unacknowledged};
-use rdsd_store::{Damage, Exhausted, Journal, Log, SocketId, Storage, Uid};
+use rdsd_store::{Damage, Exhausted, Journal, Log, Principal, SocketId, Storage};
 
 use crate::Maps;
 use crate::machine::Machine;
@@ -143,7 +143,7 @@ impl Parking {
         &mut self,
         (storage, journal): (&Storage, &mut Journal),
         send_log: &mut SendLog,
-        (message, sender): (&Message, Option<Uid>),
+        (message, sender): (&Message, Option<Principal>),
     ) -> Result<(), Exhausted> {
         let queue = self.queues.entry(message.envelope.destination_port).or_default();
         let goes_first = message.origin == Origin::ParkedLog;

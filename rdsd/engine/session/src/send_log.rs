@@ -16,7 +16,7 @@ use rds_proto::wire::{PACK_BYTES, Packer, Unpacker};
 use rdsd_base::{Lender, Load, Loan, Outbox, Outstanding};
 use rdsd_store::layout::{Account, BLOCK_BYTES, Body, Field, LogRoot, Origin, Unacknowledged};
 use rdsd_store::{
-    Allowance, Damage, Exhausted, Journal, Log, Record, SocketId, Storage, Uid, crash,
+    Allowance, Damage, Exhausted, Journal, Log, Principal, Record, SocketId, Storage, crash,
 };
 
 use crate::message::Message;
@@ -180,7 +180,7 @@ impl SendLog {
     pub fn append_copy(
         &mut self,
         storage: &Storage,
-        sender: Option<Uid>,
+        sender: Option<Principal>,
         (sequence, origin): (u64, Origin),
         (source, message): (&Self, &Message),
     ) -> Result<u64, Exhausted> {

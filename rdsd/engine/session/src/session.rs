@@ -11,10 +11,10 @@ use rds_proto::counters::{Counter, Counters, Scope};
 use rds_proto::wire::{Extension, Extensions, Header, MAP_BYTES, PING_PORT, PROBE_PORT};
 use rds_proto::{Transport, admin};
 use rdsd_base::{
-    Capabilities, Decision, EventLog, Lender, LinkError, Outbox, Outstanding, Peer, StallSerial,
-    Timeouts, Topic, Waker,
+    Capabilities, Decision, EventLog, Lender, LinkError, Load, Outbox, Outstanding, Peer,
+    StallSerial, Timeouts, Topic, Waker,
 };
-use rdsd_store::{Damage, Journal, SessionKey, SessionSlot, SocketId, Storage, Uid};
+use rdsd_store::{Damage, Journal, Principal, SessionKey, SessionSlot, SocketId, Storage};
 
 use crate::core::{Core, LinkState};
 use crate::machine::KERNEL_IDENTITY;
@@ -31,7 +31,7 @@ pub struct Session {
     /// Its slot in the state.
     pub slot: SessionSlot,
     /// The user whose send opened it, or none if the peer did.
-    pub opener: Option<Uid>,
+    pub opener: Option<Principal>,
     /// Its counters.
     pub counters: Counters,
     /// Makes its worker look at its link. It counts as polled while there is no link.
@@ -122,7 +122,7 @@ impl Session {
     }
 
     /// A socket no longer waits for its turn.
-    pub fn leave_line(&self, waiter: (Uid, SocketId), sockets: &impl Sockets) {
+    pub fn leave_line(&self, waiter: (Principal, SocketId), sockets: &impl Sockets) {
         if let Some(next) = self.core.lock().turns.leave(waiter) {
             sockets.wake(next);
         }
@@ -434,13 +434,31 @@ impl Session {
         }
     }
 
-    /// The oldest messages that are unsent, or that are unacknowledged.
-    pub fn messages(&self, queue: admin::Queue, most: usize) -> Vec<admin::Message> {
+    /// What the `owners` have here that is unsent, and that is unacknowledged.
+    pub fn loads_of(&self, owners: impl Fn(SocketId) -> bool) -> [Load; 2] {
+        let core = self.core.lock();
+        [false, true].map(|is_sent| {
+            let mut sum = Load::default();
+            let all = [&core.parking.log, &core.log].map(|log| log.messages_where(is_sent));
+            let own = all.into_iter().flatten().filter(|it| it.envelope.owner.is_some_and(&owners));
+            own.for_each(|message| sum += message.load());
+            sum
+        })
+    }
+
+    /// The oldest messages of the `owners` that are unsent, or that are unacknowledged. A ping or a
+    /// pong of the daemon's own has no owner.
+    pub fn messages(
+        &self,
+        (queue, owners): (admin::Queue, impl Fn(Option<SocketId>) -> bool),
+        most: usize,
+    ) -> Vec<admin::Message> {
         let core = self.core.lock();
         let is_sent = queue == admin::Queue::Unacknowledged;
         let mut listed = Vec::new();
         for (log, is_numbered) in [(&core.parking.log, false), (&core.log, true)] {
-            for message in log.messages_where(is_sent).take(most - listed.len()) {
+            let own = log.messages_where(is_sent).filter(|it| owners(it.envelope.owner));
+            for message in own.take(most - listed.len()) {
                 let mut numbers = message.sequence..;
                 let mut list = |length: usize| {
                     listed.len() < most && {

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use rdsd_store::{Exhausted, SocketId, Uid};
+use rdsd_store::{Exhausted, Principal, SocketId};
 
 struct Line {
     sockets: VecDeque<SocketId>,
@@ -15,7 +15,7 @@ struct Line {
 
 #[derive(Default)]
 pub struct Turns {
-    lines: BTreeMap<Uid, Line>,
+    lines: BTreeMap<Principal, Line>,
     waiting: BTreeSet<SocketId>,
 }
 
@@ -24,7 +24,7 @@ impl Turns {
     #[inline(always)]
     pub fn take(
         &mut self,
-        (user, socket): (Uid, SocketId),
+        (user, socket): (Principal, SocketId),
         append: impl FnOnce() -> Result<(), Exhausted>,
     ) -> Result<(), Exhausted> {
         let result = match self.lines.get_mut(&user) {
@@ -41,7 +41,7 @@ impl Turns {
     }
 
     #[cold]
-    fn wait(&mut self, (user, socket): (Uid, SocketId), limit: Exhausted) {
+    fn wait(&mut self, (user, socket): (Principal, SocketId), limit: Exhausted) {
         let empty = Line { sockets: VecDeque::new(), limit, first_was_served: false };
         let line = self.lines.entry(user).or_insert(empty);
         line.limit = limit;
@@ -53,7 +53,7 @@ impl Turns {
     }
 
     /// Takes a socket out of its line. If it was the first, returns the next.
-    pub fn leave(&mut self, (user, socket): (Uid, SocketId)) -> Option<SocketId> {
+    pub fn leave(&mut self, (user, socket): (Principal, SocketId)) -> Option<SocketId> {
         let line = self.lines.get_mut(&user).filter(|_| self.waiting.remove(&socket))?;
         let place = line.sockets.iter().position(|&waiting| waiting == socket)?;
         line.sockets.remove(place);

@@ -5,8 +5,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock};
 
-use rds_proto::client::{Binding, Header, Mapping, RING_BYTES, Refusal, RingError};
+use rds_proto::client::{Binding, Board, Header, Mapping, RING_BYTES, Refusal, RingError, option};
 use rds_proto::counters::{Counter, Counters};
+use rds_proto::{Host, Transport};
 use rdsd_base::{Client, EventLog, Lender, Topic, Waker};
 use rdsd_store::layout::{Owner, SocketRecord};
 use rdsd_store::{Damage, Journal, Memory, SocketId, SocketSlot, Storage};
@@ -43,6 +44,7 @@ pub struct Endpoint {
     /// Keeps account of the payloads that are sent straight from its ring.
     pub lender: Arc<Lender>,
     mapping: Memory,
+    board: Memory,
     storage: Storage,
     binding: OnceLock<Binding>,
     events: Arc<dyn EventLog>,
@@ -53,17 +55,18 @@ impl Endpoint {
     pub(crate) fn load(
         storage: &Storage,
         slot: SocketSlot,
-        client: Client,
+        (client, board): (Client, Memory),
         worker: Waker,
         events: Arc<dyn EventLog>,
     ) -> Result<Self, Damage> {
         let (stored, worker) = (storage.state.socket(slot), Arc::new(worker));
         Ok(Self {
             id: stored.id.load().filter(|id| id.slot() == slot).ok_or(Damage::SocketSlot)?,
-            owner: stored.owner.load(),
+            owner: stored.owner(),
             counters: Counters::default(),
             lender: Lender::new(client.mapping.clone(), Arc::clone(&worker)),
             mapping: client.mapping.clone(),
+            board,
             notifier: Notifier::new(client, worker),
             storage: storage.clone(),
             binding: stored.binding.load().map_or_else(OnceLock::new, OnceLock::from),
@@ -103,6 +106,25 @@ impl Endpoint {
         self.binding.get().copied()
     }
 
+    /// The daemon's name for `binding`'s address, which tells a tenant's loopback from any other.
+    #[inline]
+    pub fn own_host(&self, binding: Binding) -> Host {
+        let tenant = self.owner.tenant.filter(|_| binding.transport == Transport::Local);
+        tenant.map_or(binding.host, |tenant| tenant.loopback(binding.host))
+    }
+
+    /// That name and the port, once the socket has them.
+    #[inline]
+    pub fn place(&self) -> Option<(Host, u16)> {
+        self.binding().map(|binding| (self.own_host(binding), binding.port))
+    }
+
+    /// The board that its client reads.
+    #[inline]
+    pub fn board(&self) -> &Board {
+        self.board.bytes().overlay(0)
+    }
+
     /// Gives an unbound socket its address, as the request with this number asked.
     pub fn bind(&self, binding: Binding, request_number: u64, journal: &mut Journal) {
         let binding = *self.binding.get_or_init(|| binding);
@@ -130,6 +152,21 @@ impl Endpoint {
             self.header().identity.set_closure(Refusal::Corrupt);
             self.notifier.hang_up();
         }
+    }
+
+    /// Hangs up on a client that may no longer have its socket. What it has sent still goes.
+    pub fn evict(&self, reason: Refusal) {
+        if !self.notifier.connection().has_hung_up() {
+            self.warn(reason);
+        }
+        self.header().identity.set_closure(reason);
+        self.notifier.hang_up();
+    }
+
+    /// A refusal as the socket's library can report it. Only later ones ask for long messages.
+    pub(crate) fn in_clients_terms(&self, refusal: Refusal) -> Refusal {
+        let is_first_release = !self.header().options.has(option::LONG_MESSAGES);
+        if is_first_release { refusal.for_first_release() } else { refusal }
     }
 
     #[inline]

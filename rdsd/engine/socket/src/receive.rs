@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
 use rds_proto::client::{
-    Binding, Board, Incoming, Kind, MAX_BUFFER_BYTES, Placed, RECEIVE_RING_OFFSET, RING_BYTES,
-    Record, RunWriter, Tail, Verdict, option,
+    Binding, Incoming, Kind, MAX_BUFFER_BYTES, Placed, RECEIVE_RING_OFFSET, RING_BYTES, Record,
+    RunWriter, Tail, Verdict, option,
 };
 use rds_proto::counters::Counter;
 use rds_proto::memory::{Span, View};
@@ -17,7 +17,9 @@ use rds_proto::wire::MAX_TRAIN_MESSAGES;
 use rds_proto::{Host, MAX_MESSAGE_BYTES, admin};
 use rdsd_base::{Load, StallSerial};
 use rdsd_store::layout::{Account, LogRoot, Overflowed, ReceiveCursor};
-use rdsd_store::{Allowance, Damage, Exhausted, Journal, Log, MAX_RECORD_BYTES, SocketId, crash};
+use rdsd_store::{
+    Allowance, Damage, Exhausted, Journal, Log, MAX_RECORD_BYTES, SocketId, TenantId, crash,
+};
 
 use crate::Endpoint;
 use crate::endpoint::KEPT_RING_BYTES;
@@ -72,12 +74,12 @@ pub struct ReceiveHalf {
 }
 
 impl ReceiveHalf {
-    pub(crate) fn load(endpoint: &Arc<Endpoint>, board: &Board) -> Result<Self, Damage> {
+    pub(crate) fn load(endpoint: &Arc<Endpoint>) -> Result<Self, Damage> {
         let stored = endpoint.stored();
         let (cursor, closed) = (stored.receive_cursor.load(), stored.closed.load());
         let overflow: Log<Overflowed> = Log::recover(endpoint.storage(), stored.overflow.load())?;
         let sizes = overflow.records().map(|it| overflow.metadata(&it).record.ring_bytes() as u64);
-        let is_marked = |it: Binding| board.check(it.host, it.port) != Verdict::Clear;
+        let is_marked = |it: Binding| endpoint.board().check(it.host, it.port) != Verdict::Clear;
         let flags = Arc::new(Flags { closed: closed.into(), ..Flags::default() });
         let queue = Queue {
             endpoint: Arc::clone(endpoint),
@@ -172,8 +174,8 @@ impl ReceiveHalf {
         journal.set(&queue.endpoint.stored().overflow, LogRoot::default());
         journal.commit();
         queue.overflow = Log::default();
-        if let (Some(_), Some(binding)) = (queue.stall.take(), queue.endpoint.binding()) {
-            stalls.relieve(binding.host, binding.port);
+        if let (Some(_), Some((host, port))) = (queue.stall.take(), queue.endpoint.place()) {
+            stalls.relieve(host, port);
             queue.endpoint.counters.add(Counter::Unstalls, 1);
         }
     }
@@ -283,6 +285,12 @@ impl Delivery {
     /// The socket that is being delivered to.
     pub fn socket(&self) -> SocketId {
         self.queue.endpoint.id
+    }
+
+    /// That socket's tenant.
+    #[inline]
+    pub fn tenant(&self) -> Option<TenantId> {
+        self.queue.endpoint.owner.tenant
     }
 
     /// The sender can keep its messages without holding up any others. So a congested port leaves
@@ -420,7 +428,7 @@ impl Delivery {
 
 impl Queue {
     fn account(&self) -> Account {
-        Account::Overflow(self.endpoint.owner.uid)
+        Account::Overflow(self.endpoint.owner.principal())
     }
 
     #[inline]
@@ -515,7 +523,7 @@ impl Queue {
     /// Marks the port as congested or relieves it, and tells the client how far it may read before
     /// it must ring.
     fn review_congestion(&mut self, stalls: &impl Stalls) {
-        let Some(Binding { host, port, .. }) = self.endpoint.binding() else { return };
+        let Some((host, port)) = self.endpoint.place() else { return };
         let (buffer_bytes, unread_bytes) = (self.capacity_bytes(), self.unread_bytes(self.read));
         let real_bytes = self.cursor.tail.used_bytes(self.read) + self.overflow_ring_bytes;
         // As in Linux, a port is congested above the buffer's size, and relieved below half of it.

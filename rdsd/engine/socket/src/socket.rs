@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use rds_proto::admin;
-use rds_proto::client::{Board, Mapping, Refusal, Reply, Request};
+use rds_proto::client::{Mapping, Refusal, Reply, Request};
 use rds_proto::counters::{Counter, Counters, Scope};
 use rdsd_base::{Client, EventLog, Waker};
 use rdsd_store::layout::Owner;
-use rdsd_store::{Damage, SocketId, SocketSlot, Storage, crash};
+use rdsd_store::{Damage, Memory, SocketId, SocketSlot, Storage, crash};
 
 use crate::notifier::StrangePacket;
 use crate::{Endpoint, Fault, ReceiveHalf, ReliefWatch, SendHalf};
@@ -17,8 +17,8 @@ use crate::{Endpoint, Fault, ReceiveHalf, ReliefWatch, SendHalf};
 pub struct Services<'a> {
     /// The state.
     pub storage: &'a Storage,
-    /// The board, which says whether a recovered socket's port was congested.
-    pub board: &'a Board,
+    /// The board that its client reads. It says whether a recovered socket's port was congested.
+    pub board: Memory,
     /// Wakes the worker that will look after the socket.
     pub worker: Waker,
     /// Takes its warnings.
@@ -70,10 +70,10 @@ impl Socket {
 
     fn load(services: Services<'_>, slot: SocketSlot, client: Client) -> Result<Self, Damage> {
         let Services { storage, board, worker, events } = services;
-        let endpoint = Arc::new(Endpoint::load(storage, slot, client, worker, events)?);
+        let endpoint = Arc::new(Endpoint::load(storage, slot, (client, board), worker, events)?);
         Ok(Self {
             send: SendHalf::load(&endpoint),
-            receive: ReceiveHalf::load(&endpoint, board)?,
+            receive: ReceiveHalf::load(&endpoint)?,
             reliefs: ReliefWatch::new(Arc::clone(&endpoint)),
             endpoint,
         })
@@ -159,7 +159,7 @@ impl Socket {
         // The client may poll as soon as it has its answer, so its plug must be gone by then.
         self.read_connection();
         crash::step();
-        mailbox.answer(number, result);
+        mailbox.answer(number, result.map_err(|it| self.endpoint.in_clients_terms(it)));
         crash::step();
         self.endpoint.notifier.wake_requester();
     }
@@ -181,7 +181,7 @@ impl Socket {
         all
     }
 
-    /// The socket as status shows it.
+    /// The socket as status shows it, without the name of its tenant.
     pub fn status(&self) -> admin::Socket {
         let (binding, owner) = (self.endpoint.binding(), &self.endpoint.owner);
         let peer = self.endpoint.header().options.peer();
@@ -195,6 +195,7 @@ impl Socket {
             connected_port: peer.map_or(0, |(_, port)| port),
             pid: owner.pid,
             uid: owner.uid.0,
+            tenant: None,
             command: String::from_utf8_lossy(command).into_owned(),
             inode: owner.inode,
             send_buffer_bytes: self.send.buffer.capacity_bytes(),

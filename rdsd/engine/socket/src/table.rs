@@ -8,7 +8,7 @@ use parking_lot::{Mutex, RwLock};
 use rds_proto::Host;
 use rds_proto::client::Refusal;
 use rdsd_base::Slots;
-use rdsd_store::{SocketId, SocketSlot, Uid};
+use rdsd_store::{Principal, SocketId, SocketSlot};
 
 use crate::Socket;
 
@@ -28,7 +28,7 @@ impl SocketTable {
     /// The slot for a new socket of `user`, if the limits admit one.
     pub fn vacancy(
         &self,
-        user: Uid,
+        user: Principal,
         limit: usize,
         user_limit: usize,
     ) -> Result<SocketSlot, Refusal> {
@@ -41,7 +41,7 @@ impl SocketTable {
 
     /// Adds a socket.
     pub fn insert(&self, socket: &Arc<Socket>) {
-        let user = socket.endpoint.owner.uid;
+        let user = socket.endpoint.owner.principal();
         self.slots.write().insert(socket.id().slot(), Arc::clone(socket), Some(user));
     }
 
@@ -85,12 +85,12 @@ impl SocketTable {
     }
 
     /// Gives `socket` a port of `host`. For port 0 that is a free one, looked for from a place that
-    /// `random` chooses. `commit` is called before anyone can find the socket there.
+    /// `random` chooses, among the `allowed` unless those are none. `commit` is called before anyone can find the socket there.
     pub fn bind(
         &self,
         socket: &Arc<Socket>,
         (host, port): (Host, u16),
-        random: impl Fn() -> u64,
+        (allowed, random): (&[RangeInclusive<u16>], impl Fn() -> u64),
         commit: impl FnOnce(u16),
     ) -> Result<(), Refusal> {
         let mut hosts = self.ports.write();
@@ -100,8 +100,9 @@ impl SocketTable {
             (start..=*range.end()).chain(*range.start()..start)
         };
         let port = match port {
-            0 => EPHEMERAL_PORTS
-                .into_iter()
+            0 => if allowed.is_empty() { &EPHEMERAL_PORTS } else { allowed }
+                .iter()
+                .cloned()
                 .flat_map(from_anywhere)
                 .find(|port| !ports.contains_key(port))
                 .ok_or(Refusal::NoFreePort)?,
@@ -117,14 +118,13 @@ impl SocketTable {
     pub fn is_departing(&self, host: Host, port: u16) -> bool {
         let departing = self.departing.lock().clone();
         departing.into_iter().filter_map(|id| self.get(id)).any(|socket| {
-            socket.endpoint.binding().is_some_and(|it| (it.host, it.port) == (host, port))
-                && socket.send.is_being_drained()
+            socket.endpoint.place() == Some((host, port)) && socket.send.is_being_drained()
         })
     }
 
     /// Frees `socket`'s port, unless another socket has it by now.
     pub fn unbind(&self, socket: &Socket) {
-        let Some(binding) = socket.endpoint.binding() else { return };
+        let Some((host, port)) = socket.endpoint.place() else { return };
         if socket.send.is_being_drained() {
             let slots = self.slots.read();
             // Under the lock, so that this cannot come after `remove`.
@@ -133,12 +133,12 @@ impl SocketTable {
             }
         }
         let mut hosts = self.ports.write();
-        let Some(ports) = hosts.get_mut(&binding.host) else { return };
-        if ports.get(&binding.port).is_some_and(|holder| holder.id() == socket.id()) {
-            ports.remove(&binding.port);
+        let Some(ports) = hosts.get_mut(&host) else { return };
+        if ports.get(&port).is_some_and(|holder| holder.id() == socket.id()) {
+            ports.remove(&port);
         }
         if ports.is_empty() {
-            hosts.remove(&binding.host);
+            hosts.remove(&host);
         }
     }
 }

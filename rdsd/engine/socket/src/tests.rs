@@ -15,7 +15,8 @@ use rdsd_store::{Budget, Exhausted, Journal, Memory, Slot, SocketSlot, Storage, 
 use super::*;
 
 const PORT: u16 = 4000;
-const OWNER: Owner = Owner { uid: Uid(1), pid: 7, inode: 0, cookie: 0, command: [0; 16] };
+const OWNER: Owner =
+    Owner { uid: Uid(1), tenant: None, pid: 7, inode: 0, cookie: 0, command: [0; 16] };
 
 /// For each change of a port, whether it became congested.
 #[derive(Default)]
@@ -45,7 +46,7 @@ struct Rig {
 
 fn services<'a>(storage: &'a Storage, board: &'a Memory, recorder: &Arc<Recorder>) -> Services<'a> {
     let worker = Waker::new(recorder.clone(), WorkerId(0), Task::Socket(slot(0)));
-    Services { storage, board: board.bytes().overlay(0), worker, events: recorder.clone() }
+    Services { storage, board: board.clone(), worker, events: recorder.clone() }
 }
 
 fn slot(index: usize) -> SocketSlot {
@@ -285,7 +286,7 @@ fn a_port_has_one_socket_and_a_late_unbind_spares_its_successor() {
     let earlier = Arc::new(first.socket);
     let bind = |socket, port| {
         let mut given = 0;
-        table.bind(socket, (host(1), port), || 32_767, |port| given = port).map(|()| given)
+        table.bind(socket, (host(1), port), (&[], || 32_767), |port| given = port).map(|()| given)
     };
     assert_eq!((bind(&earlier, PORT), bind(&later, PORT)), (Ok(PORT), Err(Refusal::PortInUse)));
     table.unbind(&earlier);

@@ -5,6 +5,7 @@ mod recovery;
 mod rerouting;
 mod rings;
 mod status;
+mod tenant_status;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,13 +16,14 @@ pub use peers::{Dial, Peers};
 use rds_proto::client::Refusal;
 use rds_proto::counters::{Counter, Counters};
 use rds_proto::{Host, Transport, admin};
-use rdsd_base::{Client, EventLog, Policy, Registrar, Task, Topic, Waker};
+use rdsd_base::{Client, EventLog, Policy, Registrar, Task, Tenant, Topic, Waker};
 use rdsd_congestion::Congestion;
 use rdsd_session::Session;
 use rdsd_socket::{Services, Socket};
-use rdsd_store::layout::{MAX_DRAINS, Owner, Purpose};
+use rdsd_store::layout::{Account, MAX_DRAINS, Owner, Purpose};
 use rdsd_store::{
-    Budget, Journal, Memory, Pool, Slot, SocketSlot, State, Storage, Uid, Unusable, WorkerId, crash,
+    Budget, Journal, Memory, Pool, Principal, Slot, SocketSlot, State, Storage, TenantId, Unusable,
+    WorkerId, crash,
 };
 
 use self::rerouting::Rerouting;
@@ -80,19 +82,22 @@ impl Conductor {
         Self::new(runtime, options, state, Congestion::create(board))
     }
 
-    /// Starts on a stored `state` and `board`. A restart, an upgrade and a crash are all this.
+    /// Starts on a stored `state` and `board`, with the boards of `tenants`. A restart, an upgrade and a crash are all this.
     ///
     /// `client_in` gives what was kept of the socket in a slot. If that is nothing, the last daemon
     /// died before it answered the client, and the slot is freed.
     pub fn recover(
         runtime: Arc<dyn Runtime>,
         options: Options,
-        (state, board): (State, Memory),
+        (state, board, tenants): (State, Memory, BTreeMap<TenantId, Memory>),
         client_in: impl FnMut(SocketSlot) -> Result<Option<Client>, Unusable>,
         now: Instant,
     ) -> Result<Self, Unusable> {
-        let conductor = Self::new(runtime, options, state, Congestion::recover(board)?);
-        let load = |slot, client| Socket::recover(conductor.services(slot), slot, client);
+        let conductor = Self::new(runtime, options, state, Congestion::recover(board, tenants)?);
+        let load = |slot, client| {
+            let tenant = conductor.storage.state.socket(slot).owner().tenant;
+            Socket::recover(conductor.services(slot, tenant), slot, client)
+        };
         let recovered = recovery::run(&conductor.router, &conductor.storage, client_in, load, now)?;
         let (sockets, sessions) = (recovered.len(), conductor.router.sessions.all().len());
         for (socket, sessions) in recovered {
@@ -100,6 +105,7 @@ impl Conductor {
             crash::step();
             conductor.hand_to_worker(socket, sessions);
         }
+        conductor.evict_former_tenants();
         let text = format_args!("recovered {sockets} sockets and {sessions} sessions");
         conductor.events().note(Topic::Daemon, "rdsd", text);
         Ok(conductor)
@@ -197,6 +203,7 @@ impl Conductor {
                 session.send_map_with(stall);
             }
         }
+        router.contacts.prune(|key| !router.sessions.siblings(key).is_empty());
         router.local_pairs.expire(now, timeouts.idle_session);
         self.rings.tick();
         router.sockets.all().iter().for_each(|socket| socket.trim());
@@ -209,6 +216,7 @@ impl Conductor {
     pub fn set_policy(&mut self, policy: Policy, now: Instant) {
         let (timeouts, before) = (policy.timeouts, self.router.network.policy());
         self.apply(policy);
+        self.evict_former_tenants();
         self.peers.review_security(&before.security, now);
         self.router.sessions.all().iter().for_each(|session| session.set_timeouts(timeouts));
         self.peers.review_links(now);
@@ -221,7 +229,34 @@ impl Conductor {
         let overflow = budget(limits.overflow_bytes, limits.overflow_bytes_per_user);
         pool.set_budget(Purpose::Overflow, overflow);
         pool.set_budget(Purpose::Control, CONTROL_BUDGET);
+        let own_budgets = policy.tenants.iter().flat_map(|(&id, Tenant { limits, .. })| {
+            let tenant = Principal::Tenant(id);
+            [
+                (Account::Send(tenant), limits.send_bytes_per_user),
+                (Account::Overflow(tenant), limits.overflow_bytes_per_user),
+            ]
+        });
+        pool.set_own_budgets(own_budgets.collect());
         self.router.network.set_policy(policy);
+    }
+
+    fn evict_former_tenants(&self) {
+        let policy = self.router.network.policy();
+        for socket in self.router.sockets.all() {
+            if socket.endpoint.owner.tenant.is_some_and(|id| !policy.tenants.contains_key(&id)) {
+                socket.endpoint.evict(Refusal::TenantRemoved);
+            }
+        }
+    }
+
+    /// Takes the board for a tenant's first socket. It must be all zeros.
+    pub fn add_board(&self, tenant: TenantId, board: Memory) {
+        self.router.backpressure.change(|it| it.add_board(tenant, board));
+    }
+
+    /// Gives up the board of a tenant that the policy no longer has.
+    pub fn remove_board(&self, tenant: TenantId) {
+        self.router.backpressure.change(|it| it.remove_board(tenant));
     }
 
     /// The addresses that are served.
@@ -249,6 +284,7 @@ impl Conductor {
                 self.events().note(Topic::Device, host, format_args!("served by {transport}{on}"));
             }
         }
+        self.router.backpressure.change(|it| it.redraw_tenants(addresses.loopback_is_split));
         self.router.network.set_addresses(addresses);
         self.peers.review_links(now);
         self.rerouting.survey(&self.router, now);
@@ -303,15 +339,16 @@ impl Conductor {
     // Sockets.
 
     /// The slot for a new socket of `user`, if the limits admit one and fewer than `room` exist.
-    pub fn socket_vacancy(&self, user: Uid, room: usize) -> Result<SocketSlot, Refusal> {
-        let limits = &self.router.network.policy().limits;
+    pub fn socket_vacancy(&self, user: Principal, room: usize) -> Result<SocketSlot, Refusal> {
+        let policy = self.router.network.policy();
+        let limits = policy.limits_of(user);
         self.router.sockets.vacancy(user, limits.sockets.min(room), limits.sockets_per_user)
     }
 
     /// Whether `user` has a socket whose slot will be free as soon as its worker has seen to it.
-    pub fn has_closing_socket(&self, user: Uid) -> bool {
+    pub fn has_closing_socket(&self, user: Principal) -> bool {
         self.router.sockets.all().iter().any(|socket| {
-            socket.endpoint.owner.uid == user
+            socket.endpoint.owner.principal() == user
                 && socket.has_hung_up()
                 && (socket.send.is_drained() || socket.send.is_given_up())
         })
@@ -319,9 +356,13 @@ impl Conductor {
 
     /// Drops what is left in the ring of one of `user`'s closed sockets, so that its slot is soon
     /// free for a new one. Those that wait for a dead peer go first. Says whether there was one.
-    pub fn evict_closed_socket(&self, user: Uid) -> bool {
-        let sockets =
-            self.router.sockets.all().into_iter().filter(|it| it.endpoint.owner.uid == user);
+    pub fn evict_closed_socket(&self, user: Principal) -> bool {
+        let sockets = self
+            .router
+            .sockets
+            .all()
+            .into_iter()
+            .filter(|it| it.endpoint.owner.principal() == user);
         let held_up = sockets.filter_map(|socket| Some((socket.send.is_left_throttled()?, socket)));
         let chosen = held_up.min_by_key(|(is_throttled, socket)| (!is_throttled, socket.id()));
         chosen.inspect(|(_, socket)| {
@@ -341,7 +382,8 @@ impl Conductor {
 
     /// Makes a socket in a vacant slot. The client's mapping must be all zeros.
     pub fn create_socket(&self, slot: SocketSlot, owner: Owner, client: Client) -> NewSocket {
-        let socket = Arc::new(Socket::create(self.services(slot), slot, owner, client));
+        let socket =
+            Arc::new(Socket::create(self.services(slot, owner.tenant), slot, owner, client));
         self.router.sockets.insert(&socket);
         NewSocket(socket)
     }
@@ -370,11 +412,11 @@ impl Conductor {
         open.find(|socket| is_it(&socket.endpoint.owner)).map(|socket| socket.id().slot())
     }
 
-    fn services(&self, slot: SocketSlot) -> Services<'_> {
+    fn services(&self, slot: SocketSlot, tenant: Option<TenantId>) -> Services<'_> {
         let runtime = &self.router.runtime;
         Services {
             storage: &self.storage,
-            board: self.router.backpressure.board(),
+            board: self.router.backpressure.congestion.board_of(tenant),
             worker: Waker::new(runtime.clone(), slot.worker(self.workers), Task::Socket(slot)),
             events: runtime.clone(),
         }
@@ -402,9 +444,14 @@ impl Conductor {
         status::report(&self.router, &self.peers, &self.storage.pool, (totals, now), status);
     }
 
-    /// The oldest messages in one kind of queue.
-    pub fn messages(&self, queue: admin::Queue) -> Vec<admin::Message> {
-        status::messages(&self.router, queue)
+    /// Adds only what is a `tenant`'s own, and removes the addresses that it may not bind.
+    pub fn report_to(&self, tenant: TenantId, status: &mut admin::Status, now: Instant) {
+        tenant_status::report((&self.router, &self.peers, &self.storage.pool), tenant, status, now);
+    }
+
+    /// The oldest messages in one kind of queue: all of them, or those of one `tenant`.
+    pub fn messages(&self, queue: admin::Queue, tenant: Option<TenantId>) -> Vec<admin::Message> {
+        status::messages(&self.router, queue, tenant)
     }
 
     // Stopping.

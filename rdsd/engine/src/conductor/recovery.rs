@@ -45,20 +45,23 @@ pub(super) fn run(
     }
     charge_sockets(router, &mut sockets, now);
     relieve_orphans(router);
+    // Until the addresses are known, only a peer there can show that 127/8 is split.
+    let is_split = router.sessions.all().iter().any(|it| it.key.remote.ip().is_loopback());
+    router.backpressure.change(|it| it.redraw_tenants(is_split));
     Ok(sockets.into_values().collect())
 }
 
 fn list(router: &Router, socket: &Arc<Socket>) -> Result<(), Damage> {
     router.sockets.insert(socket);
-    let Some(binding) = socket.endpoint.binding().filter(|_| !socket.receive.is_closed()) else {
+    let Some((host, port)) = socket.endpoint.place().filter(|_| !socket.receive.is_closed()) else {
         // This also notes whether a successor at its address must wait for it.
         router.sockets.unbind(socket);
         return Ok(());
     };
     if socket.receive.is_congested() {
-        router.backpressure.stall(binding.host, binding.port);
+        router.backpressure.stall(host, port);
     }
-    let bound = router.sockets.bind(socket, (binding.host, binding.port), || 0, drop);
+    let bound = router.sockets.bind(socket, (host, port), (&[], || 0), drop);
     bound.map_err(|_| Damage::SharedPort)
 }
 

@@ -1,14 +1,19 @@
 //! The engine's part of the daemon's status.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
+use rds_proto::Transport;
 use rds_proto::admin::{self, MAX_LISTED_MESSAGES, Queue, SessionState, Status};
 use rds_proto::counters::{Counters, Scope};
-use rds_proto::{Host, Transport};
-use rdsd_store::Pool;
+use rdsd_base::Policy;
+use rdsd_socket::Socket;
 use rdsd_store::layout::Purpose;
+use rdsd_store::{Pool, TenantId};
 
 use super::Peers;
+use super::tenant_status::sockets_of;
+use crate::local_pairs::Ends;
 use crate::router::Router;
 
 /// Adds to `status`. Its counters are `totals` with those of all parts added.
@@ -23,17 +28,11 @@ pub(super) fn report(
     status.allowed_peers = policy.allow_peers.iter().map(ToString::to_string).collect();
     status.security_mode = policy.security.mode;
     status.key_ids = policy.security.keys.iter().map(|key| key.id().to_string()).collect();
-    let pools = [
-        ("send log", pool.used_bytes(Purpose::Send), policy.limits.send_bytes),
-        ("overflow", pool.used_bytes(Purpose::Overflow), policy.limits.overflow_bytes),
-        ("regions", router.quota.used_bytes(), policy.limits.region_bytes),
-    ];
-    status.pools.extend(pools.map(|(name, used_bytes, limit_bytes)| admin::Pool {
-        name: name.to_owned(),
-        used_bytes,
-        limit_bytes,
-    }));
-
+    status.pools.extend(describe_pools([
+        (pool.used_bytes(Purpose::Send), policy.limits.send_bytes),
+        (pool.used_bytes(Purpose::Overflow), policy.limits.overflow_bytes),
+        (router.quota.used_bytes(), policy.limits.region_bytes),
+    ]));
     status.drained_addresses = peers.drained.iter().map(|host| host.ip()).collect();
     status.problems.extend(peers.problems(now));
     for counters in [&peers.counters, &router.sessions.counters, &router.local_pairs.unlisted] {
@@ -43,36 +42,66 @@ pub(super) fn report(
         totals.absorb(&session.counters);
         status.sessions.push(peers.describe(&session, now));
     }
-    for ((from, to), counters) in router.local_pairs.all() {
+    for (ends, counters) in router.local_pairs.all(|_| true) {
         totals.absorb(&counters);
-        status.sessions.push(describe_local_pair(from, to, &counters));
+        status.sessions.push(describe_local_pair(ends, &counters));
     }
     for socket in router.sockets.all() {
         totals.absorb(&socket.all_counters());
-        if !socket.receive.is_closed() {
-            status.sockets.push(socket.status());
-        }
+        status.sockets.extend(describe_socket(&socket, &policy));
     }
-    status.sessions.sort_by_key(|session| (session.local, session.remote, session.tos));
-    status.sockets.sort_by_key(|socket| (socket.address, socket.port));
+    sort(status);
     status.counters = totals.by_name(Scope::Daemon);
 }
 
-pub(super) fn messages(router: &Router, queue: Queue) -> Vec<admin::Message> {
-    let mut listed = Vec::new();
+pub(super) fn sort(status: &mut Status) {
+    status.sessions.sort_by_key(|session| (session.local, session.remote, session.tos));
+    status.sockets.sort_by_key(|socket| (socket.address, socket.port));
+}
+
+/// The oldest messages in a `queue`: all of them, or those of one `tenant`.
+pub(super) fn messages(
+    router: &Router,
+    queue: Queue,
+    tenant: Option<TenantId>,
+) -> Vec<admin::Message> {
+    let (sockets, mut listed) = (tenant.map(|id| sockets_of(router, id)), Vec::new());
     if queue == Queue::Unread {
-        for socket in router.sockets.all() {
+        for socket in sockets.unwrap_or_else(|| router.sockets.all()) {
             listed.extend(socket.receive.messages(MAX_LISTED_MESSAGES - listed.len()));
         }
-    } else {
-        for session in router.sessions.all() {
-            listed.extend(session.messages(queue, MAX_LISTED_MESSAGES - listed.len()));
-        }
+        return listed;
+    }
+    let own: Option<BTreeSet<_>> = sockets.map(|all| all.iter().map(|it| Some(it.id())).collect());
+    let is_own = |owner| own.as_ref().is_none_or(|own| own.contains(&owner));
+    for session in router.sessions.all() {
+        listed.extend(session.messages((queue, is_own), MAX_LISTED_MESSAGES - listed.len()));
+    }
+    if tenant.is_some() {
+        // The gaps would show how much the others send.
+        listed.iter_mut().for_each(|message| message.sequence = 0);
     }
     listed
 }
 
-fn describe_local_pair(from: Host, to: Host, counters: &Counters) -> admin::Session {
+/// From the bytes that are used and allowed for sends, for overflow and for regions.
+pub(super) fn describe_pools(bytes: [(u64, u64); 3]) -> Vec<admin::Pool> {
+    let describe = |(name, (used_bytes, limit_bytes)): (&str, _)| admin::Pool {
+        name: name.to_owned(),
+        used_bytes,
+        limit_bytes,
+    };
+    ["send log", "overflow", "regions"].into_iter().zip(bytes).map(describe).collect()
+}
+
+/// Unless it is closed.
+pub(super) fn describe_socket(socket: &Socket, policy: &Policy) -> Option<admin::Socket> {
+    let tenant = socket.endpoint.owner.tenant.and_then(|id| policy.tenants.get(&id));
+    let tenant = tenant.map(|tenant| tenant.name.clone());
+    (!socket.receive.is_closed()).then(|| admin::Socket { tenant, ..socket.status() })
+}
+
+pub(super) fn describe_local_pair((from, to): Ends, counters: &Counters) -> admin::Session {
     admin::Session {
         local: from.ip(),
         remote: to.ip(),

@@ -15,8 +15,9 @@ use rdsd_store::layout::Envelope;
 use rdsd_store::{SessionKey, SocketId};
 
 use super::*;
+use rdsd_store::Uid;
 
-const USER: Uid = Uid(1000);
+const USER: Principal = Principal::User(Uid(1000));
 const MILLISECOND: Duration = Duration::from_millis(1);
 
 /// Keeps what the conductor says.
@@ -128,7 +129,7 @@ impl Rig {
     }
 
     /// Opens a session as a send by `user` would.
-    fn open(&mut self, peer: u8, user: Uid) -> Result<Arc<Session>, Refusal> {
+    fn open(&mut self, peer: u8, user: Principal) -> Result<Arc<Session>, Refusal> {
         let session = self.conductor.router.sessions.open(to(peer), Transport::Tcp, Some(user));
         for report in std::mem::take(&mut *self.mail.reports.lock()) {
             self.conductor.handle(report, self.now);
@@ -207,7 +208,7 @@ fn only_a_link_that_worked_is_redialled_at_once() {
 fn the_limits_on_sessions_are_for_each_user_and_for_all() {
     let mut rig = Rig::new(Limits { sessions: 2, sessions_per_user: 1, ..Limits::default() });
     let opens = [(2, 1), (3, 1), (2, 1), (3, 2), (4, 3)];
-    let refusals = opens.map(|(peer, user)| rig.open(peer, Uid(user)).err());
+    let refusals = opens.map(|(peer, user)| rig.open(peer, Principal::User(Uid(user))).err());
     let (user, daemon) = (Some(Refusal::UserSessions), Some(Refusal::DaemonSessions));
     assert_eq!(refusals, [None, user, None, None, daemon]);
 }
@@ -215,7 +216,7 @@ fn the_limits_on_sessions_are_for_each_user_and_for_all() {
 #[test]
 fn a_dead_peer_that_another_user_sends_to_leaves_room_for_a_live_one() {
     let mut rig = Rig::new(Limits { sessions_per_user: 2, ..Limits::default() });
-    let refusals = [(2, USER), (3, USER), (4, USER), (4, Uid(2))]
+    let refusals = [(2, USER), (3, USER), (4, USER), (4, Principal::User(Uid(2)))]
         .map(|(peer, user)| rig.open(peer, user).err());
     assert_eq!(refusals, [None, None, Some(Refusal::UserSessions), None]);
     rig.link_up(2);

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use rds_proto::MAX_MESSAGE_BYTES;
 use rds_proto::client::{
     Binding, Direction, Entry, Incoming, MAX_BUFFER_BYTES, Outgoing, Record, Refusal, Status,
     Ticket, Transfer, Verdict,
 };
 use rds_proto::counters::{Counter, Counters};
 use rds_proto::wire::{Extension, Extensions, PING_PORT};
+use rds_proto::{MAX_MESSAGE_BYTES, Transport};
 use rdsd_base::{Load, Operation};
 use rdsd_remote::Regions;
 use rdsd_session::{Appender, Payload, SMALL_BYTES, Session, Shortage};
@@ -21,7 +21,7 @@ use rdsd_store::{Exhausted, Journal, SessionSlot};
 use super::Router;
 use super::lending::Lending;
 use super::regions::SocketRegions;
-use super::routes::{Route, Routes, scoped};
+use super::routes::{Route, Routes};
 
 /// How much a socket may have in logs beyond its send buffer, which empty messages do not fill.
 const LOGGED_SLACK_BYTES: u64 = MAX_BUFFER_BYTES as u64 + MAX_MESSAGE_BYTES as u64;
@@ -160,12 +160,12 @@ impl Forwarder<'_> {
         let Record { host, port, tos, .. } = first.record;
         // What is sent to a congested port is counted by the run. So while any port is congested,
         // a run has only one port.
-        let any_port = self.router.backpressure.board().congested_ports.load(Relaxed) == 0;
+        let any_port = self.socket.endpoint.board().congested_ports.load(Relaxed) == 0;
         let belongs = |r: &Record| (r.host, r.tos) == (host, tos) && (any_port || r.port == port);
         let extensions =
             if first.attachment.is_empty() { Extensions::default() } else { extensions(attached) };
         let (owner, user, source_port) =
-            (Some(endpoint.id), endpoint.owner.uid, drain.binding().port);
+            (Some(endpoint.id), endpoint.owner.principal(), drain.binding().port);
         let (mut next, mut result) = (Some(first), Ok(()));
         while let Some(entry) = next {
             let wants_ack = self.pacer.asks(entry.payload.len() as u64, buffer_bytes)
@@ -212,9 +212,15 @@ impl Forwarder<'_> {
     /// Finds the socket that a message within this host goes to. For a ping, that is the sender.
     fn open_delivery(&self, record: &Record, binding: Binding) -> Option<Delivery> {
         if record.port != PING_PORT {
-            return self.router.open_delivery(scoped(record.host, binding), record.port);
+            let endpoint = &*self.socket.endpoint;
+            let host = self.router.meant_by((endpoint, binding), record.host);
+            // Anyone else would take a sender on this loopback for one on its own.
+            let is_reached = |it: &Delivery| {
+                it.tenant() == endpoint.owner.tenant || binding.transport != Transport::Local
+            };
+            return self.router.open_delivery(host, record.port).filter(is_reached);
         }
-        let pinger = self.router.backpressure.board().check(binding.host, binding.port);
+        let pinger = self.socket.endpoint.board().check(binding.host, binding.port);
         let receive = (pinger == Verdict::Clear).then_some(&self.socket.receive)?;
         receive.open_delivery(|| self.router.runtime.unix_micros())
     }
@@ -270,12 +276,13 @@ impl Forwarder<'_> {
         let is_left_out = silent && entry.payload.is_empty() && incoming.offer.is_none();
         let binding = drain.binding();
         let mut delivery = self.open_delivery(&entry.record, binding);
-        let name = (scoped(entry.record.host, binding), key);
+        let name = (self.router.meant_by((&self.socket.endpoint, binding), entry.record.host), key);
         let offer = match atomic {
             Some(_) => self.router.open_word(name, address),
             None => self.router.open_offer(name, direction, (address, part.length)),
         };
-        let Some(offer) = offer else {
+        let Some(offer) = offer.filter(|offer| self.router.may_reach(&self.socket.endpoint, offer))
+        else {
             drop((delivery, operation));
             let attached = Outgoing { transfer: Some((transfer, ticket)), ..Outgoing::default() };
             drain.discard(journal, &entry, &attached, Status::RemoteError);

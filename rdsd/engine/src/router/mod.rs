@@ -2,7 +2,7 @@
 //!
 //! `forward` takes messages from a send ring along the way that `routes` finds. `session_host` is
 //! how a session reaches sockets, maps and offers. `resident` is a worker's visit to a socket, and
-//! `requests` carries out what the client has asked for in its mailbox.
+//! `requests` carries out what the client has asked for in its mailbox. `tenants` keeps those apart.
 
 mod forward;
 mod inquiry;
@@ -13,6 +13,7 @@ mod requests;
 mod resident;
 mod routes;
 mod session_host;
+mod tenants;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -26,6 +27,7 @@ use rdsd_store::{Journal, Storage};
 pub(crate) use resident::{Resident, Visit};
 pub(crate) use session_host::SessionHost;
 
+use self::tenants::Contacts;
 use crate::backpressure::Backpressure;
 use crate::local_pairs::LocalPairs;
 use crate::network::Network;
@@ -41,6 +43,7 @@ pub(crate) struct Router {
     pub network: Arc<Network>,
     pub runtime: Arc<dyn Runtime>,
     pub local_pairs: LocalPairs,
+    pub contacts: Contacts,
     pub quota: Arc<Quota>,
     /// Set while stopping for a restart, so that messages wait in their rings for the next daemon.
     pub intake_closed: AtomicBool,
@@ -71,6 +74,7 @@ impl Router {
             network,
             runtime,
             local_pairs: LocalPairs::default(),
+            contacts: Contacts::default(),
             quota: Quota::new(page_bytes),
             intake_closed: AtomicBool::new(false),
             awaits_rerouting: AtomicBool::new(false),
@@ -107,7 +111,7 @@ impl Router {
         socket.receive.close(&*self.backpressure, journal);
         self.end_offers_of(socket.id());
         self.sockets.unbind(socket);
-        if socket.endpoint.binding().is_some_and(|binding| !self.sockets.has_host(binding.host)) {
+        if socket.endpoint.place().is_some_and(|(host, _)| !self.sockets.has_host(host)) {
             // If the address has no transport, only its sockets made it local.
             self.network.invalidate_routes();
         }

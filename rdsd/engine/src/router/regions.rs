@@ -42,8 +42,8 @@ impl SocketRegions<'_> {
     /// The region at `extent`, which is made if it is new to this daemon.
     pub fn open(&mut self, extent: Extent) -> Result<Arc<Region>, Refusal> {
         let (endpoint, policy) = (&self.socket.endpoint, self.router.network.policy());
-        let payer =
-            Payer { quota: &self.router.quota, user: endpoint.owner.uid, limits: &policy.limits };
+        let user = endpoint.owner.principal();
+        let payer = Payer { quota: &self.router.quota, user, limits: policy.limits_of(user) };
         let opened = self.regions.open(extent, endpoint.notifier.connection(), payer);
         opened.map_err(|error| self.refuse("region", error))
     }
@@ -123,12 +123,14 @@ impl SocketRegions<'_> {
         let (runtime, offers, quota) = (runtime.clone(), offers.clone(), quota.clone());
         let (socket, policy, is_slow) =
             (self.socket.clone(), network.policy(), registrar.is_some());
-        let is_networked = network.transport_of(binding) != Transport::Local;
+        let host = socket.endpoint.own_host(binding);
+        let is_networked =
+            host == binding.host && network.transport_of(binding) != Transport::Local;
         let make = move || {
             let random_key = &|| runtime.random() as u32;
-            let place = Place { host: binding.host, is_networked, registrar, random_key };
-            let payer =
-                Payer { quota: &quota, user: socket.endpoint.owner.uid, limits: &policy.limits };
+            let place = Place { host, is_networked, registrar, random_key };
+            let user = socket.endpoint.owner.principal();
+            let payer = Payer { quota: &quota, user, limits: policy.limits_of(user) };
             let cookie =
                 offers.make(id, (region, terms), place, payer, || socket.receive.is_closed())?;
             socket.endpoint.counters.add(Counter::Offers, 1);

@@ -41,8 +41,8 @@ impl Requests<'_> {
                 self.bind((host, port), transport, number)?;
                 // The reply waits, so that the new socket's messages do not overtake those that the
                 // last one at this address has left in its ring.
-                let bound = socket.endpoint.binding().expect("it has just been bound");
-                if router.sockets.is_departing(bound.host, bound.port) {
+                let (host, port) = socket.endpoint.place().expect("it has just been bound");
+                if router.sockets.is_departing(host, port) {
                     return Ok(None);
                 }
             }
@@ -82,13 +82,27 @@ impl Requests<'_> {
         if !host.is_unicast() || port == PROBE_PORT {
             return Err(Refusal::InvalidAddress);
         }
-        let transport = router.network.addresses().bindable(host, wanted)?;
+        let (policy, bindable) =
+            (router.network.policy(), router.network.addresses().bindable(host, wanted));
+        let allowed = match endpoint.owner.tenant.map(|id| policy.tenants.get(&id)) {
+            Some(None) => return Err(Refusal::TenantRemoved),
+            Some(Some(tenant)) if bindable != Ok(Transport::Local) => {
+                tenant.check_bind(host.ip(), port).inspect_err(|rule| {
+                    let (name, address) = (&tenant.name, host.with_port(port));
+                    endpoint.warn(format_args!("tenant {name} is refused {address}: {rule}"));
+                })?;
+                &tenant.ports[..]
+            }
+            _ => &[],
+        };
+        let binding = Binding { host, port, transport: bindable? };
+        let place = (endpoint.own_host(binding), port);
         // A port is free the moment that `close` returns, before any worker has seen the hang-up.
-        if let Some(holder) = router.sockets.bound_to(host, port).filter(|it| it.has_hung_up()) {
+        if let Some(holder) = router.sockets.bound_to(place.0, port).filter(|it| it.has_hung_up()) {
             router.close(&holder, self.journal);
         }
-        let commit = |port| endpoint.bind(Binding { host, port, transport }, number, self.journal);
-        router.sockets.bind(self.socket, (host, port), || router.runtime.random(), commit)?;
+        let commit = |port| endpoint.bind(Binding { port, ..binding }, number, self.journal);
+        router.sockets.bind(self.socket, place, (allowed, || router.runtime.random()), commit)?;
         router.prompt_rerouting();
         Ok(())
     }

@@ -45,7 +45,10 @@ impl Resident {
     /// `sessions` are those that hold messages which the socket sent under an earlier daemon.
     pub fn new(router: &Router, socket: Arc<Socket>, sessions: &[Arc<Session>]) -> Self {
         let (mut routes, regions, pacer, lending): (Routes, _, _, _) = Default::default();
-        sessions.iter().for_each(|session| routes.remember(router, session.key));
+        for session in sessions {
+            routes.remember(router, session.key);
+            router.contacts.note(socket.endpoint.owner.tenant, session.key);
+        }
         Self {
             socket,
             routes,
@@ -82,17 +85,20 @@ impl Resident {
             // An errand or an inquiry wakes the worker when it is done.
             busy |= is_new || slow_request.is_none() && !inquiry.is_open();
         }
-        let subscribe = |classes| backpressure.congestion.await_relief(socket.id().slot(), classes);
+        let subscribe = |classes| {
+            backpressure
+                .congestion
+                .await_relief((socket.id().slot(), socket.endpoint.owner.tenant), classes)
+        };
         let mut nudge = || socket.receive.nudge(backpressure, journal);
-        let user = Some(socket.endpoint.owner.uid);
+        let user = Some(socket.endpoint.owner.principal());
         let has_eased = |trials_passed: &mut u64| {
-            *trials_passed != router.sessions.trials_passed()
-                || !router.sessions.is_full(user, &router.network.policy().limits)
+            *trials_passed != router.sessions.trials_passed() || !router.sessions.is_full(user)
         };
         if routes.awaits_vacancy.take_if(has_eased).is_some() || ended_throttle {
             socket.reliefs.end_all_waits(&mut nudge);
         }
-        busy |= socket.reliefs.settle(backpressure.board(), subscribe, &mut nudge);
+        busy |= socket.reliefs.settle(socket.endpoint.board(), subscribe, &mut nudge);
         busy |= socket.send.transfers.announce_completions(nudge);
         socket.unplug_if_room();
         Visit::Made(match activity {
@@ -143,7 +149,7 @@ impl Resident {
         if let Some(left) = std::mem::replace(&mut self.line, line)
             && self.line.as_ref().is_none_or(|line| !Arc::ptr_eq(line, &left))
         {
-            let waiter = (self.socket.endpoint.owner.uid, self.socket.id());
+            let waiter = (self.socket.endpoint.owner.principal(), self.socket.id());
             left.leave_line(waiter, &SessionHost::new(router, &left));
         }
     }
@@ -165,7 +171,7 @@ impl Resident {
         let mut forwarder =
             Forwarder { router, socket, routes, regions, pacer, lending, now, line: None };
         let drained = socket.send.drain(
-            (router.backpressure.board(), journal),
+            (socket.endpoint.board(), journal),
             share,
             now,
             |drain, journal, first, attached| forwarder.forward(drain, journal, first, attached),

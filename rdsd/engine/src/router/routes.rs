@@ -86,14 +86,21 @@ impl Routes {
         if key.remote.is_ipv4() != key.local.is_ipv4() {
             return Err(Refusal::MixedFamilies);
         }
-        if key.remote == key.local || router.is_local(key.remote) {
+        let tenant = socket.endpoint.owner.tenant;
+        // A tenant's loopback stays its own, even if a reload gives 127/8 a transport.
+        let is_private = socket.endpoint.own_host(binding) != binding.host;
+        if key.remote == key.local
+            || router.is_local(key.remote)
+            || is_private && key.remote.ip().is_loopback()
+        {
             let former = self.former(router, (socket, key.tos), [key, key.with_tos(0)]);
             return Ok(former.unwrap_or_else(|| {
-                Route::Local(router.local_pairs.counters(key.local, key.remote))
+                Route::Local(router.local_pairs.counters(tenant, (key.local, key.remote)))
             }));
         }
         let transport = router.network.transport_of(binding);
         let (present, other) = match transport {
+            _ if is_private => return Err(Refusal::Unreachable),
             Transport::Local => return Err(Refusal::Unreachable),
             Transport::Rdma if key.tos == 0 || !router.network.is_shared(key) => {
                 (key, key.with_tos(0))
@@ -106,8 +113,10 @@ impl Routes {
         {
             return Ok(former);
         }
-        let session = router.sessions.open(present, transport, Some(socket.endpoint.owner.uid))?;
+        let session =
+            router.sessions.open(present, transport, Some(socket.endpoint.owner.principal()))?;
         self.remember(router, present);
+        router.contacts.note(tenant, present);
         Ok(Route::Remote(session))
     }
 

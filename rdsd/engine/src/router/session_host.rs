@@ -9,7 +9,7 @@ use rds_proto::memory::Span;
 use rds_proto::wire::{MAP_BYTES, TransferRequest};
 use rdsd_base::{Errand, Load, OfferId, Operation, Outstanding, Peer, StallSerial, Task};
 use rdsd_session::{Maps, Offers, Session, Sockets};
-use rdsd_store::{Exhausted, Journal, SessionKey, SessionSlot, SocketId, Uid, WorkerId};
+use rdsd_store::{Exhausted, Journal, Principal, SessionKey, SessionSlot, SocketId, WorkerId};
 
 use super::Router;
 use crate::backpressure::Backpressure;
@@ -79,14 +79,15 @@ impl<'a> Sockets for SessionHost<'a> {
         self.router.sockets.bound_to(self.key.local, port).map(|socket| socket.id())
     }
 
-    fn user_of(&self, socket: SocketId) -> Option<Uid> {
-        self.router.sockets.get(socket).map(|socket| socket.endpoint.owner.uid)
+    fn user_of(&self, socket: SocketId) -> Option<Principal> {
+        self.router.sockets.get(socket).map(|socket| socket.endpoint.owner.principal())
     }
 
     #[inline]
     fn open_delivery(&self, port: u16, can_park: bool) -> Option<PeerDelivery<'a>> {
         let Self { router, key, .. } = *self;
         let mut delivery = router.open_delivery(key.local, port)?;
+        router.contacts.note(delivery.tenant(), key);
         if can_park {
             delivery.spare_budget();
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry};
-use rdsd_store::Uid;
+use rdsd_store::Principal;
 
 use super::ANSWERS;
 use super::reply::Reply;
@@ -40,7 +40,7 @@ impl Outstanding {
 
 /// The outstanding answers of each user.
 #[derive(Default)]
-pub(super) struct Answers(BTreeMap<Uid, Vec<Outstanding>>);
+pub(super) struct Answers(BTreeMap<Principal, Vec<Outstanding>>);
 
 fn fits<'a>(answers: impl Iterator<Item = &'a Outstanding>, user_shares: usize) -> bool {
     let (count, bytes) = answers.fold((0, 0), |(count, bytes), answer| {
@@ -51,21 +51,21 @@ fn fits<'a>(answers: impl Iterator<Item = &'a Outstanding>, user_shares: usize) 
 
 impl Answers {
     /// Whether `user` may be given another answer. One who has none outstanding always may.
-    pub fn has_room_for(&mut self, user: Uid) -> bool {
+    pub fn has_room_for(&mut self, user: Principal) -> bool {
         let Some(own) = self.0.get_mut(&user) else { return true };
         own.retain(|answer| !answer.settle());
         own.is_empty() || fits(own.iter(), 1) && fits(self.0.values().flatten(), FULL_SHARES)
     }
 
     /// Counts the answer that has made a socket of `connection`.
-    pub fn add_attached(&mut self, user: Uid, connection: Arc<Channel>) {
+    pub fn add_attached(&mut self, user: Principal, connection: Arc<Channel>) {
         self.0.entry(user).or_default().push(Outstanding { connection, reply: None });
     }
 
     /// Counts an answer on a connection that has no further use, and keeps that open meanwhile.
     pub fn add_final(
         &mut self,
-        user: Uid,
+        user: Principal,
         connection: Arc<Channel>,
         reply: Option<Reply>,
         registry: &Registry,

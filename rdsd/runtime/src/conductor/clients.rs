@@ -1,9 +1,9 @@
 //! Gives clients their sockets, and keeps the descriptors of each for as long as it lives.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::fs::File;
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -11,14 +11,13 @@ use std::time::{Duration, Instant};
 use rds_proto::client::{Mapping, Refusal, option};
 use rdsd_engine::Conductor;
 use rdsd_store::layout::Owner;
-use rdsd_store::{SocketSlot, Uid, crash};
+use rdsd_store::{Principal, SocketSlot, crash};
 use rdsd_sys::SharedFile;
 
 use super::descriptors;
 use super::openings::Caller;
 use super::shown::Identity;
 use crate::connection::UnixConnection;
-use crate::packets::answer;
 use crate::post::Post;
 use crate::{ServiceManager, shares};
 
@@ -32,8 +31,6 @@ const COMMAND_LIFETIME: Duration = Duration::from_millis(5);
 /// The descriptors of all sockets.
 pub(super) struct Clients {
     connections: BTreeMap<SocketSlot, Arc<UnixConnection>>,
-    /// The board, opened for reading only.
-    board: File,
     /// The next socket's memfd. It is made while the last client is busy with its answer.
     spare_file: Option<SharedFile>,
     /// The last client's pid, its command, and when that was read.
@@ -45,12 +42,11 @@ pub(super) struct Clients {
 impl Clients {
     pub fn new(
         connections: BTreeMap<SocketSlot, Arc<UnixConnection>>,
-        board: File,
         manager: Arc<dyn ServiceManager>,
         post: Arc<Post>,
     ) -> Self {
         let spare_file = UnixConnection::make_file().ok();
-        Self { connections, board, spare_file, latest_command: None, manager, post }
+        Self { connections, spare_file, latest_command: None, manager, post }
     }
 
     /// Gives the engine what its workers have reported, and closes the sockets that this ends.
@@ -69,21 +65,26 @@ impl Clients {
         self.connections.values().for_each(|connection| connection.retry_if_held_up());
     }
 
-    /// Makes a socket of the caller's connection.
+    /// Makes a socket of the caller's connection. It reads this `board`, and tenants have taken this
+    /// many places in the descriptor store.
     pub fn attach(
         &mut self,
         caller: &Caller,
         Identity { inode, cookie }: Identity,
+        (board, taken_places): (Arc<File>, usize),
         engine: &mut Conductor,
     ) -> Result<(), Refusal> {
-        let (uid, pid) = (caller.user, caller.pid);
-        let slot = self.find_slot(uid, engine);
+        let Caller { user: uid, tenant, pid, .. } = *caller;
+        let slot = self.find_slot(caller.principal(), taken_places, engine);
         let slot = slot.inspect_err(|&refusal| engine.note_refused_socket(pid, refusal))?;
         let file = self.spare_file.take().map_or_else(UnixConnection::make_file, Ok);
         let file = file.map_err(|error| short_of_resources(&self.post, error))?;
-        let connection =
-            UnixConnection::create(Arc::clone(&caller.connection), file, self.post.clone());
-        let owner = Owner { uid, pid, inode, cookie, command: self.command_of(pid) };
+        let connection = UnixConnection::create(
+            Arc::clone(&caller.connection),
+            (file, board),
+            self.post.clone(),
+        );
+        let owner = Owner { uid, tenant, pid, inode, cookie, command: self.command_of(pid) };
         let socket = engine.create_socket(slot, owner, connection.client());
         // It is lodged before it is answered, because a socket that a client has must outlive us.
         if let Err(error) = descriptors::lodge_socket(&*self.manager, slot, &connection) {
@@ -92,7 +93,7 @@ impl Clients {
             return Err(short_of_resources(&self.post, error));
         }
         crash::step();
-        engine.adopt(socket, self.send_files(caller.connection.as_fd(), connection.mapping_fd()));
+        engine.adopt(socket, connection.files().send(caller.connection.as_fd()));
         self.connections.insert(slot, connection);
         self.spare_file = UnixConnection::make_file().ok();
         Ok(())
@@ -125,25 +126,25 @@ impl Clients {
                 .flags
                 .fetch_and(!option::LONG_MESSAGES, SeqCst);
         }
-        self.send_files(caller.connection.as_fd(), known.mapping_fd());
+        known.files().send(caller.connection.as_fd());
         Ok(())
-    }
-
-    /// Answers with a socket's mapping and the board, and says whether that went.
-    pub fn send_files(&self, to: BorrowedFd<'_>, mapping: BorrowedFd<'_>) -> bool {
-        answer(to, Ok(&[mapping, self.board.as_fd()]))
     }
 
     /// How many sockets there are descriptors for. Each takes two here and two in the descriptor
     /// store. Some of ours must be left for links, and a full store would refuse without a word.
-    fn room(&self) -> usize {
+    fn room(&self, taken_places: usize) -> usize {
         let room_here = shares::socket_descriptors();
         let room_stored = self.manager.store_capacity().unwrap_or(usize::MAX);
-        room_here.min(room_stored.saturating_sub(descriptors::OWN_DESCRIPTORS)) / 2
+        room_here.min(room_stored.saturating_sub(descriptors::OWN_DESCRIPTORS + taken_places)) / 2
     }
 
-    fn find_slot(&mut self, user: Uid, engine: &mut Conductor) -> Result<SocketSlot, Refusal> {
-        let (room, deadline) = (self.room(), Instant::now() + RETIRING_TIMEOUT);
+    fn find_slot(
+        &mut self,
+        user: Principal,
+        taken_places: usize,
+        engine: &mut Conductor,
+    ) -> Result<SocketSlot, Refusal> {
+        let (room, deadline) = (self.room(taken_places), Instant::now() + RETIRING_TIMEOUT);
         loop {
             let vacancy = engine.socket_vacancy(user, room);
             // A socket that its client has just closed must not count against a limit, though its
@@ -161,8 +162,8 @@ impl Clients {
 }
 
 /// Tells the operator why a client could not be served, and gives what the client is told.
-pub(super) fn short_of_resources(post: &Post, error: io::Error) -> Refusal {
-    post.warn(format_args!("cannot serve a client: {error}"));
+pub(super) fn short_of_resources(post: &Post, error: impl Display) -> Refusal {
+    post.warn(format_args!("cannot serve a client: {error:#}"));
     Refusal::Resources
 }
 

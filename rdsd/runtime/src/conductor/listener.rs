@@ -1,4 +1,4 @@
-//! The Unix socket that clients attach to. It is made again whenever its file is lost.
+//! A Unix socket that clients attach to. It is made again whenever its file is lost.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -8,16 +8,22 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry};
-use socket2::Socket;
+use rdsd_store::TenantId;
+use socket2::{SockAddr, SockRef, Socket};
 
 use super::beacon::Beacon;
-use super::{LISTENER, descriptors};
-use crate::ServiceManager;
+use super::descriptors::Kept;
+use super::{LISTENER, tenants};
 use crate::post::Post;
 use crate::socket_file::{self, Access, FileId};
+use crate::{ServiceManager, socket_group};
 
 pub(super) struct Listener {
     path: PathBuf,
+    tenant: Option<TenantId>,
+    /// A tenant's group, and whether that has yet to be let in.
+    group: Option<String>,
+    is_group_due: bool,
     /// One that has lost its file is kept until there is another, since a link may still lead to it.
     socket: Option<Socket>,
     /// The socket's file. That of a stored socket is unknown until it has been found at the path.
@@ -34,18 +40,48 @@ pub(super) struct Listener {
 
 impl Listener {
     /// With the listener that the descriptor store has kept, if any.
-    pub fn new(path: &Path, stored: Option<OwnedFd>) -> Self {
+    pub fn new(path: &Path, tenant: Option<TenantId>, stored: Option<OwnedFd>) -> Self {
         Self {
             path: path.into(),
+            tenant,
+            group: None,
+            is_group_due: false,
             is_stored: stored.is_some(),
             socket: stored.map(Socket::from),
             file: None,
             foreign_file: None,
             is_watched: false,
-            access: Access::default(),
+            access: if tenant.is_some() {
+                Access::with_open_directories()
+            } else {
+                Access::default()
+            },
             beacon: None,
             problem: None,
         }
+    }
+
+    /// One that the descriptor store has kept for a tenant that is gone.
+    pub fn of_stored(tenant: TenantId, stored: OwnedFd) -> Self {
+        let address = SockRef::from(&stored).local_addr().ok();
+        let path = address.as_ref().and_then(SockAddr::as_pathname).unwrap_or(Path::new(""));
+        let mut listener = Self::new(path, Some(tenant), Some(stored));
+        listener.is_at_path();
+        listener
+    }
+
+    /// Has the next [`Listener::mend`] let this group in.
+    pub fn set_group(&mut self, group: Option<String>) {
+        (self.group, self.is_group_due) = (group, true);
+    }
+
+    /// Ends it for good, with its file.
+    pub fn close(mut self, manager: &dyn ServiceManager, registry: &Registry) {
+        manager.remove(&Kept::Listener.name(self.tenant));
+        self.is_stored = false;
+        self.socket.iter().for_each(|it| _ = registry.deregister(&mut SourceFd(&it.as_raw_fd())));
+        // The connections in its backlog may carry descriptors.
+        rdsd_sys::without_lingering(|| drop(self));
     }
 
     /// Makes the path lead to this listener, with a new socket if need be. Says whether it made one.
@@ -62,6 +98,7 @@ impl Listener {
             rdsd_sys::without_lingering(|| drop(old));
         }
         (self.file, self.is_stored, self.is_watched) = (Some(file), false, false);
+        self.is_group_due = self.tenant.is_some();
         self.is_at_path();
         Ok(true)
     }
@@ -90,15 +127,17 @@ impl Listener {
     pub fn keep(&mut self, manager: &dyn ServiceManager, registry: &Registry) -> io::Result<()> {
         let Some(socket) = &self.socket else { return Ok(()) };
         if !self.is_watched {
-            registry.register(&mut SourceFd(&socket.as_raw_fd()), LISTENER, Interest::READABLE)?;
+            let token = self.tenant.map_or(LISTENER, tenants::token_of);
+            registry.register(&mut SourceFd(&socket.as_raw_fd()), token, Interest::READABLE)?;
             self.is_watched = true;
         }
         if !self.is_stored && manager.has_store() {
-            manager.remove(descriptors::LISTENER);
-            manager.lodge(descriptors::LISTENER, &[socket.as_fd()])?;
+            let name = Kept::Listener.name(self.tenant);
+            manager.remove(&name);
+            manager.lodge(&name, &[socket.as_fd()])?;
             self.is_stored = true;
         }
-        if self.beacon.as_ref().map(|beacon| beacon.file) != self.file {
+        if self.tenant.is_none() && self.beacon.as_ref().map(|beacon| beacon.file) != self.file {
             self.beacon = self.file.and_then(|file| Beacon::light(file, &self.path));
         }
         Ok(())
@@ -106,19 +145,33 @@ impl Listener {
 
     /// Makes the file again if it is lost, or says why it cannot.
     pub fn mend(&mut self, manager: &dyn ServiceManager, registry: &Registry, post: &Post) {
+        let had_file = self.file.is_some() || self.tenant.is_none();
         let mended = self.claim_path(registry).and_then(|is_new| {
-            if is_new {
+            if is_new && had_file {
                 post.warn(format_args!("{} was lost, and is made again", self.path.display()));
             }
             self.keep(manager, registry).context("cannot keep the listener")
         });
+        let state = if had_file { "lost" } else { "missing" };
         let problem = mended.err().map(|error| {
-            format!("the socket file is lost, so only the sockets that exist are served: {error:#}")
+            format!(
+                "the socket file is {state}, so only the sockets that exist are served: {error:#}"
+            )
         });
+        let problem = problem.or_else(|| self.admit_group().err());
         if let Some(new) = problem.as_ref().filter(|_| problem != self.problem) {
             post.warn(new);
         }
         self.problem = problem;
+    }
+
+    fn admit_group(&mut self) -> Result<(), String> {
+        let Some(file) = self.file.filter(|_| self.is_group_due) else { return Ok(()) };
+        socket_group::grant(&self.path, file, self.group.as_deref()).map_err(|error| {
+            format!("cannot let the tenant's group use {}: {error}", self.path.display())
+        })?;
+        self.is_group_due = false;
+        Ok(())
     }
 
     /// Why new clients cannot attach.

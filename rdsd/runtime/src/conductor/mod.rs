@@ -2,6 +2,7 @@
 
 mod answers;
 mod beacon;
+mod board;
 mod clients;
 mod descriptors;
 mod lapsed;
@@ -15,7 +16,9 @@ mod recovery;
 mod relay;
 mod reply;
 mod shown;
+mod tenants;
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -36,10 +39,11 @@ use rds_proto::client::{Opening, Refusal, Role};
 use rds_proto::counters::{Counter, Counters};
 use rdsd_engine::{ACK_DELAY, Conductor, Options};
 use rdsd_store::layout::{BLOCKS_OFFSET, STATE_BYTES};
-use rdsd_store::{SessionKey, Uid, WorkerId};
+use rdsd_store::{Principal, SessionKey, TenantId, Uid, WorkerId};
 use rdsd_sys::Limit;
 
 use self::answers::Answers;
+use self::board::BoardFile;
 use self::clients::{Clients, short_of_resources};
 use self::descriptors::Inherited;
 use self::listener::Listener;
@@ -47,6 +51,7 @@ use self::network::Network;
 use self::openings::{Caller, Openings};
 use self::recovery::Started;
 use self::reply::Reply;
+use self::tenants::{Surroundings, Tenants};
 use crate::channel::Channel;
 use crate::closer::Closer;
 use crate::handover::Handover;
@@ -91,6 +96,8 @@ pub struct Daemon {
     events: Events,
     signals: SignalFd,
     listener: Listener,
+    board: BoardFile,
+    tenants: Tenants,
     openings: Openings,
     answers: Answers,
     closer: Arc<Closer>,
@@ -101,8 +108,8 @@ pub struct Daemon {
     started: Instant,
     next_tick: Instant,
     next_network_deadline: Option<Instant>,
-    /// When to take more connections from the listener's backlog.
-    next_accept: Option<Instant>,
+    /// When to take more connections from the backlogs of the main listener and of tenants'.
+    next_accepts: BTreeMap<Option<TenantId>, Instant>,
 }
 
 /// If one thread dies the others must not go on serving. The process ends, and recovery takes over.
@@ -139,7 +146,8 @@ impl Daemon {
         let mut inherited = Inherited::sort(inherited, &closer);
         let stored_sockets = inherited.state.as_ref().map(|_| inherited.sockets.len());
         limits::check_start(settings.workers.count, stored_sockets)?;
-        let mut listener = Listener::new(&settings.socket, inherited.listener.take());
+        let mut listener = Listener::new(&settings.socket, None, inherited.listener.take());
+        let tenants_listeners = std::mem::take(&mut inherited.tenants_listeners);
         let claimed = match listener.claim_path(poll.registry()) {
             Err(error) if stored_sockets.is_none() => return Err(error),
             claimed => claimed,
@@ -155,11 +163,9 @@ impl Daemon {
             page_bytes: rustix::param::page_size(),
             policy: settings.policy(&keys.security),
         };
-        let Started { mut engine, state, board, connections, recovered } =
+        let Started { mut engine, state, board, tenants_boards, connections, recovered } =
             recovery::start(&post, options, &*manager, inherited)
                 .context("cannot make the daemon's state")?;
-        let clients_board =
-            recovery::read_only(&board).context("cannot make the daemon's state")?;
         if settings.rdma.huge_pages {
             state
                 .prefer_huge_pages(BLOCKS_OFFSET..STATE_BYTES)
@@ -177,9 +183,13 @@ impl Daemon {
             }
         }
         if !recovered {
-            descriptors::lodge_state(&*manager, state.as_fd(), board.as_fd())?;
+            descriptors::lodge_state(&*manager, state.as_fd(), board.file.as_fd())?;
         }
         listener.keep(&*manager, poll.registry())?;
+        let (mut tenants, registry) =
+            (Tenants::new(tenants_boards, tenants_listeners), poll.registry());
+        let around = Surroundings { engine: &engine, manager: &*manager, registry, post: &post };
+        tenants.configure(&settings, &around);
         let mut to_pin = Vec::new();
         let start_worker = |(id, poll)| {
             let worker = engine.worker(id, Instant::now());
@@ -194,14 +204,14 @@ impl Daemon {
         Ok(Self {
             workers,
             reached_limits: limits::Reached::default(),
-            clients: Clients::new(connections, clients_board, manager.clone(), post.clone()),
+            clients: Clients::new(connections, manager.clone(), post.clone()),
             openings: Openings::default(),
             answers: Answers::default(),
             events: Events::with_capacity(256),
             started: Instant::now(),
             next_tick: Instant::now(),
             next_network_deadline: None,
-            next_accept: None,
+            next_accepts: BTreeMap::new(),
             engine,
             settings,
             keys,
@@ -210,6 +220,8 @@ impl Daemon {
             poll,
             signals,
             listener,
+            board,
+            tenants,
             closer,
             network,
         })
@@ -232,7 +244,7 @@ impl Daemon {
                     return Ok(());
                 }
                 self.manager.reloading();
-                self.mend_listener();
+                self.mend_listeners();
                 if let Some(settings) = reload(&self.settings) {
                     self.reconfigure(settings);
                 }
@@ -247,16 +259,23 @@ impl Daemon {
         }
         self.engine.set_policy(settings.policy(&self.keys.security), Instant::now());
         self.network.reconfigure(&settings, &mut self.engine);
+        let (tenants, around) = self.tenants();
+        tenants.configure(&settings, &around);
         self.settings = settings;
         self.post.note("settings reloaded");
+    }
+
+    fn tenants(&mut self) -> (&mut Tenants, Surroundings<'_>) {
+        let Self { tenants, engine, manager, poll, post, .. } = self;
+        (tenants, Surroundings { engine, manager: &**manager, registry: poll.registry(), post })
     }
 
     /// Waits for something to happen, until `limit` at most, and deals with it. Says whether a
     /// signal has come.
     fn turn(&mut self, limit: Option<Instant>) -> bool {
         let dial = self.engine.peers.next_dial(Instant::now());
-        let deadlines =
-            [Some(self.next_tick), self.next_network_deadline, self.next_accept, dial, limit];
+        let accept = self.next_accepts.values().copied().min();
+        let deadlines = [Some(self.next_tick), self.next_network_deadline, accept, dial, limit];
         let earliest = deadlines.into_iter().flatten().min();
         let timeout = earliest.map(|at| at.saturating_duration_since(Instant::now()));
         self.post.conductor.wait(&mut self.poll, &mut self.events, timeout);
@@ -268,19 +287,23 @@ impl Daemon {
         for token in tokens {
             match token {
                 SIGNALS => signalled = true,
-                LISTENER => self.next_accept = Some(now),
+                LISTENER => _ = self.next_accepts.insert(None, now),
                 ADDRESSES => self.network.catch_up(&mut self.engine),
                 ANSWERS => answers_changed = true,
                 TCP | RDMA | INBOX_TOKEN => {}
-                client => self.serve_opening(client),
+                _ => match tenants::tenant_of(token) {
+                    None => self.serve_opening(token),
+                    tenant => _ = self.next_accepts.insert(tenant, now),
+                },
             }
         }
         if answers_changed {
             self.answers.settle();
         }
         self.serve_handovers();
-        if self.next_accept.is_some_and(|at| at <= now) {
-            self.next_accept = self.accept_clients(now);
+        for (tenant, at) in std::mem::take(&mut self.next_accepts) {
+            let next = if at <= now { self.accept_clients(tenant, now) } else { Some(at) };
+            self.next_accepts.extend(next.map(|at| (tenant, at)));
         }
         if now >= self.next_tick {
             self.tick(now);
@@ -292,15 +315,15 @@ impl Daemon {
     }
 
     /// Takes a batch of connections, and says when to take more.
-    fn accept_clients(&mut self, now: Instant) -> Option<Instant> {
+    fn accept_clients(&mut self, tenant: Option<TenantId>, now: Instant) -> Option<Instant> {
         for _ in 0..ACCEPTS_PER_TURN {
             if self.closer.is_behind() {
                 return Some(now + CLOSER_CHECK_INTERVAL);
             }
-            match self.listener.accept() {
+            match tenant.map_or(Some(&self.listener), |id| self.tenants.listener(id))?.accept() {
                 Ok(fd) => {
                     let connection = Channel::new(fd, Arc::clone(&self.closer));
-                    if let Some(token) = self.openings.add(connection, now) {
+                    if let Some(token) = self.openings.add(connection, tenant, now) {
                         self.serve_opening(token);
                     }
                 }
@@ -316,7 +339,7 @@ impl Daemon {
 
     fn serve_opening(&mut self, token: Token) {
         let Some(caller) = self.openings.take(token, self.poll.registry()) else { return };
-        if !self.answers.has_room_for(caller.user) {
+        if !self.answers.has_room_for(caller.principal()) {
             // A client that is hung up on tries again, so a burst of honest ones only waits.
             let Caller { user: Uid(uid), pid, .. } = caller;
             self.post
@@ -330,9 +353,10 @@ impl Daemon {
     }
 
     fn serve_handovers(&mut self) {
-        for Handover { channel, user, mapping } in self.post.handovers.take() {
+        for Handover { channel, user, files } in self.post.handovers.take() {
+            let user = Principal::User(user);
             if self.answers.has_room_for(user) {
-                self.clients.send_files(channel.as_fd(), mapping.as_fd());
+                files.send(channel.as_fd());
                 self.answers.add_final(user, channel, None, self.poll.registry());
             } else {
                 answer(channel.as_fd(), Err(Refusal::Resources));
@@ -342,21 +366,35 @@ impl Daemon {
 
     fn serve_caller(&mut self, caller: &Caller) -> Result<(), Refusal> {
         let Opening { role, body } = Opening::decode(&caller.packet)?;
+        if caller.tenant.is_some_and(|id| self.tenants.listener(id).is_none()) {
+            return Err(Refusal::TenantRemoved);
+        }
         let connection = Arc::clone(&caller.connection);
         match role {
             Role::Attach => {
                 let shown = shown::identify(caller, &self.closer)?;
-                self.clients.attach(caller, shown, &mut self.engine)?;
-                self.answers.add_attached(caller.user, connection);
+                let board = match caller.tenant {
+                    Some(id) => self.tenants.board(id, &self.engine, &*self.manager),
+                    None => Ok(&self.board),
+                };
+                let board = board.map_err(|error| short_of_resources(&self.post, error))?;
+                let share = (Arc::clone(&board.for_clients), self.tenants.descriptors());
+                self.clients.attach(caller, shown, share, &mut self.engine)?;
+                self.answers.add_attached(caller.principal(), connection);
             }
             Role::Reattach => {
                 let shown = shown::identify(caller, &self.closer)?;
                 self.clients.reattach(caller, (shown, body), &self.engine)?;
-                self.answers.add_final(caller.user, connection, None, self.poll.registry());
+                self.answers.add_final(caller.principal(), connection, None, self.poll.registry());
             }
             Role::Admin => {
                 let reply = self.administer(caller, body)?;
-                self.answers.add_final(caller.user, connection, Some(reply), self.poll.registry());
+                self.answers.add_final(
+                    caller.principal(),
+                    connection,
+                    Some(reply),
+                    self.poll.registry(),
+                );
             }
         }
         Ok(())
@@ -370,9 +408,12 @@ impl Daemon {
             Request::Status => {
                 self.end_probation();
                 self.network.catch_up(&mut self.engine);
-                serde_json::to_vec(&self.status())
+                serde_json::to_vec(&self.status(caller.tenant))
             }
-            Request::Messages { queue } => serde_json::to_vec(&self.engine.messages(queue)),
+            Request::Messages { queue } => {
+                serde_json::to_vec(&self.engine.messages(queue, caller.tenant))
+            }
+            _ if caller.tenant.is_some() => return Err(Refusal::TenantRequest),
             Request::Events { after } => serde_json::to_vec(&self.post.events.after(after)),
             Request::Reset { .. } | Request::ResetFrom { .. } | Request::Drain { .. }
                 if !is_privileged =>
@@ -407,7 +448,7 @@ impl Daemon {
         serde_json::to_vec(&self.engine.peers.reset(is_meant, Instant::now()))
     }
 
-    fn status(&self) -> Status {
+    fn status(&self, tenant: Option<TenantId>) -> Status {
         let memlock = getrlimit(Resource::RLIMIT_MEMLOCK).map(|(soft, _)| soft);
         let mut status = Status {
             format: STATUS_FORMAT,
@@ -419,6 +460,11 @@ impl Daemon {
             memlock_limit_bytes: memlock.ok().filter(|&limit| limit != RLIM_INFINITY),
             ..Status::default()
         };
+        if let Some(tenant) = tenant {
+            Network::list_addresses(&self.engine.addresses(), &mut status);
+            self.engine.report_to(tenant, &mut status, Instant::now());
+            return status;
+        }
         let counters = Counters::default();
         counters.absorb(&self.post.counters);
         counters.add(Counter::LogLinesDropped, self.manager.dropped_log_lines());
@@ -426,6 +472,7 @@ impl Daemon {
         self.network.report(self.engine.addresses(), &mut status);
         status.problems.extend(self.keys.problem(&self.settings.security));
         status.problems.extend(self.listener.problem());
+        status.problems.extend(self.tenants.problems());
         status.problems.extend(self.reached_limits.problems());
         status
     }
@@ -445,7 +492,7 @@ impl Daemon {
             self.end_probation();
         }
         self.network.tick(&mut self.engine);
-        self.mend_listener();
+        self.mend_listeners();
         self.reached_limits.review(&self.post);
         self.clients.tick();
         self.openings.expire(now);
@@ -453,8 +500,10 @@ impl Daemon {
         self.engine.tick(now);
     }
 
-    fn mend_listener(&mut self) {
+    fn mend_listeners(&mut self) {
         self.listener.mend(&*self.manager, self.poll.registry(), &self.post);
+        let (tenants, around) = self.tenants();
+        tenants.mend(&around);
     }
 
     fn feed_watchdog(&self, interval: Duration) {
@@ -494,7 +543,7 @@ impl Daemon {
         self.post.clear();
         drop(self.network);
         // The connections in its backlog may carry descriptors.
-        rdsd_sys::without_lingering(|| drop(self.listener));
+        rdsd_sys::without_lingering(|| drop((self.listener, self.tenants)));
         tracing::info!("stopped");
     }
 }

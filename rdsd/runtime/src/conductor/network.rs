@@ -355,6 +355,10 @@ impl Network {
         self.tcp.report(status);
         self.tcp_calls.report(status);
         self.rdma.iter().for_each(|rdma| rdma.report(status));
+        Self::list_addresses(&addresses, status);
+    }
+
+    pub fn list_addresses(addresses: &Addresses, status: &mut admin::Status) {
         let loopback =
             [Host::new(Ipv4Addr::LOCALHOST.into(), 0), Host::new(Ipv6Addr::LOCALHOST.into(), 0)];
         let local =

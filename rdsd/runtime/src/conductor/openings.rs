@@ -11,7 +11,7 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use nix::sys::socket::{getsockopt, sockopt};
 use rds_proto::client::Opening;
-use rdsd_store::Uid;
+use rdsd_store::{Principal, TenantId, Uid};
 use slab::Slab;
 
 use super::FIRST_CLIENT;
@@ -24,15 +24,24 @@ const SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) struct Caller {
     pub connection: Arc<Channel>,
     pub user: Uid,
+    /// The tenant whose socket it has come to.
+    pub tenant: Option<TenantId>,
     pub pid: u32,
     pub packet: Vec<u8>,
     /// If so, the packet is still queued.
     pub has_descriptors: bool,
 }
 
+impl Caller {
+    pub fn principal(&self) -> Principal {
+        Principal::of(self.user, self.tenant)
+    }
+}
+
 struct Silent {
     connection: Channel,
     user: Uid,
+    tenant: Option<TenantId>,
     pid: u32,
     since: Instant,
     /// Most need not be, since their packet is there when they are accepted.
@@ -48,7 +57,12 @@ pub(super) struct Openings {
 impl Openings {
     /// Starts waiting for a connection's first packet, and returns the token for it.
     /// [`Openings::take`] must follow.
-    pub fn add(&mut self, connection: Channel, now: Instant) -> Option<Token> {
+    pub fn add(
+        &mut self,
+        connection: Channel,
+        tenant: Option<TenantId>,
+        now: Instant,
+    ) -> Option<Token> {
         if self.silent.len() >= shares::silent_connections() {
             self.push_one_out();
         }
@@ -58,15 +72,17 @@ impl Openings {
             return None;
         };
         let (user, pid) = (Uid(peer.uid()), peer.pid() as u32);
-        self.silent.insert(Silent { connection, user, pid, since: now, is_watched: false });
+        self.silent.insert(Silent { connection, user, tenant, pid, since: now, is_watched: false });
         Some(token)
     }
 
     /// Hangs up on the oldest connection of the user who has most. Its client then tries again.
     fn push_one_out(&mut self) {
-        let mut counts = BTreeMap::<Uid, usize>::new();
-        self.silent.iter().for_each(|(_, silent)| *counts.entry(silent.user).or_default() += 1);
-        let chosen = self.silent.iter().min_by_key(|(_, it)| (Reverse(counts[&it.user]), it.since));
+        let (mut counts, owner) =
+            (BTreeMap::<_, usize>::new(), |it: &Silent| Principal::of(it.user, it.tenant));
+        self.silent.iter().for_each(|(_, silent)| *counts.entry(owner(silent)).or_default() += 1);
+        let chosen =
+            self.silent.iter().min_by_key(|(_, it)| (Reverse(counts[&owner(it)]), it.since));
         if let Some(index) = chosen.map(|(index, _)| index) {
             self.silent.remove(index).connection.hang_up();
         }
@@ -85,7 +101,7 @@ impl Openings {
         {
             return None;
         }
-        let Silent { connection, user, pid, is_watched, .. } = self.silent.remove(index);
+        let Silent { connection, user, tenant, pid, is_watched, .. } = self.silent.remove(index);
         if is_watched {
             let _ = registry.deregister(source);
         }
@@ -97,7 +113,14 @@ impl Openings {
             packets::skip(connection.as_fd());
         }
         packet.truncate(bytes);
-        Some(Caller { connection: Arc::new(connection), user, pid, packet, has_descriptors })
+        Some(Caller {
+            connection: Arc::new(connection),
+            user,
+            tenant,
+            pid,
+            packet,
+            has_descriptors,
+        })
     }
 
     /// Hangs up on the connections that have been silent for too long.

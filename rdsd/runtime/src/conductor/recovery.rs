@@ -1,19 +1,17 @@
 //! Starts the engine on the state that the descriptor store has kept, or on a new one.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use nix::sys::stat::{Mode, fchmod};
-use rds_proto::client::Board;
 use rdsd_engine::{Conductor, MIN_INCARNATION, Options};
 use rdsd_store::layout::STATE_BYTES;
-use rdsd_store::{Damage, Memory, SocketSlot, State, Unusable};
+use rdsd_store::{Damage, Memory, SocketSlot, State, TenantId, Unusable};
 use rdsd_sys::SharedFile;
 
+use super::board::BoardFile;
 use super::descriptors::{self, Inherited, StoredSocket};
 use crate::ServiceManager;
 use crate::connection::UnixConnection;
@@ -23,7 +21,8 @@ use crate::post::{self, Post};
 pub(super) struct Started {
     pub engine: Conductor,
     pub state: Arc<SharedFile>,
-    pub board: Arc<SharedFile>,
+    pub board: BoardFile,
+    pub tenants_boards: BTreeMap<TenantId, BoardFile>,
     pub connections: BTreeMap<SocketSlot, Arc<UnixConnection>>,
     /// Whether the state is the stored one.
     pub recovered: bool,
@@ -35,11 +34,11 @@ pub(super) fn start(
     manager: &dyn ServiceManager,
     inherited: Inherited,
 ) -> io::Result<Started> {
-    let Inherited { state, board, sockets, names, .. } = inherited;
+    let Inherited { state, board, tenants_boards, sockets, names, .. } = inherited;
     let mut mapped = None;
     let stored = state.map(|fd| {
         let state = mapped.insert(map_state(fd)?).clone();
-        recover(post, options.clone(), manager, (state, board), sockets)
+        recover(post, options.clone(), manager, (state, board, tenants_boards), sockets)
     });
     match stored {
         Some(Ok(started)) => return Ok(started),
@@ -67,20 +66,18 @@ fn is_shortage(error: &io::Error) -> bool {
 
 fn create(post: &Arc<Post>, options: Options) -> io::Result<Started> {
     let state = Arc::new(SharedFile::create("rdsd-state", STATE_BYTES)?);
-    let board = Arc::new(SharedFile::create("rdsd-board", size_of::<Board>())?);
-    // This keeps a client from opening its copy again for writing. A write seal would do that too,
-    // but it would also keep a restarted daemon from mapping the board.
-    fchmod(&*board, Mode::S_IRUSR)?;
+    let board = BoardFile::create()?;
     let empty = State::create(Memory::new(state.clone()), post::random()?.max(MIN_INCARNATION));
-    let engine = Conductor::create(post.clone(), options, empty, Memory::new(board.clone()));
-    Ok(Started { engine, state, board, connections: BTreeMap::new(), recovered: false })
+    let engine = Conductor::create(post.clone(), options, empty, board.memory());
+    let (tenants_boards, connections) = Default::default();
+    Ok(Started { engine, state, board, tenants_boards, connections, recovered: false })
 }
 
 fn recover(
     post: &Arc<Post>,
     options: Options,
     manager: &dyn ServiceManager,
-    (state, board): (Arc<SharedFile>, Option<OwnedFd>),
+    (state, board, tenants): (Arc<SharedFile>, Option<OwnedFd>, BTreeMap<TenantId, OwnedFd>),
     mut sockets: BTreeMap<SocketSlot, StoredSocket>,
 ) -> Result<Started, Unusable> {
     // A newcomer's crashes must not make the daemon that lent the state give it up.
@@ -89,22 +86,29 @@ fn recover(
             .map_err(io::Error::from)?;
     }
     let opened = State::open(Memory::new(state.clone()))?;
-    let board = Arc::new(SharedFile::open(board.ok_or(Damage::NoBoard)?, size_of::<Board>())?);
+    let board = BoardFile::open(board.ok_or(Damage::NoBoard)?)?;
+    let tenants_boards = tenants.into_iter().map(|(id, fd)| Ok((id, BoardFile::open(fd)?)));
+    let tenants_boards = tenants_boards.collect::<io::Result<BTreeMap<_, _>>>()?;
     let (mut connections, slots) = (BTreeMap::new(), Vec::from_iter(sockets.keys().copied()));
     let client_in = |slot| {
         let Some(StoredSocket { mapping: Some(mapping), connection }) = sockets.remove(&slot)
         else {
             return Ok(None);
         };
-        let connection = UnixConnection::recover(connection, mapping, post.clone())?;
+        let tenant = opened.socket(slot).owner().tenant;
+        // Only a tenant that has been removed has none, and its sockets are being closed.
+        let own_board = tenant.and_then(|id| tenants_boards.get(&id)).unwrap_or(&board);
+        let files = (mapping, Arc::clone(&own_board.for_clients));
+        let connection = UnixConnection::recover(connection, files, post.clone())?;
         Ok(Some(connections.entry(slot).or_insert(connection).client()))
     };
-    let stored = (opened, Memory::new(board.clone()));
+    let tenants = tenants_boards.iter().map(|(&id, board)| (id, board.memory())).collect();
+    let stored = (opened.clone(), board.memory(), tenants);
     let engine = Conductor::recover(post.clone(), options, stored, client_in, Instant::now())?;
     for slot in slots.into_iter().filter(|slot| !connections.contains_key(slot)) {
         descriptors::remove_socket(manager, slot);
     }
-    Ok(Started { engine, state, board, connections, recovered: true })
+    Ok(Started { engine, state, board, tenants_boards, connections, recovered: true })
 }
 
 /// The version is read before the file is mapped, because an unknown layout may have another size.
@@ -113,9 +117,4 @@ fn map_state(fd: OwnedFd) -> Result<Arc<SharedFile>, Unusable> {
     nix::sys::uio::pread(&fd, first_words.as_flattened_mut(), 0).map_err(io::Error::from)?;
     State::check_version(first_words.map(u64::from_ne_bytes))?;
     Ok(Arc::new(SharedFile::open(fd, STATE_BYTES)?))
-}
-
-/// Opens a memfd again, for clients to read only.
-pub(super) fn read_only(file: &impl AsFd) -> io::Result<File> {
-    File::open(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()))
 }

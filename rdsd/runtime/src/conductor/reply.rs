@@ -7,7 +7,7 @@ use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::{Mode, fchmod};
 
-use super::recovery::read_only;
+use super::board::read_only;
 
 /// The daemon's copy of a reply.
 pub(super) struct Reply {

@@ -7,7 +7,7 @@ use rds_proto::client::{Incoming, RING_BYTES, Record as RingRecord};
 use rds_proto::wire::{Extensions, FRAGMENT_BYTES, PACKED_PREFIX_BYTES};
 
 use super::{BLOCK_BYTES, Encoding};
-use crate::{BlockIndex, SessionSlot, Slot, SocketId, Uid};
+use crate::{BlockIndex, Principal, SessionSlot, Slot, SocketId, TenantId, Uid};
 
 /// The most words of [`Metadata`] that a record may have.
 pub const MAX_METADATA_WORDS: usize = 16;
@@ -49,8 +49,8 @@ pub enum Purpose {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs, reason = "see the purposes")]
 pub enum Account {
-    Send(Uid),
-    Overflow(Uid),
+    Send(Principal),
+    Overflow(Principal),
     Control(SessionSlot),
 }
 
@@ -77,8 +77,11 @@ pub struct BlockLink {
 impl Encoding<1> for BlockLink {
     fn to_words(self) -> [u64; 1] {
         let (purpose, holder) = match self.payer {
-            Some(payer @ (Account::Send(uid) | Account::Overflow(uid))) => {
-                (payer.purpose() as u64, uid.0.into())
+            Some(payer @ (Account::Send(principal) | Account::Overflow(principal))) => {
+                match principal {
+                    Principal::User(Uid(uid)) => (payer.purpose() as u64, uid.into()),
+                    Principal::Tenant(id) => (payer.purpose() as u64 | 0x10, id.get().into()),
+                }
             }
             Some(Account::Control(slot)) => (Purpose::Control as u64, slot.index() as u64),
             None => (0xff, 0),
@@ -89,8 +92,10 @@ impl Encoding<1> for BlockLink {
     fn from_words([word]: [u64; 1]) -> Self {
         let holder = (word >> 32) as u32;
         let payer = match (word >> 24) as u8 {
-            0 => Some(Account::Send(Uid(holder))),
-            1 => Some(Account::Overflow(Uid(holder))),
+            0 => Some(Account::Send(Principal::User(Uid(holder)))),
+            1 => Some(Account::Overflow(Principal::User(Uid(holder)))),
+            0x10 => TenantId::new(holder).map(Principal::Tenant).map(Account::Send),
+            0x11 => TenantId::new(holder).map(Principal::Tenant).map(Account::Overflow),
             2 => SessionSlot::new(holder as usize).map(Account::Control),
             _ => None,
         };

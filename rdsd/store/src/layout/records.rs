@@ -6,7 +6,7 @@ use rds_proto::client::{Binding, Tail};
 use rds_proto::{Host, Transport};
 
 use super::{DrainRecord, Encoding, Field, LogRoot, MAX_DRAINS};
-use crate::{SocketId, Uid};
+use crate::{Principal, SocketId, TenantId, Uid};
 
 /// The start of the state.
 #[repr(C)]
@@ -57,7 +57,7 @@ pub struct SocketRecord {
     /// Whether the port has been freed.
     pub closed: Field<bool, 1>,
     /// Who opened the socket.
-    pub owner: Field<Owner, 5>,
+    pub(crate) owner: Field<Owner, 5>,
     /// Its address, once it has one.
     pub binding: Field<Option<Binding>, 4>,
     /// The number of the request that bound it.
@@ -68,7 +68,16 @@ pub struct SocketRecord {
     pub receive_cursor: Field<ReceiveCursor, 3>,
     /// The messages that its receive ring had no room for.
     pub overflow: Field<LogRoot, 3>,
-    _spare: [AtomicU64; 11],
+    /// The rest of [`SocketRecord::owner`].
+    pub(crate) tenant: Field<Option<TenantId>, 1>,
+    _spare: [AtomicU64; 10],
+}
+
+impl SocketRecord {
+    /// Who opened the socket.
+    pub fn owner(&self) -> Owner {
+        Owner { tenant: self.tenant.load(), ..self.owner.load() }
+    }
 }
 
 /// What is stored of a session.
@@ -81,7 +90,7 @@ pub struct SessionRecord {
     /// The peer's address.
     pub remote: Field<Host, 3>,
     /// The user whose send opened the session, or none if the peer did.
-    pub opener: Field<Option<Uid>, 1>,
+    pub opener: Field<Option<Principal>, 1>,
     /// Its sequence numbers.
     pub numbering: Field<Numbering, 5>,
     /// Its unacknowledged messages.
@@ -120,13 +129,30 @@ impl Encoding<1> for Option<SocketId> {
     }
 }
 
-impl Encoding<1> for Option<Uid> {
+impl Encoding<1> for Option<TenantId> {
     fn to_words(self) -> [u64; 1] {
-        [self.map_or(0, |uid| u64::from(uid.0) + 1)]
+        [self.map_or(0, TenantId::get).into()]
     }
 
     fn from_words([word]: [u64; 1]) -> Self {
-        word.checked_sub(1).map(|uid| Uid(uid as u32))
+        TenantId::new(word as u32)
+    }
+}
+
+impl Encoding<1> for Option<Principal> {
+    fn to_words(self) -> [u64; 1] {
+        [match self {
+            None => 0,
+            Some(Principal::User(Uid(uid))) => u64::from(uid) + 1,
+            Some(Principal::Tenant(id)) => 1 << 63 | u64::from(id.get()),
+        }]
+    }
+
+    fn from_words([word]: [u64; 1]) -> Self {
+        match word >> 63 {
+            0 => word.checked_sub(1).map(|uid| Principal::User(Uid(uid as u32))),
+            _ => TenantId::new(word as u32).map(Principal::Tenant),
+        }
     }
 }
 
@@ -153,8 +179,10 @@ impl Encoding<4> for Option<Binding> {
 /// Who opened a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Owner {
-    /// The user whose limits the socket counts against.
+    /// The user.
     pub uid: Uid,
+    /// The tenant through whose socket it came.
+    pub tenant: Option<TenantId>,
     /// The process that connected.
     pub pid: u32,
     /// The inode of the client's end of the connection.
@@ -165,6 +193,15 @@ pub struct Owner {
     pub command: [u8; 16],
 }
 
+impl Owner {
+    /// Whose limits the socket counts against.
+    #[inline]
+    pub fn principal(&self) -> Principal {
+        Principal::of(self.uid, self.tenant)
+    }
+}
+
+/// Without the tenant, which came later and has a word of its own.
 impl Encoding<5> for Owner {
     fn to_words(self) -> [u64; 5] {
         let command = u128::from_le_bytes(self.command);
@@ -174,7 +211,7 @@ impl Encoding<5> for Owner {
 
     fn from_words([ids, inode, cookie, low, high]: [u64; 5]) -> Self {
         let command = (u128::from(high) << 64 | u128::from(low)).to_le_bytes();
-        Self { uid: Uid((ids >> 32) as u32), pid: ids as u32, inode, cookie, command }
+        Self { uid: Uid((ids >> 32) as u32), tenant: None, pid: ids as u32, inode, cookie, command }
     }
 }
 

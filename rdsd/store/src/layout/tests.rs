@@ -9,7 +9,7 @@ use rds_proto::wire::{Extensions, PathAddress};
 use rds_proto::{Host, Transport};
 
 use super::*;
-use crate::{BlockIndex, SessionSlot, Slot, SocketId, SocketSlot, Uid};
+use crate::{BlockIndex, Principal, SessionSlot, Slot, SocketId, SocketSlot, TenantId, Uid};
 
 macro_rules! assert_word_offsets {
     ($record:ty: $($field:ident $word:literal),*) => {
@@ -61,7 +61,7 @@ fn every_field_keeps_its_offset() {
     assert_word_offsets!(DrainRecord: is_used 0, host 1);
     assert_word_offsets!(RedoRecord: count 0, changes 1);
     assert_word_offsets!(SocketRecord: id 0, answered 1, closed 2, owner 3, binding 8, bound_by 12,
-        send_cursor 13, receive_cursor 15, overflow 18);
+        send_cursor 13, receive_cursor 15, overflow 18, tenant 21);
     assert_word_offsets!(SessionRecord: class 0, local 1, remote 4, opener 7, numbering 8, log 13,
         transferred_through 16, parked 17, rival 20, expected_on_other_transport 21);
     assert_word_offsets!(FormerPeer: identity 0, place 1, expected 2);
@@ -74,7 +74,7 @@ fn the_fields_of_a_socket_keep_their_encodings() {
     assert_stored(true, [1]);
     let command = *b"abcdefghijklmnop";
     let [low, high] = [*b"abcdefgh", *b"ijklmnop"].map(u64::from_le_bytes);
-    let owner = Owner { uid: Uid(1), pid: 2, inode: 3, cookie: 4, command };
+    let owner = Owner { uid: Uid(1), tenant: None, pid: 2, inode: 3, cookie: 4, command };
     assert_stored(owner, [0x1_0000_0002, 3, 4, low, high]);
     let binding = Binding { host: host(), port: 0x1234, transport: Transport::Tcp };
     assert_stored(Some(binding), [0x2_1234, HOST[0], HOST[1], 9]);
@@ -89,8 +89,8 @@ fn the_fields_of_a_session_keep_their_encodings() {
     assert_stored(Some(SessionClass { transport: Transport::Rdma, tos: 7 }), [0x0701]);
     assert_stored(None::<SessionClass>, [0]);
     assert_stored(host(), [HOST[0], HOST[1], 9]);
-    assert_stored(Some(Uid(0)), [1]);
-    assert_stored(None::<Uid>, [0]);
+    assert_stored(Some(Principal::User(Uid(0))), [1]);
+    assert_stored(None::<Principal>, [0]);
     let numbering =
         Numbering { next_sequence: 1, started: 2, expected: 3, peer_identity: 4, ack_pings: 5 };
     assert_stored(numbering, [1, 2, 3, 4, 5]);
@@ -110,8 +110,14 @@ fn a_peers_paths_keep_their_encoding() {
 fn logs_keep_their_encodings() {
     assert_stored(LogRoot { head: 1, tail: 2, first_block: BlockIndex(3) }, [1, 2, 3]);
     let link = |payer| BlockLink { next: BlockIndex(0x12_3456), payer: Some(payer) };
-    assert_stored(link(Account::Send(Uid(7))), [0x7_0012_3456]);
-    assert_stored(link(Account::Overflow(Uid(7))), [0x7_0112_3456]);
+    assert_stored(link(Account::Send(Principal::User(Uid(7)))), [0x7_0012_3456]);
+    assert_stored(link(Account::Overflow(Principal::User(Uid(7)))), [0x7_0112_3456]);
+    // FNV-1a's own test vector.
+    let tenant = TenantId::of("foobar");
+    assert_stored(Some(tenant), [0xbf9c_f968]);
+    assert_stored(Some(Principal::Tenant(tenant)), [0x8000_0000_bf9c_f968]);
+    assert_stored(link(Account::Send(Principal::Tenant(tenant))), [0xbf9c_f968_1012_3456]);
+    assert_stored(link(Account::Overflow(Principal::Tenant(tenant))), [0xbf9c_f968_1112_3456]);
     assert_stored(link(Account::Control(SessionSlot::new(7).unwrap())), [0x7_0212_3456]);
     let prefix = RecordPrefix { payload_bytes: 9, metadata_words: 3, dead: true };
     assert_stored(prefix, [0x8000_0003_0000_0009]);

@@ -41,7 +41,7 @@ fn a_full_port_holds_up_no_other_and_frees_the_send_buffer() {
 
 #[test]
 fn a_parked_message_is_paid_for_by_its_sender_alone() {
-    let ((mut ends, now), other) = (linked(), Uid(2));
+    let ((mut ends, now), other) = (linked(), rdsd_store::Principal::User(Uid(2)));
     ends[1].socket.is_full.set(true);
     ends[0].send_as(other, OTHER_PORT, 0);
     ends[0].send(1);

@@ -17,8 +17,8 @@ use rdsd_base::{
 use rdsd_fakes::{FakeHca, Recorder, host};
 use rdsd_store::layout::{Envelope, Purpose};
 use rdsd_store::{
-    Budget, Exhausted, Journal, SessionKey, SessionSlot, Slot, SocketId, SocketSlot, Storage, Uid,
-    WorkerId,
+    Budget, Exhausted, Journal, Principal, SessionKey, SessionSlot, Slot, SocketId, SocketSlot,
+    Storage, Uid, WorkerId,
 };
 
 use crate::{Delivery, Maps, Offers, Session, Sockets};
@@ -29,7 +29,7 @@ pub const PORT: u16 = 4000;
 pub const OTHER_PORT: u16 = 4002;
 
 /// Whose that socket is.
-pub const USER: Uid = Uid(1);
+pub const USER: Principal = Principal::User(Uid(1));
 
 pub type Frame = (Header, Vec<u8>);
 
@@ -81,7 +81,7 @@ impl Sockets for Rc<Socket> {
 
     fn end_receipt(&self, _: SocketId, _: Receipt, _: Status) {}
 
-    fn user_of(&self, _: SocketId) -> Option<Uid> {
+    fn user_of(&self, _: SocketId) -> Option<Principal> {
         Some(USER)
     }
 
@@ -211,7 +211,7 @@ impl End {
         self.send_as(USER, destination_port, name);
     }
 
-    pub fn send_as(&mut self, payer: Uid, destination_port: u16, name: u8) {
+    pub fn send_as(&mut self, payer: Principal, destination_port: u16, name: u8) {
         let (owner, extensions) = (Some(socket()), Extensions::default());
         let envelope = Envelope {
             owner,

@@ -211,6 +211,15 @@ impl Peers {
         }
     }
 
+    /// Ends the links for which the settings and the addresses leave no place, after a last read.
+    pub(super) fn review_gate(&mut self, now: Instant) {
+        let objected = |(&id, it): (_, &Waiting)| Some((id, self.objection(it.vetting.key)?));
+        for (id, decision) in self.gate.links.iter().filter_map(objected).collect::<Vec<_>>() {
+            self.vet(id, now);
+            self.turn_away(id, decision.into(), now);
+        }
+    }
+
     /// Empties the gate, just before the workers stop. Each link is read once more, since a kernel
     /// would not send again what has arrived.
     pub fn close_gate(&mut self, now: Instant) {

@@ -44,7 +44,12 @@ impl Peers {
         let (id, made, key) = (spare.id, spare.key, spare.key.session);
         let worker = self.entries.get(&key).map(|entry| entry.session.waker.worker());
         let stale = spare.link.worker().filter(|&it| Some(it) != worker).map(|_| Decision::Stale);
-        if let Some(decision) = stale.or_else(|| self.objection_to_new(made, now)) {
+        let objection = stale.or_else(|| self.objection_to_new(made, now));
+        // A kernel would not send again what the gate has read, so the session takes that first.
+        let is_read_first = objection == self.objection(made)
+            && (proof, made.call) == (None, None)
+            && !spare.frames.0.is_empty();
+        if let Some(decision) = objection.filter(|_| !is_read_first) {
             if decision == Decision::RdmaPreferred {
                 // The peer may have lost that link, and any frame will show it.
                 self.entries.get(&key).inspect(|entry| entry.session.send_map());
@@ -75,6 +80,7 @@ impl Peers {
             entry.has_dialled = true;
             self.schedule(key, None);
             self.runtime.command(worker, Command(CommandKind::Attach { session, link }));
+            objection.into_iter().for_each(|decision| self.detach(key, id, decision.into()));
         } else {
             let twins = entry.standbys.iter().rev().filter(|it| it.key == made && !it.is_leaving);
             let older = twins.map(|it| it.id).nth(MAX_TWIN_STANDBYS - 1);

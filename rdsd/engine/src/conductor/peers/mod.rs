@@ -282,6 +282,7 @@ impl Peers {
 
     /// The addresses, the drains or the policy have changed.
     pub(super) fn review_links(&mut self, now: Instant) {
+        self.review_gate(now);
         self.redial(now, |_| true, |peers, link| peers.objection(link.key));
         // A shared link can outlast a change of its address's transport.
         for key in self.entries.keys().copied().filter(|key| key.tos == 0).collect::<Vec<_>>() {
@@ -304,7 +305,7 @@ impl Peers {
                 entry.wanted_at = now;
             }
             let idle_for = now.saturating_duration_since(entry.wanted_at);
-            let is_crowded = self.sessions.is_full(entry.session.opener, &policy.limits);
+            let is_crowded = self.sessions.is_full(entry.session.opener);
             if idle_for >= policy.timeouts.idle_session
                 || idle_for >= CROWDED_IDLE_TIME && is_crowded
             {
