@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::Group;
 use rds_proto::Transport;
-use rds_proto::admin::Status;
+use rds_proto::admin::{SecurityMode, Status};
 use rds_proto::client::DEFAULT_SOCKET_PATH;
 use rds_tests::released::{self, Counterpart};
 use rds_tests::traffic::{End, Plan, Sizes};
@@ -24,6 +24,8 @@ use crate::support::{NOBODY, assert_row};
 /// The wanted units are hidden, so that only the journal and rdsd start.
 const BOOT: &str = r"
     mount -t cgroup2 none /sys/fs/cgroup
+    # As at a real boot. Credentials reach a service by a mount that must spread.
+    mount --make-rshared /
     for wants in /lib/systemd/system/sysinit.target.wants /etc/systemd/system/sysinit.target.wants; do
         [ ! -d $wants ] || mount -t tmpfs none $wants
     done
@@ -149,6 +151,7 @@ fn operator(node: &Node) {
     );
     assert_eq!(system.sh(&format!("stat -c %U:%G /proc/{}/task", status().pid)), "rdsd:rds\n");
     check_membership(&system);
+    check_credential_and_tenant(&system);
     system.dpkg("--purge rdsd");
     system.dpkg("--install \"$RELEASED\"/rdsd_*.deb");
 
@@ -231,6 +234,29 @@ fn check_membership(system: &System) {
     assert_row(&text, "has had no RNR pauses, RNR refusals, retransmissions, sequence errors");
     assert_row(&text, "ok memlock unlimited");
     assert_row(&text, "0 faults, 0 warnings.");
+}
+
+/// The manual's steps for a key that only root can read, and for a tenant.
+fn check_credential_and_tenant(system: &System) {
+    let drop_in = "/run/systemd/system/rdsd.service.d";
+    let printed = system.sh(&format!(
+        r"rdsctl keygen /etc/rdsd/cluster.key
+        mkdir {drop_in}
+        printf '[Service]\nLoadCredential=cluster.key:/etc/rdsd/cluster.key\n' > {drop_in}/key.conf
+        systemctl daemon-reload
+        systemctl restart rdsd
+        printf '[tenants.web]\ngroup = 1001\n' >> /etc/rdsd/rdsd.toml
+        systemctl reload rdsd"
+    ));
+    let tenants = Stack::Rdsd("/run/rdsd/tenants/web/rdsd.sock".into());
+    let may_bind =
+        |group| as_user(NOBODY, group, || tenants.try_bind(([127, 0, 0, 1], 0).into()).is_ok());
+    wait_until("the tenant's socket", || may_bind(1001));
+    assert!(!may_bind(1002));
+    let Status { security_mode, key_ids, problems, .. } = status();
+    assert_eq!((security_mode, problems), (SecurityMode::Require, Vec::new()));
+    assert!(printed.contains(&key_ids[0]), "{printed}");
+    system.sh(&format!("rm -r {drop_in} /etc/rdsd/cluster.key"));
 }
 
 /// Installs this code's package over the release's, whose daemon has the release's clients.

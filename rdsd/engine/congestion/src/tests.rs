@@ -181,6 +181,7 @@ fn each_board_shows_the_shared_addresses_and_its_own_loopback() {
     assert_eq!(all(), [[true, false, true], [false, true, true], [false, false, true]]);
     let _ = congestion.redraw_tenants(true);
     assert_eq!(all(), [[true, false, true]; 3]);
+    let _ = congestion.redraw_tenants(false);
 
     // After a crash only what is claimed again stays, and whoever waited for the rest is woken.
     let recovered = Congestion::recover(memory.clone(), boards.clone().into()).unwrap();
