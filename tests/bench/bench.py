@@ -28,6 +28,7 @@ from running import Contender, Figures
 GUESTS = Path(__file__).resolve().parent.parent / "guests" / "run"
 GUEST_LIMIT_S = 3600
 LOAD_ROUNDS = 3
+ENCRYPTED = "rdsd, encrypted"
 PROGRAMS = ("rdsd", "rdsctl", "librds_preload.so", "yardstick", "rds-yardstick", "rds-transfer-rate")
 
 
@@ -54,6 +55,7 @@ def tcp_suite(peers: str | None) -> Suite:
         tcp=True,
         stacks={
             "rdsd": contenders.preloaded(tcp=True),
+            ENCRYPTED: contenders.preloaded(tcp=True, security="encrypt"),
             "the model": polling.model,
             **({"Aeron": polling.aeron(peers)} if peers else {}),
             "plain TCP": contenders.plain("tcp"),
@@ -73,6 +75,9 @@ def tcp_suite(peers: str | None) -> Suite:
             Target("per_s_65536", "the model", 0.95),
             Target("per_s_65536", "plain TCP", 1.4),
             Target("churn_per_s", "UDP", 0.15),
+            Target("rtt_p50_us", "rdsd", 1.2, ENCRYPTED),
+            Target("per_s_64", "rdsd", 0.7, ENCRYPTED),
+            Target("per_s_65536", "rdsd", 0.4, ENCRYPTED),
         ],
     )
 
@@ -105,6 +110,8 @@ def rdma_suite(title: str) -> Suite:
         tcp=False,
         stacks={
             "rdsd": contenders.preloaded(tcp=False),
+            "rdsd, authenticated": contenders.preloaded(tcp=False, security="authenticate"),
+            ENCRYPTED: contenders.preloaded(tcp=False, security="encrypt"),
             "kernel rds_rdma": contenders.kernel("rds_rdma"),
             "kernel rds_tcp": contenders.kernel("rds_tcp"),
         },
@@ -132,7 +139,7 @@ def suite_named(name: str, options: argparse.Namespace) -> Suite:
 def measure(name: str, place: Place, options: argparse.Namespace) -> dict[str, Any]:
     """Runs every contender once a round, so that a slow spell of the machine hits them all."""
     suite, seconds = suite_named(name, options), options.seconds
-    wanted = {"rdsd", *(target.peer for target in suite.targets)}
+    wanted = {name for target in suite.targets for name in (target.subject, target.peer)}
     entrants = [*suite.stacks.items(), *suite.extras.items()]
     entrants = [it for it in entrants if it[0] in wanted or not options.targets_only]
     runs: dict[str, list[Figures]] = {it: [{} for _ in range(options.rounds)] for it, _ in entrants}

@@ -47,11 +47,11 @@ def kernel(module: str) -> Contender:
     return contend
 
 
-def preloaded(tcp: bool) -> Contender:
+def preloaded(tcp: bool, security: str | None = None) -> Contender:
     """The yardstick on rdsd, through the preload library."""
 
     def contend(place: Place, seconds: float) -> Figures:
-        with daemons(place, tcp) as running:
+        with daemons(place, tcp, security) as running:
             return running.program("yardstick rds", preloaded=True).run(str(seconds))
 
     return contend

@@ -24,18 +24,24 @@ Runs = dict[str, list[Figures]]
 
 @dataclass(frozen=True)
 class Target:
-    """rdsd's figure over a peer's: at least `ratio` for a rate, at most for a time."""
+    """The subject's figure over a peer's: at least `ratio` for a rate, at most for a time."""
 
     measure: str
     peer: str
     ratio: float
+    subject: str = "rdsd"
+
+    @property
+    def title(self) -> str:
+        return MEASURES[self.measure] + self.subject.removeprefix("rdsd")
 
     @property
     def is_time(self) -> bool:
         return self.measure.endswith("_us")
 
     def reached(self, runs: Runs) -> float:
-        ours, theirs = (median(r[self.measure] for r in runs[name]) for name in ("rdsd", self.peer))
+        names = (self.subject, self.peer)
+        ours, theirs = (median(run[self.measure] for run in runs[name]) for name in names)
         return ours / theirs
 
 
@@ -72,7 +78,7 @@ def targets_table(runs: Runs, targets: list[Target]) -> str:
         met = ratio <= target.ratio if target.is_time else ratio >= target.ratio
         bound = f"{'at most' if target.is_time else 'at least'} {target.ratio:g}"
         verdict = "yes" if met else "**no**"
-        rows.append([MEASURES[target.measure], target.peer, f"{ratio:.2f}", bound, verdict])
+        rows.append([target.title, target.peer, f"{ratio:.2f}", bound, verdict])
     return table(rows)
 
 

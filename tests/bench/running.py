@@ -103,9 +103,17 @@ def services(place: Place, command: Callable[[End, str], str], file: str) -> Ite
 
 
 @contextlib.contextmanager
-def daemons(place: Place, tcp: bool) -> Iterator[Daemons]:
+def daemons(place: Place, tcp: bool, security: str | None = None) -> Iterator[Daemons]:
+    """With `security`, which is a value of security.rdma, they share a new key."""
+    keygen = f"d=$(mktemp -d); {place.programs}/rdsctl keygen $d/key >/dev/null; tail -n 1 $d/key"
+    key = place.server.run(f"{keygen}; rm -r $d").strip() if security else ""
+
     def command(end: End, directory: str) -> str:
         flags = f" --tcp {end.address}" if tcp else ""
+        if security:
+            settings = f'security = {{ key_file = "key", rdma = "{security}" }}'
+            end.run(f"(cd {directory}; umask 77; echo '{key}' >key; echo '{settings}' >rdsd.toml)")
+            flags += f" --config {directory}/rdsd.toml"
         return f"{place.programs}/rdsd --socket {directory}/socket{flags}"
 
     with services(place, command, "socket") as directories:

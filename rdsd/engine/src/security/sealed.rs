@@ -14,8 +14,8 @@ use super::{is_grant, stage_records};
 const RECORD_OVERHEAD_BYTES: usize = 22;
 /// A record of this much is nearly as long as TLS allows, and fills its last fragment on RDMA.
 const PLAINTEXT_BYTES: usize = 4 * FRAGMENT_BYTES - RECORD_OVERHEAD_BYTES;
-/// So many are sealed for one send. More would leave the cache before the transport copies them.
-const RECORDS_PER_SEND: usize = 16;
+/// The most for one send. More would leave the cache before the transport copies them.
+const RECORDS_PER_SEND: usize = 32;
 
 pub(super) struct SealedLink {
     link: Box<dyn Link>,
@@ -142,7 +142,9 @@ impl Link for SealedLink {
         if !self.sealed.is_empty() || outbox.is_empty() {
             return Ok(has_moved);
         }
-        for _ in 0..outbox.len().div_ceil(PLAINTEXT_BYTES).min(RECORDS_PER_SEND) {
+        // In equal shares, so that no short tail holds up a message for a round.
+        let records = outbox.len().div_ceil(PLAINTEXT_BYTES);
+        for _ in 0..records.div_ceil(records.div_ceil(RECORDS_PER_SEND).max(1)) {
             self.seal_record(outbox)?;
         }
         self.link.transmit(&mut self.sealed, counters).map(|_| true)
