@@ -156,19 +156,23 @@ fn failed_over_source(status: &Status, remote: SocketAddr) -> Option<SocketAddr>
 
 /// The best of the daemon's addresses for reaching `remote`.
 fn served_source(status: &Status, remote: SocketAddr) -> Option<SocketAddr> {
-    let routed = kernel_source(remote).ok()?;
+    let routed = kernel_source(remote).ok().map(Host::from);
+    // A tenant's container may have no network, since the daemon's routes are the ones that count.
+    if routed.is_none() && status.tenant.is_none() {
+        return None;
+    }
     let served = || {
         let addresses = status.addresses.iter();
         addresses.map(|own| (Host::new(own.address, own.scope), own.transport != Transport::Local))
     };
-    let (target, routed) = (Host::from(remote), Host::from(routed));
+    let target = Host::from(remote);
     let alike = |host: Host| {
         let class = |host: Host| (host.ip().is_ipv4(), host.ip().is_loopback(), host.scope());
         class(host) == class(target)
     };
     let (host, _) = served()
         .find(|&(host, _)| host == target)
-        .or_else(|| served().find(|&(host, reaches_peers)| host == routed && reaches_peers))
+        .or_else(|| served().find(|&(host, reaches_peers)| Some(host) == routed && reaches_peers))
         .or_else(|| served().find(|&(host, reaches_peers)| alike(host) && reaches_peers))?;
     Some(host.with_port(0))
 }

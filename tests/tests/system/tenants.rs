@@ -194,6 +194,11 @@ print(len(s.getsockopt(276, 10006, 1024)) // 28)";
     let mut python = a.daemon.rdsctl();
     python.env("RDSD_SOCKET", socket_of(&a.daemon, "web")).args(["run", "python3", "-c", script]);
     assert_eq!(run(&mut python).trim(), "2");
+
+    // Its container needs no network.
+    let mut ping = std::process::Command::new("unshare");
+    ping.env("RDSD_SOCKET", socket_of(&a.daemon, "web")).arg("--net").arg(built("rdsctl"));
+    assert!(run(ping.args(["ping", "--count=1", &b.ip().to_string()])).contains("1 answered"));
 }
 
 #[test]
