@@ -2,7 +2,7 @@
 
 import math
 
-from report import MEASURES, Runs, Target
+from report import Runs, Target
 
 WIDTH_PX = 880
 COLOURS = ("#4a7fb5", "#d0802c")

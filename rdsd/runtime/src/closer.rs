@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rdsd_store::Uid;
+use rdsd_store::Principal;
 use rdsd_sys::without_lingering;
 use socket2::SockRef;
 
@@ -28,7 +28,7 @@ struct Backlog {
     sockets: VecDeque<Doomed>,
     socket_threads: usize,
     /// Each file has a thread of its own, since no signal ends its close.
-    files_by_user: BTreeMap<Uid, usize>,
+    files_by_user: BTreeMap<Principal, usize>,
 }
 
 enum Doomed {
@@ -53,7 +53,7 @@ impl Closer {
     }
 
     /// Closes a descriptor that `user` has passed.
-    pub fn close_passed(self: &Arc<Self>, passed: OwnedFd, user: Uid) {
+    pub fn close_passed(self: &Arc<Self>, passed: OwnedFd, user: Principal) {
         if SockRef::from(&passed).r#type().is_ok() {
             self.close_socket(passed);
         } else {
@@ -66,7 +66,7 @@ impl Closer {
         self.enqueue(Doomed::Shown(socket));
     }
 
-    fn close_file(self: &Arc<Self>, file: OwnedFd, user: Uid) {
+    fn close_file(self: &Arc<Self>, file: OwnedFd, user: Principal) {
         *self.0.lock().files_by_user.entry(user).or_default() += 1;
         let closer = Arc::clone(self);
         // Without a thread the file stays open, and counted: closing it here could stop the daemon.
@@ -83,7 +83,7 @@ impl Closer {
     }
 
     /// Whether another descriptor may be taken from `user`.
-    pub fn has_room_for(&self, user: Uid) -> bool {
+    pub fn has_room_for(&self, user: Principal) -> bool {
         self.0.lock().files_by_user.get(&user).is_none_or(|&count| count < MAX_FILES_PER_USER)
     }
 

@@ -17,7 +17,7 @@ use rds_proto::client::{
     WakeWord,
 };
 use rdsd_base::{Client, Connection, Sleepers, Task};
-use rdsd_store::{Memory, SocketSlot, WorkerId};
+use rdsd_store::{Memory, SocketSlot, TenantId, WorkerId};
 use rdsd_sys::{Mapped, SharedFile};
 use rdsd_transport::Source;
 use rustix::thread::futex;
@@ -47,6 +47,7 @@ pub struct UnixConnection {
     /// None if the client hung up while no daemon was running.
     channel: Option<Arc<Channel>>,
     files: Files,
+    tenant: Option<TenantId>,
     post: Arc<Post>,
     /// What the packet that was last peeked at asks for.
     handover: Mutex<Option<Handover>>,
@@ -67,29 +68,32 @@ impl UnixConnection {
     pub fn create(
         channel: Arc<Channel>,
         files: (SharedFile, Arc<File>),
+        tenant: Option<TenantId>,
         post: Arc<Post>,
     ) -> Arc<Self> {
-        Self::new(Some(channel), files, post)
+        Self::new(Some(channel), files, tenant, post)
     }
 
     /// From what the descriptor store has kept.
     pub fn recover(
         channel: Option<Channel>,
         (mapping, board): (OwnedFd, Arc<File>),
+        tenant: Option<TenantId>,
         post: Arc<Post>,
     ) -> io::Result<Arc<Self>> {
         let file = SharedFile::open_partly_mapped(mapping, FILE_BYTES, MAPPING_BYTES)?;
-        Ok(Self::new(channel.map(Arc::new), (file, board), post))
+        Ok(Self::new(channel.map(Arc::new), (file, board), tenant, post))
     }
 
     fn new(
         channel: Option<Arc<Channel>>,
         (mapping, board): (SharedFile, Arc<File>),
+        tenant: Option<TenantId>,
         post: Arc<Post>,
     ) -> Arc<Self> {
         let files = Files { mapping: Arc::new(mapping), board };
         let (handover, is_held_up, watcher) = Default::default();
-        Arc::new(Self { channel, files, post, handover, is_held_up, watcher })
+        Arc::new(Self { channel, files, tenant, post, handover, is_held_up, watcher })
     }
 
     /// What the engine is given.
@@ -146,7 +150,7 @@ impl Connection for UnixConnection {
             return Some(packet.bytes);
         }
         let is_handover = packet.bytes == BELL_BYTES && content == HANDOVER_BELL;
-        match is_handover.then(|| Handover::peek(channel, &self.files)) {
+        match is_handover.then(|| Handover::peek(channel, &self.files, self.tenant)) {
             Some(Ok(request)) => {
                 *self.handover.lock() = Some(request);
                 Some(BELL_BYTES)

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use nix::sys::socket::{getsockopt, sockopt};
 use parking_lot::Mutex;
-use rdsd_store::Uid;
+use rdsd_store::{Principal, TenantId, Uid};
 use socket2::{Domain, SockRef, Type};
 
 use crate::channel::Channel;
@@ -19,8 +19,8 @@ use crate::{packets, shares};
 pub struct Handover {
     /// Where the answer goes.
     pub channel: Arc<Channel>,
-    /// Who made that socket.
-    pub user: Uid,
+    /// Who made that socket, or the tenant on whose connection it came.
+    pub user: Principal,
     pub files: Files,
 }
 
@@ -32,8 +32,9 @@ pub enum Untaken {
     Malformed,
 }
 
-fn user_of(socket: &impl AsFd) -> Option<Uid> {
-    getsockopt(socket, sockopt::PeerCredentials).ok().map(|peer| Uid(peer.uid()))
+fn user_of(socket: &impl AsFd, tenant: Option<TenantId>) -> Result<Principal, Untaken> {
+    let peer = getsockopt(socket, sockopt::PeerCredentials).or(Err(Untaken::Malformed))?;
+    Ok(Principal::of(Uid(peer.uid()), tenant))
 }
 
 fn can_take_answer(passed: &OwnedFd) -> bool {
@@ -46,8 +47,12 @@ fn can_take_answer(passed: &OwnedFd) -> bool {
 impl Handover {
     /// Reads the request at the head of `connection`, and leaves it queued. After a success, removing
     /// it cannot block.
-    pub fn peek(connection: &Channel, files: &Files) -> Result<Self, Untaken> {
-        let (closer, owner) = (connection.closer(), user_of(connection).ok_or(Untaken::Malformed)?);
+    pub fn peek(
+        connection: &Channel,
+        files: &Files,
+        tenant: Option<TenantId>,
+    ) -> Result<Self, Untaken> {
+        let (closer, owner) = (connection.closer(), user_of(connection, tenant)?);
         if closer.is_behind() || !closer.has_room_for(owner) {
             return Err(Untaken::Later);
         }
@@ -60,7 +65,7 @@ impl Handover {
             return Err(why);
         };
         let channel = Arc::new(Channel::passed(passed, Arc::clone(closer)));
-        let user = user_of(&*channel).ok_or(Untaken::Malformed)?;
+        let user = user_of(&*channel, tenant)?;
         Ok(Self { channel, user, files: files.clone() })
     }
 }

@@ -50,6 +50,7 @@ impl SecuritySettings {
             keys,
             trouble: error.as_ref().map(KeyFileError::trouble),
             rdma_authenticates_only: self.rdma_authenticates_only,
+            refuses_nat: self.refuses_nat,
             max_unproved_streams: shares::unproved_streams(),
         };
         (security, error)

@@ -103,6 +103,8 @@ pub struct SecuritySettings {
     pub mode: Option<SecurityMode>,
     /// Whether RDMA links send in the clear once the peer is proved.
     pub rdma_authenticates_only: bool,
+    /// Whether a proved peer must know the session by the same addresses.
+    pub refuses_nat: bool,
 }
 
 impl SecuritySettings {

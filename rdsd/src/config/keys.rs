@@ -68,6 +68,7 @@ const MODE: Choice<Option<SecurityMode>> = Choice(&[
     ("require", Some(SecurityMode::Require)),
 ]);
 const RDMA_SECURITY: Choice<bool> = Choice(&[("encrypt", false), ("authenticate", true)]);
+const NAT: Choice<bool> = Choice(&[("allow", false), ("refuse", true)]);
 
 keys! {
     KEYS for Config;
@@ -91,6 +92,8 @@ keys! {
         "Whether peers must prove a key. With prefer, kernels and daemons that have none still get links, in the clear. auto is require with a key file, and off without.";
     "security.rdma" Reload settings.security.rdma_authenticates_only: RDMA_SECURITY,
         "What a proved RDMA link does. With authenticate at both ends it sends in the clear, at full speed: for fabrics that encrypt in the NIC.";
+    "security.nat" Reload settings.security.refuses_nat: NAT,
+        "Whether a peer with the key may know a session by other addresses. With refuse, no stranger can pass a member's link on to another member.";
 
     "workers.count" Restart settings.workers.count: Count(1, MAX_WORKERS),
         "Threads that carry traffic.";

@@ -51,6 +51,11 @@ fn has_interface_or_label(name: &str) -> bool {
 impl Config {
     /// Starts from the defaults, then applies the file, and then the flags.
     pub fn load(flags: &Flags) -> Result<Self, ConfigErrors> {
+        Self::load_beside(flags, None)
+    }
+
+    /// The same, with the tenants' sockets beside that of the daemon that is `running`.
+    fn load_beside(flags: &Flags, running: Option<&Self>) -> Result<Self, ConfigErrors> {
         let mut config = Self::default();
         if let Some(path) = env::var_os(SOCKET_PATH_VARIABLE).filter(|path| !path.is_empty()) {
             config.settings.socket = path.into();
@@ -71,7 +76,8 @@ impl Config {
         }
         flags.apply(&mut config.settings);
         config.find_key_file(path)?;
-        tenants::complete(&mut config.settings)
+        let main_socket = running.unwrap_or(&config).settings.socket.clone();
+        tenants::complete(&mut config.settings, &main_socket)
             .map_err(|it| ConfigErrors::of_whole_file(path, it))?;
         Ok(config)
     }
@@ -121,7 +127,7 @@ impl Config {
     /// Reads the file again, and logs what changes and what cannot. Gives the running settings
     /// with the live changes made, or nothing if the file is bad.
     pub fn reload(&self, flags: &Flags) -> Option<Settings> {
-        let wanted = Self::load(flags)
+        let wanted = Self::load_beside(flags, Some(self))
             .inspect_err(|errors| {
                 errors.lines().for_each(|line| tracing::error!("{line}"));
                 tracing::error!("not reloaded: the running settings stay as they are");

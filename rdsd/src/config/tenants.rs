@@ -23,12 +23,12 @@ pub fn check_name(name: &str) -> Result<(), String> {
 }
 
 /// Gives each tenant that names no socket one beside the main socket, and checks that none clash.
-pub fn complete(settings: &mut Settings) -> Result<(), String> {
+pub fn complete(settings: &mut Settings, main_socket: &Path) -> Result<(), String> {
     if settings.tenants.len() > MAX_TENANTS {
         return Err(format!("there are more than {MAX_TENANTS} tenants"));
     }
-    let directory = settings.socket.parent().unwrap_or(Path::new("")).join(TABLE);
-    let mut sockets = BTreeMap::from([(settings.socket.clone(), "socket".to_owned())]);
+    let directory = main_socket.parent().unwrap_or(Path::new("")).join(TABLE);
+    let mut sockets = BTreeMap::from([(main_socket.to_owned(), "socket".to_owned())]);
     let mut ids = BTreeMap::new();
     for (name, tenant) in &mut settings.tenants {
         let key = format!("{TABLE}.{name}.socket");

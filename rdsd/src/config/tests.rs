@@ -195,6 +195,10 @@ fn flags_win_and_a_reload_changes_only_live_keys() {
     expected.timeouts.connect = Duration::from_secs(9);
     assert_eq!(running.reload(&flags), Some(expected));
 
+    std::fs::write(path, "socket = '/elsewhere/rdsd.sock'\n[tenants.web]").unwrap();
+    let beside_running = running.settings.socket.with_file_name("tenants/web/rdsd.sock");
+    assert_eq!(running.reload(&flags).unwrap().tenants["web"].socket, beside_running);
+
     std::fs::write(path, CLEAN.replace("7s", "9s") + "oops").unwrap();
     assert_eq!(running.reload(&flags), None);
 }
@@ -219,7 +223,8 @@ fn the_flags_for_failover_keep_their_order_and_leave_the_file_alone_when_absent(
 fn a_tenant_is_read_and_each_mistake_in_one_is_named() {
     let complete = |text: &str| {
         let mut config = parse(text)?;
-        tenants::complete(&mut config.settings).map(|()| config.non_default_lines())
+        tenants::complete(&mut config.settings, "/run/rdsd/rdsd.sock".as_ref())
+            .map(|()| config.non_default_lines())
     };
     let lines = [
         r#"tenants.web.socket = "/run/rdsd/tenants/web/rdsd.sock""#,

@@ -197,7 +197,7 @@ impl Scenario {
         Policy {
             tenants,
             timeouts: self.timeouts,
-            security: self.security.clone(),
+            security: Security { refuses_nat: !self.has_nat, ..self.security.clone() },
             ..Policy::default()
         }
     }

@@ -355,6 +355,20 @@ fn unread_answers_to_requests_for_the_mapping() {
 }
 
 #[test]
+fn a_tenants_unread_answers_do_not_count_against_the_same_user_on_the_host() {
+    let daemon = with_few_descriptors().config("[tenants.web]").start();
+    let socket = RawClient::attach(&daemon.directory().join("tenants/web/rdsd.sock"));
+    let ask = |_| {
+        let (ours, theirs) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+        send(&socket.connection, &HANDOVER_BELL, &[theirs.as_fd()]);
+        wait_for_verdict(&ours);
+        ours
+    };
+    let _unread: Vec<_> = (0..DESCRIPTOR_LIMIT).map(ask).collect();
+    assert_serves(&daemon);
+}
+
+#[test]
 fn a_request_for_the_mapping_is_answered_once_the_daemon_has_descriptors_again() {
     let daemon = with_few_descriptors().start();
     let (socket, pid) = (RawClient::attach(&daemon.socket_path()), daemon.status().pid);

@@ -80,7 +80,7 @@ fn prefer_keeps_the_paths_to_a_daemon_without_keys() {
 }
 
 #[test]
-fn a_member_behind_nat_is_proved() {
+fn a_member_behind_nat_is_proved_unless_nat_is_refused() {
     let (_network, [gateway, outer]) = Network::with_hosts();
     let key = KeyFile::generate();
     let builder = Daemon::builder().config(&key.setting("auto"));
@@ -90,6 +90,11 @@ fn a_member_behind_nat_is_proved() {
     checks::ping(&inner.stack(), private, outer.ip());
     checks::ping(&outer.daemon.stack(), outer.ip(), gateway.ipv4());
     wait_for_security(&outer.daemon, gateway.ipv4(), Encrypted);
+
+    // It cannot be told from a stranger who passes on another member's link.
+    outer.daemon.reload(&(key.setting("auto") + "security.nat = 'refuse'"));
+    rds_tests::keys::wait_for_problem(&outer.daemon, &format!("between {private} and"));
+    assert_ne!(outer.daemon.session(gateway.ipv4()).map(|it| it.security), Some(Encrypted));
 }
 
 #[test]

@@ -167,3 +167,18 @@ fn a_flood_of_handshakes_neither_keeps_a_member_out_nor_grows_the_daemon() {
     assert!(after.peak_resident_bytes <= before.resident_bytes + 16 * MIB, "{before:?} {after:?}");
     assert_eq!(target.daemon.status().sessions.len(), 2);
 }
+
+#[test]
+fn silent_connections_take_few_descriptors_under_prefer() {
+    let key = KeyFile::generate();
+    let configuration =
+        key.setting("prefer") + "limits.handshakes = 16\ntimeouts.connect = '10min'";
+    let cluster = Cluster::<2>::start(Daemon::builder().config(&configuration));
+    let [lower, target] = &cluster.members;
+    let before = target.daemon.usage().descriptors;
+    let dial = |_| ScriptedPeer::dial(&lower.host, lower.ip(), target.ip());
+    let _silent: Vec<_> = (0..200).map(dial).collect();
+    wait_until("all to be taken in", || target.daemon.counter("quota_hits") >= 200 - 16);
+    assert!(target.daemon.usage().descriptors <= before + 16 + 8);
+    lower.ping(target);
+}

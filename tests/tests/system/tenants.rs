@@ -151,6 +151,13 @@ fn a_tenant_talks_to_peers_through_reloads_and_restarts() {
     assert_eq!(a.daemon.status().problems, [""; 0]);
     assert!(!socket_of(&a.daemon, "cache").exists());
     stack_of(&a.daemon, "db").bind(loopback(1000));
+
+    let [webs, dbs] = ["web", "db"].map(|it| socket_of(&a.daemon, it));
+    let swapped = format!("tenants.web.socket = {dbs:?}\ntenants.db.socket = {webs:?}");
+    std::fs::write(a.daemon.config_path(), swapped).unwrap();
+    a.daemon.crash();
+    wait_until("both sockets to be made again", || a.daemon.status().problems.is_empty());
+    assert_eq!(["web", "db"].map(|it| status_of(&a.daemon, it).tenant.unwrap()), ["db", "web"]);
 }
 
 #[test]

@@ -33,7 +33,8 @@ pub fn check(status: &Status, findings: &mut Findings) {
 pub fn fix_for(problem: &str) -> Option<&'static str> {
     if problem.starts_with("the key file") || problem.contains("this daemon has no cluster key") {
         Some("mend the file that security.key_file names, check it with `rdsd --check`, and reload")
-    } else if problem.contains("TLS failed") || problem.contains("proves no key") {
+    } else if ["TLS failed", "proves no key", "security.nat"].iter().any(|it| problem.contains(it))
+    {
         Some("look for a proxy, a NAT rule or an intruder between the two hosts")
     } else if problem.contains("cluster key") {
         Some(

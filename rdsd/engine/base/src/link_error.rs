@@ -100,6 +100,11 @@ pub enum KeyFault {
     PeersFile(KeyTrouble),
     #[error("the peer's address leads back to this daemon, which proves no key to itself")]
     Reflected,
+    #[error(
+        "the peer takes the link for one between {} and {}, and security.nat refuses that",
+        .0[0], .0[1]
+    )]
+    Translated([std::net::IpAddr; 2]),
     #[error("TLS failed, so the peer lacks the key that it named or the traffic was altered: {0}")]
     Tls(String),
 }

@@ -60,6 +60,8 @@ pub struct Proof {
     pub key: KeyId,
     /// If not, its frames go in the clear.
     pub is_encrypted: bool,
+    /// Whether the peer knows the session by other addresses.
+    pub is_translated: bool,
 }
 
 impl From<Proof> for LinkSecurity {
@@ -79,6 +81,8 @@ pub struct Security {
     pub trouble: Option<KeyTrouble>,
     /// Whether RDMA links send in the clear once the peer is proved, if the peer agrees.
     pub rdma_authenticates_only: bool,
+    /// Whether a proved peer must know the session by the same addresses.
+    pub refuses_nat: bool,
     /// How many streams of unproved peers there are descriptors for.
     pub max_unproved_streams: usize,
 }
@@ -111,6 +115,7 @@ impl Security {
             Some(Proof { key, .. }) if self.key(key).is_none() => {
                 return Some(Decision::KeyRetired);
             }
+            Some(Proof { is_translated: true, .. }) if self.refuses_nat => true,
             Some(Proof { is_encrypted, .. }) => {
                 let is_wanted_clear = self.authenticates_only(transport);
                 is_wanted_clear != before.authenticates_only(transport)

@@ -70,6 +70,11 @@ impl<F: Frame> DataPath<F> {
         }
     }
 
+    /// Whether to take no more frames from the pools than the first, whatever arrives.
+    pub fn hold_receives(&mut self, is_held: bool) {
+        self.receiver.demand.is_held = is_held;
+    }
+
     /// Delivers a batch, and says whether anything arrived.
     #[inline]
     pub fn receive(

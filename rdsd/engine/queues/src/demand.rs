@@ -21,6 +21,8 @@ pub struct Demand {
     window: Option<(Instant, usize)>,
     opening_sends_left: u64,
     last_burst_at: Option<Instant>,
+    /// Whether it stays at the idle number, as for a peer that has yet to prove its key.
+    pub is_held: bool,
 }
 
 impl Default for Demand {
@@ -30,6 +32,7 @@ impl Default for Demand {
             window: None,
             opening_sends_left: OPENING_SENDS,
             last_burst_at: None,
+            is_held: false,
         }
     }
 }
@@ -49,7 +52,7 @@ impl Demand {
             self.window.filter(|&(ends, _)| now < ends).unwrap_or((now + WINDOW, 0));
         let arrivals = earlier + count - opening as usize;
         self.window = Some((ends, arrivals));
-        if arrivals.max(announced) >= IDLE_RECEIVES {
+        if arrivals.max(announced) >= IDLE_RECEIVES && !self.is_held {
             self.target = self.target.max(BUSY_RECEIVES).max(4 * arrivals).max(2 * announced);
             self.last_burst_at = Some(now);
         } else if self.last_burst_at.take_if(|at| now - *at >= MEMORY).is_some() {
@@ -73,6 +76,13 @@ mod tests {
         (0..sends)
             .for_each(|n| demand.note(1, announced, start + n * Duration::from_micros(gap_micros)));
         demand.target()
+    }
+
+    #[test]
+    fn a_stranger_cannot_raise_the_target() {
+        let mut demand = Demand { is_held: true, ..Demand::default() };
+        demand.note(100, 255, rdsd_fakes::start_time());
+        assert_eq!(demand.target(), IDLE_RECEIVES);
     }
 
     #[test]

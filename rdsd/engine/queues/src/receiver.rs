@@ -78,7 +78,7 @@ pub struct Receiver<F> {
     reassembler: Reassembler,
     ordinary: OwnedFrames<F>,
     wide: OwnedFrames<F>,
-    demand: Demand,
+    pub demand: Demand,
 }
 
 impl<F: Frame> Receiver<F> {

@@ -21,6 +21,9 @@ use crate::machine::KERNEL_IDENTITY;
 use crate::turns::Turns;
 use crate::{Appender, Caller, Inbound, LocalHost, Sockets, outbound};
 
+/// How far into a queue a tenant's messages are looked for. The session waits meanwhile.
+const MAX_SEARCHED_RECORDS: usize = admin::MAX_LISTED_MESSAGES;
+
 /// How often a link that has met a full socket looks whether there is room again.
 const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -439,7 +442,8 @@ impl Session {
         let core = self.core.lock();
         [false, true].map(|is_sent| {
             let mut sum = Load::default();
-            let all = [&core.parking.log, &core.log].map(|log| log.messages_where(is_sent));
+            let all = [&core.parking.log, &core.log]
+                .map(|log| log.messages_where(is_sent).take(MAX_SEARCHED_RECORDS));
             let own = all.into_iter().flatten().filter(|it| it.envelope.owner.is_some_and(&owners));
             own.for_each(|message| sum += message.load());
             sum
@@ -457,7 +461,10 @@ impl Session {
         let is_sent = queue == admin::Queue::Unacknowledged;
         let mut listed = Vec::new();
         for (log, is_numbered) in [(&core.parking.log, false), (&core.log, true)] {
-            let own = log.messages_where(is_sent).filter(|it| owners(it.envelope.owner));
+            let own = log
+                .messages_where(is_sent)
+                .take(MAX_SEARCHED_RECORDS)
+                .filter(|it| owners(it.envelope.owner));
             for message in own.take(most - listed.len()) {
                 let mut numbers = message.sequence..;
                 let mut list = |length: usize| {

@@ -74,7 +74,8 @@ pub(super) fn messages(
     }
     let own: Option<BTreeSet<_>> = sockets.map(|all| all.iter().map(|it| Some(it.id())).collect());
     let is_own = |owner| own.as_ref().is_none_or(|own| own.contains(&owner));
-    for session in router.sessions.all() {
+    let is_shown = |key| tenant.is_none_or(|tenant| router.contacts.has(tenant, key));
+    for session in router.sessions.all().iter().filter(|it| is_shown(it.key)) {
         listed.extend(session.messages((queue, is_own), MAX_LISTED_MESSAGES - listed.len()));
     }
     if tenant.is_some() {

@@ -275,10 +275,16 @@ impl Vetting {
         if peers.incarnation == self.incarnation {
             return Err(KeyFault::Reflected.into());
         }
+        let is_translated =
+            peers.addresses != [self.key.session.remote.ip(), self.key.session.local.ip()];
+        if is_translated && security.refuses_nat {
+            return Err(KeyFault::Translated(peers.addresses).into());
+        }
         let cipher = key.start(self.dialler, &std::mem::take(&mut self.prologue))?;
         let is_clear =
             peers.authenticates_only && security.authenticates_only(self.key.path.transport);
-        self.stage = Stage::Tls(cipher, Proof { key: key.id(), is_encrypted: !is_clear });
+        self.stage =
+            Stage::Tls(cipher, Proof { key: key.id(), is_encrypted: !is_clear, is_translated });
         self.continue_tls(&[])
     }
 

@@ -82,6 +82,7 @@ impl Clients {
         let connection = UnixConnection::create(
             Arc::clone(&caller.connection),
             (file, board),
+            tenant,
             self.post.clone(),
         );
         let owner = Owner { uid, tenant, pid, inode, cookie, command: self.command_of(pid) };

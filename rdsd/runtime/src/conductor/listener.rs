@@ -61,7 +61,14 @@ impl Listener {
         }
     }
 
-    /// One that the descriptor store has kept for a tenant that is gone.
+    /// Whether a `stored` one has its file at another path. A path that does not exist may be the same
+    /// one, as another mount namespace saw it.
+    pub fn is_elsewhere(stored: &OwnedFd, path: &Path) -> bool {
+        let address = SockRef::from(stored).local_addr().ok();
+        address.as_ref().and_then(SockAddr::as_pathname).is_some_and(|it| it != path && it.exists())
+    }
+
+    /// One that the descriptor store has kept for a tenant that is gone, or has moved.
     pub fn of_stored(tenant: TenantId, stored: OwnedFd) -> Self {
         let address = SockRef::from(&stored).local_addr().ok();
         let path = address.as_ref().and_then(SockAddr::as_pathname).unwrap_or(Path::new(""));

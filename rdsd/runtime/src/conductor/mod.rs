@@ -39,7 +39,7 @@ use rds_proto::client::{Opening, Refusal, Role};
 use rds_proto::counters::{Counter, Counters};
 use rdsd_engine::{ACK_DELAY, Conductor, Options};
 use rdsd_store::layout::{BLOCKS_OFFSET, STATE_BYTES};
-use rdsd_store::{Principal, SessionKey, TenantId, Uid, WorkerId};
+use rdsd_store::{SessionKey, TenantId, Uid, WorkerId};
 use rdsd_sys::Limit;
 
 use self::answers::Answers;
@@ -354,7 +354,6 @@ impl Daemon {
 
     fn serve_handovers(&mut self) {
         for Handover { channel, user, files } in self.post.handovers.take() {
-            let user = Principal::User(user);
             if self.answers.has_room_for(user) {
                 files.send(channel.as_fd());
                 self.answers.add_final(user, channel, None, self.poll.registry());

@@ -99,7 +99,7 @@ fn recover(
         // Only a tenant that has been removed has none, and its sockets are being closed.
         let own_board = tenant.and_then(|id| tenants_boards.get(&id)).unwrap_or(&board);
         let files = (mapping, Arc::clone(&own_board.for_clients));
-        let connection = UnixConnection::recover(connection, files, post.clone())?;
+        let connection = UnixConnection::recover(connection, files, tenant, post.clone())?;
         Ok(Some(connections.entry(slot).or_insert(connection).client()))
     };
     let tenants = tenants_boards.iter().map(|(&id, board)| (id, board.memory())).collect();

@@ -23,7 +23,7 @@ pub(super) fn identify(caller: &Caller, closer: &Arc<Closer>) -> Result<Identity
     if !caller.has_descriptors {
         return Err(Refusal::Malformed);
     }
-    if !closer.has_room_for(caller.user) {
+    if !closer.has_room_for(caller.principal()) {
         return Err(Refusal::Resources);
     }
     let connection = caller.connection.as_fd();
@@ -41,7 +41,7 @@ pub(super) fn identify(caller: &Caller, closer: &Arc<Closer>) -> Result<Identity
             // Kept any longer, our copy would keep the client's own `close` from ending the connection.
             drop(copy);
         } else {
-            closer.close_passed(copy, caller.user);
+            closer.close_passed(copy, caller.principal());
         }
     }
     identity

@@ -72,6 +72,15 @@ impl Tenants {
         BTreeMap::into_values(going)
             .for_each(|it| it.listener.close(around.manager, around.registry));
 
+        // These go first, since another tenant may have been given their paths.
+        for (id, fd) in std::mem::take(&mut self.stored_listeners) {
+            if wanted.get(&id).is_some_and(|(_, it)| !Listener::is_elsewhere(&fd, &it.socket)) {
+                self.stored_listeners.insert(id, fd);
+            } else {
+                Listener::of_stored(id, fd).close(around.manager, around.registry);
+            }
+        }
+
         for (&id, &(name, settings)) in &wanted {
             let tenant = self.tenants.entry(id).or_insert_with(|| {
                 let stored = self.stored_listeners.remove(&id);
@@ -80,9 +89,6 @@ impl Tenants {
             });
             tenant.settings.clone_from(settings);
             tenant.listener.set_group(settings.group.clone());
-        }
-        for (id, fd) in std::mem::take(&mut self.stored_listeners) {
-            Listener::of_stored(id, fd).close(around.manager, around.registry);
         }
         self.boards.retain(|&id, _| {
             let is_wanted = wanted.contains_key(&id);

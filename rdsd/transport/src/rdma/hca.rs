@@ -215,7 +215,9 @@ impl Hca {
             self.new_pair(id, cm, &channel.completions, send_segments).map_err(|error| {
                 RdmaFault::CreateQueuePair(memlock::explain(error, QUEUE_PAIR_PINNED_BYTES))
             })?;
-        let path = DataPath::new(first, &mut Receives(&mut pair.receive, None));
+        let is_strangers = context.settings.requires_key();
+        let mut path = DataPath::new(first, &mut Receives(&mut pair.receive, None));
+        path.hold_receives(is_strangers);
         let posted = pair.receive.post();
         let link = RdmaLink {
             id,
@@ -223,8 +225,8 @@ impl Hca {
             registrar: self.registrar.clone(),
             worker,
             channel,
-            has_remote_access: !context.settings.requires_key(),
-            is_strangers: context.settings.requires_key(),
+            has_remote_access: !is_strangers,
+            is_strangers,
             pair: Some(pair),
             sending: SendState::new(self.log.clone(), send_segments as usize),
             path,

@@ -106,6 +106,7 @@ impl Link for RdmaLink {
 
     fn set_remote_access(&mut self, is_allowed: bool) -> Result<(), LinkError> {
         self.is_strangers = false;
+        self.path.hold_receives(false);
         if std::mem::replace(&mut self.has_remote_access, is_allowed) == is_allowed {
             return Ok(());
         }

@@ -87,10 +87,11 @@ impl Peers {
         self.gate.deadlines.insert((deadline, id));
         if dialler == Dialler::We {
             self.gate.dials.insert(made, id);
-        } else if policy.security.is_required() {
+        } else {
             self.gate.crowds.entry(path.transport).or_default().join(path.remote, id);
-        } else if made.call.is_none() {
-            self.schedule(made.session, None);
+            if !policy.security.is_required() && made.call.is_none() {
+                self.schedule(made.session, None);
+            }
         }
         match watched {
             Ok(()) => self.vet(id, now),
@@ -106,12 +107,15 @@ impl Peers {
         };
         let is_member = |id| {
             let session = self.gate.links.get(&id).map(|it| it.vetting.key.session);
-            session.and_then(|key| self.entries.get(&key)).is_some_and(|it| it.last_link.is_some())
+            let entry = session.and_then(|key| self.entries.get(&key));
+            entry.is_some_and(|it| it.last_link.is_some() || !it.session.is_unanswered())
         };
         let crowd = self.gate.crowds.get(&transport);
         let room = room.min(policy.limits.handshakes);
         if let Some(id) = crowd.and_then(|crowd| crowd.surplus(room, is_member)) {
             self.counters.add(Counter::QuotaHits, 1);
+            // It may be a kernel's, which would not send again what has arrived.
+            self.vet(id, now);
             self.turn_away(id, Decision::Crowded.into(), now);
         }
     }
