@@ -64,8 +64,10 @@ demo:
 	$(CARGO) build --locked -p rdsd -p rdsctl
 	@tests/demo $(TARGET_DIR)/debug
 
+# Most tests spend their time waiting, so more run at once than there are cores.
+TEST_THREADS = $(shell echo $$(($$(nproc) + 2)))
 test: test-packages lint test-release-api test-bench test-loom $(TARGET_DIR)/tools/promtool
-	$(CARGO) test --locked --workspace --no-fail-fast $(AS_ROOT)
+	RUST_TEST_THREADS=$(TEST_THREADS) $(CARGO) test --locked --workspace --no-fail-fast $(AS_ROOT)
 
 # `make test-loom PREEMPTIONS=` tries every interleaving, which takes minutes.
 PREEMPTIONS := 3
@@ -118,7 +120,7 @@ lint: $(VENV)/installed
 	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
 	$(CARGO) fmt $(FUZZ_MANIFEST) --check
 	@# Nothing is linked, so libFuzzer itself need not be built.
-	$(CARGO) clippy --locked $(FUZZ_MANIFEST) --target-dir '$(FUZZ_DIR)' --no-default-features -- -D warnings
+	$(CARGO) clippy --locked $(FUZZ_MANIFEST) --target-dir '$(TARGET_DIR)' --no-default-features -- -D warnings
 	$(CARGO) fmt --manifest-path tests/bench/peers/iceoryx2/Cargo.toml --check
 	shellcheck $(SHELL_SCRIPTS)
 	$(if $(PYTHON_FILES),$(VENV)/bin/ruff check $(PYTHON_FILES))

@@ -21,6 +21,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -112,6 +113,7 @@ impl Lab {
     }
 
     fn boot(self) {
+        let _turn = Turn::take();
         let shared = tempfile::Builder::new().prefix("rds-lab").tempdir().expect("a directory");
         let script = shared.path().join("scenario");
         fs::write(&script, script_for_this_test()).expect("writing the nodes' script");
@@ -131,6 +133,28 @@ impl Lab {
             let mark = shared.path().join(format!("value.finished.{number}"));
             assert!(mark.exists(), "node {number} did not run the scenario");
         }
+    }
+}
+
+/// Leave to run a lab. Guests keep cores busy, while most other tests wait, so fewer run at once.
+struct Turn;
+
+static RUNNING_LABS: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
+
+impl Turn {
+    fn take() -> Self {
+        let (running, ended) = &RUNNING_LABS;
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        *ended.wait_while(running.lock().unwrap(), |count| *count >= cores).unwrap() += 1;
+        Self
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let (running, ended) = &RUNNING_LABS;
+        *running.lock().unwrap() -= 1;
+        ended.notify_one();
     }
 }
 

@@ -94,6 +94,13 @@ impl Member {
                     Transport::Rdma => up.iter().map(|it| it.tos).eq(TYPES_OF_SERVICE),
                     _ => !up.is_empty(),
                 };
+                // On a busy machine the traffic may have run before RDMA was up, all in one session.
+                for tos in TYPES_OF_SERVICE.into_iter().filter(|_| !has_all && !up.is_empty()) {
+                    let socket = self.daemon.stack().bind((node.ipv4(self.number), 0).into());
+                    socket.rds().set_tos(tos).unwrap();
+                    socket.send_to(&[], (remote, 0).into()).unwrap();
+                    socket.rds().flush().unwrap();
+                }
                 has_all && up.iter().all(is_right)
             });
         }
