@@ -86,11 +86,13 @@ impl Config {
         let security = &mut self.settings.security;
         let credential =
             env::var_os(CREDENTIALS_VARIABLE).map(|it| Path::new(&it).join(CREDENTIAL));
+        // systemd 252 hides the daemon's credentials from the check that comes before a reload.
+        let may_be_hidden = credential.is_some() && env::var_os("MAINPID").is_some();
         security.key_file = match (&security.key_file, config_path.parent()) {
             (Some(named), Some(directory)) => Some(directory.join(named)),
             _ => credential.filter(|path| path.exists()),
         };
-        if security.key_file.is_none() && security.mode() != SecurityMode::Off {
+        if security.key_file.is_none() && security.mode() != SecurityMode::Off && !may_be_hidden {
             let cause = format!(
                 "security.mode is {}, but the cluster key is missing: set key_file under [security], \
                  or give the service the credential {CREDENTIAL}",

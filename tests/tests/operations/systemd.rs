@@ -241,6 +241,8 @@ fn check_credential_and_tenant(system: &System) {
     let drop_in = "/run/systemd/system/rdsd.service.d";
     let printed = system.sh(&format!(
         r"rdsctl keygen /etc/rdsd/cluster.key
+        sed -i 's/^#mode = .*/mode = '\''require'\''/' /etc/rdsd/rdsd.toml
+        grep -q '^mode' /etc/rdsd/rdsd.toml
         mkdir {drop_in}
         printf '[Service]\nLoadCredential=cluster.key:/etc/rdsd/cluster.key\n' > {drop_in}/key.conf
         systemctl daemon-reload
