@@ -100,12 +100,11 @@ impl SessionTable {
         let (crowding, slot) =
             (table.crowding(opener, limits, None), table.vacancy(opener, limits));
         self.counters.add(Counter::QuotaHits, (crowding.is_some() || slot.is_err()).into());
-        let is_workers =
-            |slot: SessionSlot| worker.is_none_or(|it| slot.worker(self.workers) == it);
-        let slot = table
-            .slots
-            .vacancy_where(limits.sessions, is_workers)
-            .map_or(slot, |it| slot.and(Ok(it)))?;
+        let of_worker = |worker| {
+            table.slots.vacancy_where(limits.sessions, |it| it.worker(self.workers) == worker)
+        };
+        let any_slot = slot?;
+        let slot = worker.and_then(of_worker).unwrap_or(any_slot);
         let state = &self.storage.state;
         let from_clock = self.runtime.unix_micros() * SEQUENCES_PER_MICROSECOND;
         let first_sequence = from_clock.max(state.root().sequence_floor.load()).max(1);

@@ -1,12 +1,11 @@
 //! Reads the cluster keys that the settings name, and keeps them out of core dumps.
 
-use std::path::Path;
-use std::sync::{Arc, Once};
+use std::sync::Once;
 
 use rds_proto::admin::SecurityMode;
-use rdsd_base::{Key, Security};
-use rdsd_keys::ClusterKey;
+use rdsd_base::Security;
 use rdsd_keys::file::{self, KeyFileError};
+use rdsd_keys::{ClusterKey, Seed};
 
 use crate::settings::SecuritySettings;
 use crate::shares;
@@ -22,28 +21,25 @@ fn forbid_core_dumps() {
     });
 }
 
-/// The keys in the file at `path`, newest first.
-fn read(path: &Path) -> Result<Vec<Arc<dyn Key>>, KeyFileError> {
-    forbid_core_dumps();
-    Ok(file::read(path)?.iter().rev().map(|seed| ClusterKey::new(seed) as _).collect())
-}
-
 impl SecuritySettings {
-    /// The file that is read, if any is.
-    fn file_in_use(&self) -> Option<&Path> {
-        self.key_file.as_deref().filter(|_| self.mode() != SecurityMode::Off)
+    /// What the key file holds, oldest first. That is nothing if no file is in use.
+    fn read_seeds(&self) -> Result<Vec<Seed>, KeyFileError> {
+        let in_use = self.key_file.as_deref().filter(|_| self.mode() != SecurityMode::Off);
+        let Some(path) = in_use else { return Ok(Vec::new()) };
+        forbid_core_dumps();
+        file::read(path)
     }
 
     /// Says why the key file could not be used just now.
     pub fn check(&self) -> Result<(), KeyFileError> {
-        self.file_in_use().map_or(Ok(()), |path| read(path).map(drop))
+        self.read_seeds().map(drop)
     }
 
     /// The engine's part. If the file cannot be used, it has no keys, and so admits no member.
     pub(crate) fn load(&self) -> (Security, Option<KeyFileError>) {
-        let (keys, error) = match self.file_in_use().map(read) {
-            Some(Err(error)) => (Vec::new(), Some(error)),
-            keys => (keys.and_then(Result::ok).unwrap_or_default(), None),
+        let (keys, error) = match self.read_seeds() {
+            Ok(seeds) => (seeds.iter().rev().map(|it| ClusterKey::new(it) as _).collect(), None),
+            Err(error) => (Vec::new(), Some(error)),
         };
         let security = Security {
             mode: self.mode(),

@@ -105,6 +105,13 @@ pub trait FrameSink {
 #[derive(Default)]
 pub struct Frames(pub Vec<(Header, Vec<u8>)>);
 
+impl Frames {
+    /// Gives them all to `sink`, in the order in which they came.
+    pub fn replay(&self, sink: &mut dyn FrameSink) -> Result<(), Violation> {
+        self.0.iter().try_for_each(|(header, payload)| sink.frame(header, payload).map(drop))
+    }
+}
+
 impl FrameSink for Frames {
     fn frame(&mut self, header: &Header, payload: &[u8]) -> Result<ControlFlow<()>, Violation> {
         self.0.push((*header, payload.to_vec()));

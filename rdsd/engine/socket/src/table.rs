@@ -85,7 +85,8 @@ impl SocketTable {
     }
 
     /// Gives `socket` a port of `host`. For port 0 that is a free one, looked for from a place that
-    /// `random` chooses, among the `allowed` unless those are none. `commit` is called before anyone can find the socket there.
+    /// `random` chooses, among the `allowed` unless those are none. `commit` is called before anyone
+    /// can find the socket there.
     pub fn bind(
         &self,
         socket: &Arc<Socket>,

@@ -82,7 +82,8 @@ impl Conductor {
         Self::new(runtime, options, state, Congestion::create(board))
     }
 
-    /// Starts on a stored `state` and `board`, with the boards of `tenants`. A restart, an upgrade and a crash are all this.
+    /// Starts on a stored `state` and `board`, with the boards of `tenants`. A restart, an upgrade
+    /// and a crash are all this.
     ///
     /// `client_in` gives what was kept of the socket in a slot. If that is nothing, the last daemon
     /// died before it answered the client, and the slot is freed.

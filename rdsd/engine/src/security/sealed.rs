@@ -125,13 +125,12 @@ impl Link for SealedLink {
     ) -> Result<bool, LinkError> {
         let (cipher, opened) = (&mut *self.cipher, &mut self.opened);
         let mut opener = Opener { cipher, opened, sink, failure: None };
-        let Frames(early) = std::mem::take(&mut self.early);
-        let replayed =
-            early.iter().try_for_each(|(it, payload)| opener.frame(it, payload).map(drop));
-        let arrived = replayed
+        let early = std::mem::take(&mut self.early);
+        let arrived = early
+            .replay(&mut opener)
             .map_err(LinkError::from)
             .and_then(|()| self.link.receive(&mut opener, counters, now));
-        opener.failure.map_or(arrived, Err).map(|arrived| arrived || !early.is_empty())
+        opener.failure.map_or(arrived, Err).map(|arrived| arrived || !early.0.is_empty())
     }
 
     fn transmit(&mut self, outbox: &mut Outbox, counters: &Counters) -> Result<bool, LinkError> {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rds_proto::wire::{Extension, Extensions, Header, Violation, flag};
-use rdsd_base::{Decision, FrameSink, Frames, LinkError, LinkId, Silence, Task, Timeouts};
+use rdsd_base::{Decision, FrameSink, LinkError, LinkId, Silence, Task, Timeouts};
 use rdsd_session::{Probing, Session, encode_header};
 
 use super::Context;
@@ -157,11 +157,10 @@ impl Standbys {
     }
 
     pub fn add(&mut self, mut spare: Spare, round_trip: Arc<RoundTrip>, context: &Context) {
-        let (mut probing, Frames(early)) =
-            (Probing::new(context.now), std::mem::take(&mut spare.frames));
+        let (mut probing, early) = (Probing::new(context.now), std::mem::take(&mut spare.frames));
         let (kept, now) = (&mut spare.frames, context.now);
         let mut sink = Sink { probing: &mut probing, kept, has_hello: false, now };
-        let replayed = early.iter().try_for_each(|(it, payload)| sink.frame(it, payload).map(drop));
+        let replayed = early.replay(&mut sink);
         let watched = spare.link.watch(context.id, Task::Standbys(self.session.slot));
         if let Err(reason) = replayed.map_err(LinkError::from).and(watched) {
             return spare.hand_back(reason, context);

@@ -9,7 +9,7 @@ use anyhow::Context;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry};
 use rdsd_store::TenantId;
-use socket2::{SockAddr, SockRef, Socket};
+use socket2::{SockRef, Socket};
 
 use super::beacon::Beacon;
 use super::descriptors::Kept;
@@ -38,6 +38,11 @@ pub(super) struct Listener {
     problem: Option<String>,
 }
 
+/// The path that a `stored` listener was bound to.
+fn bound_path(stored: &OwnedFd) -> Option<PathBuf> {
+    Some(SockRef::from(stored).local_addr().ok()?.as_pathname()?.into())
+}
+
 impl Listener {
     /// With the listener that the descriptor store has kept, if any.
     pub fn new(path: &Path, tenant: Option<TenantId>, stored: Option<OwnedFd>) -> Self {
@@ -64,17 +69,19 @@ impl Listener {
     /// Whether a `stored` one has its file at another path. A path that does not exist may be the same
     /// one, as another mount namespace saw it.
     pub fn is_elsewhere(stored: &OwnedFd, path: &Path) -> bool {
-        let address = SockRef::from(stored).local_addr().ok();
-        address.as_ref().and_then(SockAddr::as_pathname).is_some_and(|it| it != path && it.exists())
+        bound_path(stored).is_some_and(|it| it != path && it.exists())
     }
 
     /// One that the descriptor store has kept for a tenant that is gone, or has moved.
     pub fn of_stored(tenant: TenantId, stored: OwnedFd) -> Self {
-        let address = SockRef::from(&stored).local_addr().ok();
-        let path = address.as_ref().and_then(SockAddr::as_pathname).unwrap_or(Path::new(""));
-        let mut listener = Self::new(path, Some(tenant), Some(stored));
+        let path = bound_path(&stored).unwrap_or_default();
+        let mut listener = Self::new(&path, Some(tenant), Some(stored));
         listener.is_at_path();
         listener
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// Has the next [`Listener::mend`] let this group in.

@@ -14,7 +14,7 @@ use super::descriptors::Kept;
 use super::listener::Listener;
 use crate::ServiceManager;
 use crate::post::Post;
-use crate::settings::{Settings, TenantSettings};
+use crate::settings::Settings;
 
 /// A tenant's listener has this token, with the tenant's id added.
 const FIRST_TOKEN: usize = 1 << 40;
@@ -29,7 +29,6 @@ pub(super) struct Surroundings<'a> {
 
 struct Tenant {
     name: String,
-    settings: TenantSettings,
     listener: Listener,
 }
 
@@ -64,7 +63,7 @@ impl Tenants {
         let wanted: BTreeMap<_, _> =
             settings.tenants.iter().map(|(name, it)| (TenantId::of(name), (name, it))).collect();
         let stays = |id: &TenantId, tenant: &Tenant| {
-            wanted.get(id).is_some_and(|(_, it)| it.socket == tenant.settings.socket)
+            wanted.get(id).is_some_and(|(_, it)| it.socket == tenant.listener.path())
         };
         let (staying, going) =
             std::mem::take(&mut self.tenants).into_iter().partition(|(id, it)| stays(id, it));
@@ -85,9 +84,8 @@ impl Tenants {
             let tenant = self.tenants.entry(id).or_insert_with(|| {
                 let stored = self.stored_listeners.remove(&id);
                 let listener = Listener::new(&settings.socket, Some(id), stored);
-                Tenant { name: name.clone(), settings: settings.clone(), listener }
+                Tenant { name: name.clone(), listener }
             });
-            tenant.settings.clone_from(settings);
             tenant.listener.set_group(settings.group.clone());
         }
         self.boards.retain(|&id, _| {
