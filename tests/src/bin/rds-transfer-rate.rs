@@ -18,6 +18,8 @@ const SERVER_PORT: u16 = 4700;
 /// As perftest is given.
 const DEPTH: u64 = 8;
 const MAX_BULK_MEBIBYTES: usize = 1024;
+/// On a slow link a bulk transfer is smaller, so that it takes about this many times as long as the READs.
+const BULK_TIME_FACTOR: u32 = 5;
 
 fn serve(socket: &Socket) -> Result {
     let region = socket.allocate_region(MAX_TRANSFER_BYTES)?;
@@ -65,8 +67,8 @@ fn run(socket: &Socket, server: SocketAddr, time: Duration) -> Result {
     let writes = rate(socket, &Transfer::write(&source, .., offer), server, time)?;
     let reads = rate(socket, &Transfer::read(&sink, .., offer), server, time)?;
     assert!(sink.get_mut() == Some(&mut sent), "what was read is not what was written");
-    // As much as the READs have moved, so that a slow link does not take minutes.
-    let mebibytes = ((reads * time.as_secs_f64()) as usize).clamp(1, MAX_BULK_MEBIBYTES);
+    let bulk_seconds = (BULK_TIME_FACTOR * time).as_secs_f64();
+    let mebibytes = ((reads * bulk_seconds) as usize).clamp(1, MAX_BULK_MEBIBYTES);
     let bulk = bulk_rate(socket, server, mebibytes)?;
     println!("writes_per_s={writes:.2} reads_per_s={reads:.2} bulk_mib_per_s={bulk:.2}");
     Ok(())

@@ -78,12 +78,12 @@ pub(super) enum Frame {
     Offer(Cookie),
     /// Receiver: that offer no longer works.
     Stale,
-    /// Sender: a chunk lies in the window, and has this CRC-32.
-    Ready { index: u64, checksum: u32 },
+    /// Sender: a chunk lies in the window, and has this XXH3 sum.
+    Ready { index: u64, checksum: u64 },
     /// Receiver: it has this many chunks.
     Done(u64),
-    /// Sender: the rest of the message belongs at `offset`, and has this CRC-32.
-    Piece { offset: u64, checksum: u32 },
+    /// Sender: the rest of the message belongs at `offset`, and has this XXH3 sum.
+    Piece { offset: u64, checksum: u64 },
 }
 
 impl Frame {
@@ -97,9 +97,9 @@ impl Frame {
             Self::Probe => (4, 0, 0),
             Self::Offer(cookie) => (5, cookie.to_bits(), 0),
             Self::Stale => (6, 0, 0),
-            Self::Ready { index, checksum } => (7, index, checksum.into()),
+            Self::Ready { index, checksum } => (7, index, checksum),
             Self::Done(count) => (8, count, 0),
-            Self::Piece { offset, checksum } => (9, offset, checksum.into()),
+            Self::Piece { offset, checksum } => (9, offset, checksum),
         };
         encode([id, kind, first, second])
     }
@@ -114,9 +114,9 @@ impl Frame {
             4 => Self::Probe,
             5 => Self::Offer(Cookie::from_bits(first)),
             6 => Self::Stale,
-            7 => Self::Ready { index: first, checksum: second as u32 },
+            7 => Self::Ready { index: first, checksum: second },
             8 => Self::Done(first),
-            9 => Self::Piece { offset: first, checksum: second as u32 },
+            9 => Self::Piece { offset: first, checksum: second },
             _ => return None,
         })
     }

@@ -1,10 +1,12 @@
 //! The end of a bulk transfer that fetches the buffer.
 
 use std::collections::VecDeque;
+use std::hash::Hasher;
 use std::sync::Arc;
 
 use rds_proto::Host;
 use rds_proto::client::{Completion, Cookie, Direction, Extent, Notify, Status, Transfer};
+use twox_hash::XxHash3_64;
 
 use super::frame::{Announcement, Frame};
 use super::side::{Conversation, Input, Side};
@@ -12,7 +14,7 @@ use super::{CHUNK_BYTES, PIECE_BYTES, READS, WINDOW_CHUNKS, chunk_count, chunk_r
 use crate::error::{self, Result};
 use crate::handle::Handle;
 use crate::requests::Patience;
-use crate::send::Submission;
+use crate::send::{Reach, Submission};
 use crate::sys::RegionMemory;
 use crate::wait::Mode;
 
@@ -30,7 +32,7 @@ struct Fetch {
     /// How many are in the buffer.
     done: u64,
     /// Those of the chunks that follow, as far as they are ready.
-    checksums: VecDeque<u32>,
+    checksums: VecDeque<u64>,
     /// How many of those are being read.
     reading: u64,
     /// Once a READ has failed, and until those behind it have ended: how.
@@ -82,7 +84,7 @@ impl BulkReceiver {
                 let Frame::Piece { offset, checksum } = frame else { return Ok(()) };
                 let piece = buffer[filled..].get_mut(..bytes.len()).ok_or(error::BULK_DAMAGED)?;
                 bytes.copy_to(piece);
-                let is_sound = offset == filled as u64 && crc32fast::hash(piece) == checksum;
+                let is_sound = offset == filled as u64 && XxHash3_64::oneshot(piece) == checksum;
                 filled += piece.len();
                 is_sound.then_some(()).ok_or(error::BULK_DAMAGED)
             })?;
@@ -142,9 +144,10 @@ impl BulkReceiver {
         let submission =
             Submission { transfer: Some(transfer), token: index, notify: Notify::Always };
         let (to, attached) = (Some(self.conversation.other), (None, Some(submission)));
-        // The other end has shown that it has remote memory.
-        let send =
-            |it: Handle<'_>| it.sender().send_checked(0, to, Mode::Wait, attached, |_, _| {});
+        // The other end has made an offer, so it has remote memory.
+        let send = |it: Handle<'_>| {
+            it.sender().send_reaching(0, to, Reach::Known, Mode::Wait, attached, |_, _| {})
+        };
         self.conversation.persist(send).map(drop)
     }
 
@@ -189,13 +192,13 @@ impl BulkReceiver {
 }
 
 /// Copies the chunk with this `index` to its place, and gives its checksum.
-fn copy_out(landing: &RegionMemory, index: u64, buffer: &mut [u8]) -> u32 {
-    let (mut sum, mut offset) = (crc32fast::Hasher::new(), slot_start(index, READS));
+fn copy_out(landing: &RegionMemory, index: u64, buffer: &mut [u8]) -> u64 {
+    let (mut sum, mut offset) = (XxHash3_64::new(), slot_start(index, READS));
     let range = chunk_range(index, buffer.len());
     for piece in buffer[range].chunks_mut(PIECE_BYTES) {
         landing.span().slice(offset, piece.len()).view().copy_to(piece);
-        sum.update(piece);
+        sum.write(piece);
         offset += piece.len();
     }
-    sum.finalize()
+    sum.finish()
 }

@@ -1,10 +1,11 @@
 //! The end of a bulk transfer that has the buffer.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hasher, RandomState};
 use std::sync::Arc;
 
 use rds_proto::Transport;
 use rds_proto::client::{Access, Extent, Terms};
+use twox_hash::XxHash3_64;
 
 use super::frame::{Announcement, Frame};
 use super::side::{Conversation, Input, Side};
@@ -97,17 +98,18 @@ impl BulkSender {
         let mut pieces = (0..).step_by(PIECE_BYTES).zip(data[range.clone()].chunks(PIECE_BYTES));
         let Some(window) = &self.window else {
             return pieces.try_for_each(|(offset, piece)| {
-                let (offset, checksum) = ((range.start + offset) as u64, crc32fast::hash(piece));
+                let (offset, checksum) =
+                    ((range.start + offset) as u64, XxHash3_64::oneshot(piece));
                 self.conversation.send_with(Frame::Piece { offset, checksum }, piece)
             });
         };
-        let mut sum = crc32fast::Hasher::new();
+        let mut sum = XxHash3_64::new();
         for (offset, piece) in pieces {
             let start = slot_start(index, WINDOW_CHUNKS) + offset;
             window.span().slice(start, piece.len()).copy_from(piece);
-            sum.update(piece);
+            sum.write(piece);
         }
-        self.conversation.send(Frame::Ready { index, checksum: sum.finalize() })
+        self.conversation.send(Frame::Ready { index, checksum: sum.finish() })
     }
 
     /// Offers the window, in place of the offer with this `serial` number. A restart ends an offer.

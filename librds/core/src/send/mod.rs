@@ -23,6 +23,13 @@ use crate::routes::Routes;
 use crate::sys::{self, BorrowedPayload, Locked, Thread};
 use crate::wait::{Mode, Waiter, lock_during};
 
+/// Whether a destination is known to have remote memory. Finding out can mean waiting for its link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    Known,
+    Unknown,
+}
+
 /// What a message's completion is to be about.
 #[derive(Clone, Copy, Debug)]
 pub struct Submission {
@@ -269,25 +276,15 @@ impl<'a> Sender<'a> {
         attached: (Option<Cookie>, Option<Submission>),
         fill: impl FnOnce(Span<'_>, Option<Ticket>),
     ) -> Result<usize> {
-        self.send_reaching(length, (to, false), mode, attached, fill)
+        self.send_reaching(length, to, Reach::Unknown, mode, attached, fill)
     }
 
-    /// The same, to a host that is known to have remote memory.
-    pub(crate) fn send_checked(
+    /// The same, for a caller that may know the destination's `reach` already.
+    pub(crate) fn send_reaching(
         self,
         length: usize,
         to: Option<Address>,
-        mode: Mode,
-        attached: (Option<Cookie>, Option<Submission>),
-        fill: impl FnOnce(Span<'_>, Option<Ticket>),
-    ) -> Result<usize> {
-        self.send_reaching(length, (to, true), mode, attached, fill)
-    }
-
-    fn send_reaching(
-        self,
-        length: usize,
-        (to, is_checked): (Option<Address>, bool),
+        reach: Reach,
         mode: Mode,
         (offer, submission): (Option<Cookie>, Option<Submission>),
         fill: impl FnOnce(Span<'_>, Option<Ticket>),
@@ -302,7 +299,7 @@ impl<'a> Sender<'a> {
         let attachment_words =
             Outgoing::words(offer.is_some(), submission.is_some(), transfer.as_ref());
         let record = Record { attachment_words, ..self.prepare(length, to, mode)? };
-        if !is_checked && (offer.is_some() || transfer.is_some()) {
+        if reach == Reach::Unknown && (offer.is_some() || transfer.is_some()) {
             let is_atomic = transfer.is_some_and(|it| it.atomic.is_some());
             RemoteMemory::new(self.notifier).check_reach(record.host, is_atomic, mode)?;
         }
