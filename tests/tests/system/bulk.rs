@@ -100,3 +100,40 @@ fn a_transfer_fails_when_its_other_end_is_gone_or_silent() {
         assert_eq!(sent.join().unwrap().unwrap_err().errno(), libc::EPIPE);
     });
 }
+
+/// The test plays the sender, with the messages of `docs/protocols.md`.
+#[test]
+fn a_piece_that_is_damaged_or_out_of_place_fails_the_transfer() {
+    const ID: u64 = 77;
+    const XXH3_OF_A: u64 = 0xe6c6_32b6_1e96_4e1f;
+    let words = |all: &[u64]| all.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
+    let (accept, abort, done) = ([ID, 1, 0, 0], [ID, 3, 0, 0], [ID, 8, 1, 0]);
+    let probe = words(&[ID, 4, 0, 0]);
+
+    let Cluster { members: [near, far], network: _network } = Cluster::start(Daemon::builder());
+    let (sender, receiver) = (near.bind(4200), far.bind(4201));
+    let expect = |frame: [u64; 4]| loop {
+        let mut bytes = [0; 64];
+        let (length, from) = sender.recv_from(&mut bytes).unwrap();
+        if bytes[..length] != probe {
+            assert_eq!(bytes[..length], words(&frame));
+            return from;
+        }
+    };
+    for (offset, piece, outcome, answer) in [
+        (0, &b"a"[..], Ok(1), done),
+        (0, b"b", Err(libc::EBADMSG), abort),
+        (1, b"a", Err(libc::EBADMSG), abort),
+        (0, b"aa", Err(libc::EBADMSG), abort),
+    ] {
+        let announcement = [b"\xffrdsd-bulk-v1\0\0\0".to_vec(), words(&[ID, 4200, 1])].concat();
+        sender.rds().send_to(&announcement, (far.ip(), 4201)).unwrap();
+        thread::scope(|scope| {
+            let received = scope.spawn(|| receiver.rds().recv_bulk(&mut [0; 8]));
+            let message = [&words(&[ID, 9, offset, XXH3_OF_A]), piece].concat();
+            sender.rds().send_to(&message, expect(accept)).unwrap();
+            expect(answer);
+            assert_eq!(received.join().unwrap().map(|it| it.0).map_err(|it| it.errno()), outcome);
+        });
+    }
+}
