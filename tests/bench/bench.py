@@ -10,7 +10,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ GUESTS = Path(__file__).resolve().parent.parent / "guests" / "run"
 GUEST_LIMIT_S = 3600
 LOAD_ROUNDS = 3
 ENCRYPTED = "rdsd, encrypted"
+SLOW_LINE = "rdsd, slow line"
 BULK_TARGET = Target("bulk_mib_per_s", "rdsd", 0.9, peer_measure="reads_per_s")
 PROGRAMS = ("rdsd", "rdsctl", "librds_preload.so", "yardstick", "rds-yardstick", "rds-transfer-rate")
 
@@ -130,11 +131,20 @@ def rdma_suite(title: str) -> Suite:
     )
 
 
+def guest_suite() -> Suite:
+    suite = rdma_suite("Two guests, Soft-RoCE")
+    return replace(
+        suite,
+        extras=suite.extras | {SLOW_LINE: contenders.transfers_on_slow_line},
+        targets=[*suite.targets, replace(BULK_TARGET, subject=SLOW_LINE, peer=SLOW_LINE)],
+    )
+
+
 def suite_named(name: str, options: argparse.Namespace) -> Suite:
     return {
         "tcp": tcp_suite(options.peers),
         "local": local_suite(options.peers),
-        "guests": rdma_suite("Two guests, Soft-RoCE"),
+        "guests": guest_suite(),
         "hosts": rdma_suite("Two hosts, RDMA"),
     }[name]
 

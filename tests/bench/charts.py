@@ -35,7 +35,7 @@ def ratios(results: list[tuple[str, Runs, list[Target]]]) -> str:
             left, right = sorted((origin_px, x_of(advantage)))
             mark = x_of(target.ratio**power)
             shapes += [
-                f'<text x="24" y="{y}">{target.title}, against {target.peer}</text>',
+                f'<text x="24" y="{y}">{target.title}, against {target.against}</text>',
                 (f'<rect x="{left:.0f}" y="{y - 13}" width="{right - left:.0f}" height="16" '
                  f'fill="{COLOURS[0]}"/>'),
                 f'<path d="M{mark:.0f} {y - 16}v22" stroke="#c33" stroke-width="2"/>',

@@ -67,6 +67,17 @@ def transfers(tcp: bool) -> Contender:
     return contend
 
 
+def transfers_on_slow_line(place: Place, seconds: float) -> Figures:
+    """For guests only. The line then sets the pace, as with an HCA, and not Soft-RoCE's use of the CPU."""
+    for end in place.ends:
+        end.run("tc qdisc add dev eth0 root tbf rate 80mbit burst 128k limit 32m")
+    try:
+        return transfers(tcp=False)(place, seconds)
+    finally:
+        for end in place.ends:
+            end.run("tc qdisc del dev eth0 root")
+
+
 def rust(style: str, tcp: bool) -> Contender:
     """The same workload through the Rust API: `batch`, `in-place` or `epoll`."""
 

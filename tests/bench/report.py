@@ -39,6 +39,10 @@ class Target:
         return MEASURES[self.measure] + self.subject.removeprefix("rdsd")
 
     @property
+    def against(self) -> str:
+        return MEASURES[self.peer_measure] if self.peer_measure else self.peer
+
+    @property
     def is_time(self) -> bool:
         return self.measure.endswith("_us")
 
@@ -81,8 +85,7 @@ def targets_table(runs: Runs, targets: list[Target]) -> str:
         met = ratio <= target.ratio if target.is_time else ratio >= target.ratio
         bound = f"{'at most' if target.is_time else 'at least'} {target.ratio:g}"
         verdict = "yes" if met else "**no**"
-        against = MEASURES[target.peer_measure] if target.peer_measure else target.peer
-        rows.append([target.title, against, f"{ratio:.2f}", bound, verdict])
+        rows.append([target.title, target.against, f"{ratio:.2f}", bound, verdict])
     return table(rows)
 
 
