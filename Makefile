@@ -96,18 +96,23 @@ SIMULATOR = $(CARGO) test --locked -p rds-simulator --test seeds -- --nocapture 
 simulate:
 	RDS_SIMULATOR_REPLAY='$(SEED)' $(SIMULATOR)
 
-FUZZ_SECONDS := 600
+FUZZ_SECONDS := 900
 FUZZ_MANIFEST := --manifest-path tests/fuzz/Cargo.toml
 FUZZ_DIR := $(abspath $(TARGET_DIR))/fuzz
-.PHONY: fuzz
+FUZZ_FLAGS := --fuzz-dir tests/fuzz --target-dir '$(FUZZ_DIR)' --sanitizer none --debug-assertions
+FUZZERS := fuzz-wire fuzz-private_data fuzz-client
+.PHONY: fuzz $(FUZZERS)
+# Each uses one core, so they run side by side.
 fuzz: $(TARGET_DIR)/tools/bin/cargo-fuzz
 	@$(NEED) g++
-	for target in wire private_data client; do \
-		mkdir -p '$(FUZZ_DIR)'/corpus/$$target && \
-		$< fuzz run --fuzz-dir tests/fuzz --target-dir '$(FUZZ_DIR)' --sanitizer none \
-			--debug-assertions $$target '$(FUZZ_DIR)'/corpus/$$target -- \
-			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -verbosity=0 -print_funcs=0 -print_final_stats=1 || exit; \
-	done
+	$< fuzz build $(FUZZ_FLAGS)
+	printf '%s\n' $(FUZZERS) | xargs --max-procs=0 --max-args=1 $(MAKE) --no-print-directory
+
+$(FUZZERS): fuzz-%: $(TARGET_DIR)/tools/bin/cargo-fuzz
+	mkdir -p '$(FUZZ_DIR)/corpus/$*'
+	$< fuzz run $(FUZZ_FLAGS) $* '$(FUZZ_DIR)/corpus/$*' -- -max_total_time=$(FUZZ_SECONDS) \
+		-timeout=10 -verbosity=0 -print_funcs=0 -print_final_stats=1 >'$(FUZZ_DIR)/$*.log' 2>&1; \
+		status=$$?; tail -n 40 '$(FUZZ_DIR)/$*.log' | sed 's/^/$*: /'; exit $$status
 
 $(TARGET_DIR)/tools/bin/cargo-fuzz:
 	$(CARGO) install --locked --debug --root $(TARGET_DIR)/tools cargo-fuzz
