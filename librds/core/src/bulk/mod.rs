@@ -27,8 +27,8 @@ const STREAM_WINDOW_CHUNKS: u64 = 3;
 /// How many READs are under way at once.
 const READS: u64 = 3;
 /// A chunk is copied and summed in pieces that stay in the cache between the two. A message of
-/// a stream holds one.
-const PIECE_BYTES: usize = 64 << 10;
+/// a stream holds one, and smaller ones would wake its reader too often.
+const PIECE_BYTES: usize = 256 << 10;
 
 fn chunk_count(length: usize) -> u64 {
     length.div_ceil(CHUNK_BYTES) as u64
