@@ -63,7 +63,7 @@ impl Core {
     /// first messages to drop, or none to stop there. [`Core::tidy`] and [`Core::settle`] must follow.
     pub fn drop_from(
         &mut self,
-        (sockets, journal): (&impl Sockets, &mut Journal),
+        (session, sockets, journal): (&Session, &impl Sockets, &mut Journal),
         (shelf, mut position): (Shelf, u64),
         cause: DropCause,
         lost: impl Fn(&Message) -> Option<u64>,
@@ -84,6 +84,10 @@ impl Core {
                     let this = (owner, destination_port, may_have_arrived);
                     if *group.get_or_insert(this) != this {
                         break;
+                    }
+                    // A program that hears of the loss may look at the counters at once.
+                    if let Some(counter) = counter_of(cause) {
+                        session.counters.add(counter, count);
                     }
                     note_loss(sockets, &message);
                     log.kill_first(journal, &message, count);
@@ -106,13 +110,13 @@ impl Core {
     /// The same for the `lost` messages of both logs.
     pub fn drop_where(
         &mut self,
-        (sockets, journal): (&impl Sockets, &mut Journal),
+        (session, sockets, journal): (&Session, &impl Sockets, &mut Journal),
         cause: DropCause,
         lost: impl Fn(Shelf, &Message) -> bool,
     ) -> u64 {
         let counts = [Shelf::Parked, Shelf::SendLog].map(|shelf| {
             let whole = |it: &Message| Some(if lost(shelf, it) { it.load().messages } else { 0 });
-            self.drop_from((sockets, &mut *journal), (shelf, 0), cause, whole)
+            self.drop_from((session, sockets, &mut *journal), (shelf, 0), cause, whole)
         });
         if counts[0] > 0 {
             self.parking.reindex();
@@ -130,9 +134,8 @@ impl Core {
     ) {
         let lost = |it: &Message| Some(it.last().min(last).checked_sub(it.sequence)? + 1);
         let start = (Shelf::SendLog, 0);
-        let dropped = self.drop_from((sockets, &mut *journal), start, DropCause::PeerLost, lost);
+        let dropped = self.drop_from((session, sockets, journal), start, DropCause::PeerLost, lost);
         self.log.remove_dead();
-        session.counters.add(Counter::Abandoned, dropped);
         let text = format_args!(
             "{why}; {dropped} messages that it had not acknowledged are not sent again, since they \
              may have arrived"
@@ -163,28 +166,25 @@ impl Core {
     /// Gives up the messages that cannot go to whoever has the peer's address now.
     pub fn abandon_where(
         &mut self,
-        (session, sockets, journal): (&Session, &impl Sockets, &mut Journal),
+        within: (&Session, &impl Sockets, &mut Journal),
         lost: impl Fn(&Message) -> bool,
     ) {
-        let dropped = self.drop_where((sockets, journal), DropCause::PeerLost, |_, it| lost(it));
-        session.counters.add(Counter::Abandoned, dropped);
+        self.drop_where(within, DropCause::PeerLost, |_, it| lost(it));
     }
 
     /// Drops the messages that are overdue when the `clock` reads this. Those on a link are left, since
     /// their ack is likely on its way.
     pub fn drop_overdue(
         &mut self,
-        (session, sockets, journal): (&Session, &impl Sockets, &mut Journal),
+        within: (&Session, &impl Sockets, &mut Journal),
         clock: Duration,
     ) -> u64 {
         let sent_until = self.machine.peer().map_or(0, |_| self.log.sent_until());
         self.transfers.end_waiting(Status::Dropped, |it| it.deadline.has_passed(clock));
-        let dropped = self.drop_where((sockets, journal), DropCause::Deadline, |shelf, it| {
+        self.drop_where(within, DropCause::Deadline, |shelf, it| {
             it.envelope.deadline.has_passed(clock)
                 && (shelf == Shelf::Parked || it.record.position >= sent_until)
-        });
-        session.counters.add(Counter::Expired, dropped);
-        dropped
+        })
     }
 
     /// If the link carries a message that `is_late`, asks for its ack, and says so. Only an rdsd
@@ -260,11 +260,20 @@ impl Session {
         }
         core.transfers.end_waiting(Status::Dropped, |_| true);
         let has_owner = |_, it: &Message| it.envelope.owner.is_some();
-        let dropped = core.drop_where((host, &mut *journal), DropCause::Purged, has_owner);
+        let dropped = core.drop_where((self, host, &mut *journal), DropCause::Purged, has_owner);
         core.finish_removal(host, journal);
-        self.counters.add(Counter::Purged, dropped);
         self.waker.wake();
         dropped
+    }
+}
+
+fn counter_of(cause: DropCause) -> Option<Counter> {
+    match cause {
+        DropCause::Deadline => Some(Counter::Expired),
+        DropCause::PeerLost => Some(Counter::Abandoned),
+        DropCause::Purged => Some(Counter::Purged),
+        DropCause::Unbound => Some(Counter::Unbound),
+        _ => None,
     }
 }
 

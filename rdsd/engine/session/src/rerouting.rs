@@ -94,13 +94,13 @@ impl Session {
                         Place::Parked(position) => (Shelf::Parked, position),
                     };
                     let only_it = |it: &Message| it.count_if_at(position);
-                    unbound += core.drop_from((host, journal), start, DropCause::Unbound, only_it);
+                    unbound +=
+                        core.drop_from((self, host, journal), start, DropCause::Unbound, only_it);
                 }
                 None => _ = waiting_ports.insert(port),
             }
         }
         if unbound > 0 {
-            self.counters.add(Counter::Unbound, unbound);
             let text = format_args!(
                 "the peer's address has moved to this host; {unbound} messages are dropped, since \
                  their ports were not bound within timeouts.connect"

@@ -393,9 +393,8 @@ impl<H: LocalHost> Batch<'_, H> {
         self.core.transfers.end_waiting(Status::Dropped, |it| it.deadline.has_passed(clock));
         let overdue =
             |it: &Message| it.envelope.deadline.has_passed(clock).then(|| it.load().messages);
-        let dropped =
-            self.core.drop_from((self.host, self.journal), start, DropCause::Deadline, overdue);
-        self.session.counters.add(Counter::Expired, dropped);
+        let within = (self.session, self.host, &mut *self.journal);
+        self.core.drop_from(within, start, DropCause::Deadline, overdue);
         self.transferred = true;
     }
 
@@ -453,12 +452,8 @@ impl<H: LocalHost> Batch<'_, H> {
         if is_lost {
             let (position, cause) = (message.record.position, DropCause::TransferFailed);
             let only_it = |it: &Message| it.count_if_at(position);
-            self.core.drop_from(
-                (self.host, self.journal),
-                (Shelf::SendLog, position),
-                cause,
-                only_it,
-            );
+            let within = (self.session, self.host, &mut *self.journal);
+            self.core.drop_from(within, (Shelf::SendLog, position), cause, only_it);
         } else {
             self.core.log.kill(message);
         }
