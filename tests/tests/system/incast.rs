@@ -81,10 +81,9 @@ fn holds_up_nobody(flood: Flood) {
     incast.sending.bind(0).send_to(b"given up", (ABSENT, 9).into()).unwrap();
     wait_until("the linger time", || incast.sending.daemon.counter("messages_cancelled") > 0);
     // The time runs again once they are released, and a busy machine takes longer than that to carry
-    // them. The daemon takes up a new time when it next sweeps its sessions, once a second.
+    // them.
     let configuration = fs::read_to_string(incast.sending.daemon.config_path()).unwrap();
     incast.sending.daemon.reload(&configuration.replace("200ms", "10min"));
-    thread::sleep(Duration::from_secs(2));
 
     incast.finish();
     assert_eq!(incast.sending.daemon.counter("messages_cancelled"), 1);

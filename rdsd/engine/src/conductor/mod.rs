@@ -236,7 +236,11 @@ impl Conductor {
         self.apply(policy);
         self.evict_former_tenants();
         self.peers.review_security(&before.security, now);
-        self.router.sessions.all().iter().for_each(|session| session.set_timeouts(timeouts));
+        for session in self.router.sessions.all() {
+            session.set_timeouts(timeouts);
+            // Messages that wait for a reader get the new linger time now, not at the next tick.
+            session.expire(&SessionHost::new(&self.router, &session), &mut self.journal, now);
+        }
         self.peers.review_links(now);
         self.router.review_all_watches();
     }
