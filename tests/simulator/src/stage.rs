@@ -260,6 +260,11 @@ impl Stage {
         self.0.nodes[node].resumes_at = self.0.clock.now() + span;
     }
 
+    /// Keeps a host's conductor from running for `span`, while its workers go on.
+    pub fn hold_up_conductor(&mut self, node: usize, span: Micros) {
+        self.0.nodes[node].conductor_resumes_at = self.0.clock.now() + span;
+    }
+
     /// Kills a host's daemon, whose peers find their links dead only after `span`.
     pub fn restart_unnoticed(&mut self, node: usize, span: Micros) {
         self.0.nodes[node].cut_links(span);

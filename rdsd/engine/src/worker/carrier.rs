@@ -176,6 +176,9 @@ impl Carrier {
         }
         *carried_bytes += outcome.received.real_bytes();
         if let Some(peer) = outcome.greeted_by {
+            // The conductor may hear of it only after a program has had an answer and turned to
+            // its next peer. Until then the limit on sessions would take this peer for dead.
+            router.sessions.set_linked(&self.session, true);
             let greeted = ReportKind::Greeted { key: self.session.key, id: self.id, peer };
             router.runtime.report(Report(greeted));
         }

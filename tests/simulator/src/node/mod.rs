@@ -110,6 +110,8 @@ pub struct Node {
     pub(crate) daemon: Option<Daemon>,
     /// Nothing of the daemon runs before this, because it is stopped or has yet to start.
     pub(crate) resumes_at: Micros,
+    /// The conductor alone does nothing before this.
+    pub(crate) conductor_resumes_at: Micros,
     pub(crate) policy: Policy,
     /// The sums of the counters of its daemons that have ended.
     pub(crate) past_counters: BTreeMap<String, u64>,
@@ -161,6 +163,7 @@ impl Node {
             stored: Stored::new(&mut rng),
             daemon: None,
             resumes_at: 0,
+            conductor_resumes_at: 0,
             policy,
             past_counters: BTreeMap::new(),
             crashes: 0,

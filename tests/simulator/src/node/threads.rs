@@ -45,6 +45,11 @@ impl Node {
         1 + self.daemon.as_ref().map_or(0, |daemon| daemon.workers.len())
     }
 
+    /// Whether a worker has been given a link.
+    pub fn has_links(&self) -> bool {
+        self.daemon.iter().flat_map(|it| &it.workers).any(|worker| worker.engine.has_links())
+    }
+
     /// Lets a thread take a step if it would be awake, and says whether it was. The links that the
     /// conductor wants made are added to `dials`.
     pub fn step(&mut self, thread: usize, dials: &mut Vec<Dial>) -> bool {
@@ -54,7 +59,9 @@ impl Node {
                 self.start();
                 true
             }
-            (Some(_), 0) => self.step_conductor(dials),
+            (Some(_), 0) => {
+                self.conductor_resumes_at <= self.clock.now() && self.step_conductor(dials)
+            }
             (Some(daemon), _) => thread <= daemon.workers.len() && self.step_worker(thread - 1),
         }
     }
@@ -223,6 +230,8 @@ impl Node {
             ],
         };
         let others = conductor.into_iter().chain([daemon.refill_at, daemon.errand_ends_at()]);
-        workers.chain(changes).chain(others.flatten()).min()
+        // A conductor that is held up reads its reports as soon as it goes on.
+        let resumes_at = Some(self.conductor_resumes_at).filter(|&at| at > self.clock.now());
+        workers.chain(changes).chain(resumes_at.or(others.flatten().min())).min()
     }
 }

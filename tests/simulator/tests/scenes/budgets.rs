@@ -40,6 +40,21 @@ fn dead_peers_leave_a_user_sessions_for_live_ones() {
 }
 
 #[test]
+fn a_peer_that_has_answered_counts_as_live_before_the_conductor_hears_of_it() {
+    play(limited(Limits { sessions_per_user: 1, ..Limits::default() }, hosts(3)), |stage| {
+        let [sender, first, second] = [0, 1, 2].map(|node| start(stage, node, 4000, SMALL_BUFFER));
+        stage.send(sender.0, first.1, 1, 8);
+        stage.run_until("there is no link", SECOND, |it| it.node(0).has_links());
+        stage.hold_up_conductor(0, 200 * MILLISECOND);
+        stage.run_until("it is lost", SECOND, |it| it.arrivals(sender.0, first.0) == 1);
+
+        stage.cue(sender.0, Cue::LookUp(second.1), 1);
+        stage.run_for(SECOND);
+        assert_eq!((stage.unsent(sender.0), stage.node(0).status().sessions.len()), (1, 1));
+    });
+}
+
+#[test]
 fn closed_sockets_leave_a_user_room_for_open_ones() {
     let limits = Limits { send_bytes_per_user: 2 << 20, ..Limits::default() };
     play(limited(limits, hosts(3)), |stage| {

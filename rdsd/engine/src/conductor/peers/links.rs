@@ -131,6 +131,7 @@ impl Peers {
         let way = link.device.clone().unwrap_or_else(|| made.path.transport.to_string());
         let security = link.proof.map(|proof| format!(", {}", LinkSecurity::from(proof)));
         let last_path = entry.last_link.replace(made).map(|link| link.path);
+        // The worker has said so too, but the end of an older link may have been handled since.
         self.sessions.set_linked(&session, true);
         self.handshakes.remove(&key);
         self.key_troubles.forget(made.path.remote);
