@@ -66,8 +66,12 @@ demo:
 
 # Most tests spend their time waiting, so more run at once than there are cores.
 TEST_THREADS = $(shell echo $$(($$(nproc) + 2)))
-test: test-packages lint test-release-api test-bench test-loom $(TARGET_DIR)/tools/promtool
-	RUST_TEST_THREADS=$(TEST_THREADS) $(CARGO) test --locked --workspace --no-fail-fast $(AS_ROOT)
+# They still leave the cores idle at times, which the linters and loom fill at the lowest priority.
+CHECKS = nice -n 19 $(MAKE) --keep-going lint test-loom
+test: test-packages test-release-api test-bench $(TARGET_DIR)/tools/promtool
+	$(CHECKS) >'$(TARGET_DIR)/checks.log' 2>&1 & \
+		RUST_TEST_THREADS=$(TEST_THREADS) $(CARGO) test --locked --workspace --no-fail-fast $(AS_ROOT); \
+		tests=$$?; wait $$!; checks=$$?; cat '$(TARGET_DIR)/checks.log'; exit $$((tests || checks))
 
 # `make test-loom PREEMPTIONS=` tries every interleaving, which takes minutes.
 PREEMPTIONS := 3
