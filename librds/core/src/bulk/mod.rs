@@ -26,9 +26,10 @@ const WINDOW_CHUNKS: u64 = 7;
 const STREAM_WINDOW_CHUNKS: u64 = 3;
 /// How many READs are under way at once.
 const READS: u64 = 3;
-/// A chunk is copied and summed in pieces that stay in the cache between the two. A message of
-/// a stream holds one, and smaller ones would wake its reader too often.
-const PIECE_BYTES: usize = 256 << 10;
+/// What one message of a stream holds. Smaller ones would wake its reader too often.
+const PIECE_BYTES: usize = 512 << 10;
+/// Bytes are copied and summed in slices that stay in the core's first cache between the two.
+const SLICE_BYTES: usize = 16 << 10;
 
 fn chunk_count(length: usize) -> u64 {
     length.div_ceil(CHUNK_BYTES) as u64

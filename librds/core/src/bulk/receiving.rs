@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use rds_proto::Host;
 use rds_proto::client::{Completion, Cookie, Direction, Extent, Notify, Status, Transfer};
+use rds_proto::memory::View;
 use twox_hash::XxHash3_64;
 
 use super::frame::{Announcement, Frame};
 use super::side::{Conversation, Input, Side};
-use super::{CHUNK_BYTES, PIECE_BYTES, READS, WINDOW_CHUNKS, chunk_count, chunk_range, slot_start};
+use super::{CHUNK_BYTES, READS, SLICE_BYTES, WINDOW_CHUNKS, chunk_count, chunk_range, slot_start};
 use crate::error::{self, Result};
 use crate::handle::Handle;
 use crate::requests::Patience;
@@ -83,8 +84,7 @@ impl BulkReceiver {
             let input = self.conversation.next(|frame, bytes| {
                 let Frame::Piece { offset, checksum } = frame else { return Ok(()) };
                 let piece = buffer[filled..].get_mut(..bytes.len()).ok_or(error::BULK_DAMAGED)?;
-                bytes.copy_to(piece);
-                let is_sound = offset == filled as u64 && XxHash3_64::oneshot(piece) == checksum;
+                let is_sound = offset == filled as u64 && copy_and_sum(bytes, piece) == checksum;
                 filled += piece.len();
                 is_sound.then_some(()).ok_or(error::BULK_DAMAGED)
             })?;
@@ -164,7 +164,9 @@ impl BulkReceiver {
             fetch.failure = match status {
                 // A later one may end first, if it fails.
                 Status::Success if token == fetch.done => {
-                    let sum = copy_out(landing, fetch.done, buffer);
+                    let chunk = &mut buffer[chunk_range(token, self.length)];
+                    let slot = landing.span().slice(slot_start(token, READS), chunk.len());
+                    let sum = copy_and_sum(slot.view(), chunk);
                     // The key may have passed to another offer.
                     (fetch.checksums.front() != Some(&sum)).then_some(Status::RemoteError)
                 }
@@ -191,14 +193,12 @@ impl BulkReceiver {
     }
 }
 
-/// Copies the chunk with this `index` to its place, and gives its checksum.
-fn copy_out(landing: &RegionMemory, index: u64, buffer: &mut [u8]) -> u64 {
-    let (mut sum, mut offset) = (XxHash3_64::new(), slot_start(index, READS));
-    let range = chunk_range(index, buffer.len());
-    for piece in buffer[range].chunks_mut(PIECE_BYTES) {
-        landing.span().slice(offset, piece.len()).view().copy_to(piece);
-        sum.write(piece);
-        offset += piece.len();
+/// Fills `target` from `source`, which is as long, and gives the checksum of what it then holds.
+fn copy_and_sum(source: View<'_>, target: &mut [u8]) -> u64 {
+    let mut sum = XxHash3_64::new();
+    for (offset, slice) in (0..).step_by(SLICE_BYTES).zip(target.chunks_mut(SLICE_BYTES)) {
+        source.slice(offset, slice.len()).copy_to(slice);
+        sum.write(slice);
     }
     sum.finish()
 }

@@ -10,8 +10,8 @@ use twox_hash::XxHash3_64;
 use super::frame::{Announcement, Frame};
 use super::side::{Conversation, Input, Side};
 use super::{
-    CHUNK_BYTES, PIECE_BYTES, STREAM_WINDOW_CHUNKS, WINDOW_CHUNKS, chunk_count, chunk_range,
-    slot_start,
+    CHUNK_BYTES, PIECE_BYTES, SLICE_BYTES, STREAM_WINDOW_CHUNKS, WINDOW_CHUNKS, chunk_count,
+    chunk_range, slot_start,
 };
 use crate::endpoint::Address;
 use crate::error::{self, Result};
@@ -95,19 +95,19 @@ impl BulkSender {
     /// Puts the chunk with this `index` in the window, or streams it.
     fn hand_over(&self, index: u64, data: &[u8]) -> Result<()> {
         let range = chunk_range(index, data.len());
-        let mut pieces = (0..).step_by(PIECE_BYTES).zip(data[range.clone()].chunks(PIECE_BYTES));
+        let parts = |bytes| (0..).step_by(bytes).zip(data[range.clone()].chunks(bytes));
         let Some(window) = &self.window else {
-            return pieces.try_for_each(|(offset, piece)| {
+            return parts(PIECE_BYTES).try_for_each(|(offset, piece)| {
                 let (offset, checksum) =
                     ((range.start + offset) as u64, XxHash3_64::oneshot(piece));
                 self.conversation.send_with(Frame::Piece { offset, checksum }, piece)
             });
         };
         let mut sum = XxHash3_64::new();
-        for (offset, piece) in pieces {
+        for (offset, slice) in parts(SLICE_BYTES) {
             let start = slot_start(index, WINDOW_CHUNKS) + offset;
-            window.span().slice(start, piece.len()).copy_from(piece);
-            sum.write(piece);
+            window.span().slice(start, slice.len()).copy_from(slice);
+            sum.write(slice);
         }
         self.conversation.send(Frame::Ready { index, checksum: sum.finish() })
     }
