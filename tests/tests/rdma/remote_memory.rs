@@ -24,6 +24,11 @@ fn between_daemons_and_with_the_kernel() {
         run(Command::new("cc").args(["-O2", "-o"]).arg(&program).arg(source));
     }
     Lab::guests(2).providers(&["mlx4", "mlx5"]).nics(2).hcas(1).run(|node| {
+        // For `cut_short`, but added before any traffic. That stops the interface for a moment, and
+        // if Soft-RoCE sends just then, it may never connect again. Changing a qdisc is safe.
+        if node.number() != OWNER {
+            sh("tc qdisc add dev eth0 root netem");
+        }
         let unused = resources();
         let mut daemon = Daemon::builder().supervised().tcp("eth1").config(PATIENT).start();
         let (local, remote) = (node.ipv4(node.number()), node.ipv4(other(node)));
@@ -122,11 +127,6 @@ fn cut_short(node: &Node, daemon: &Daemon) {
     let endpoint = daemon.stack().bind((node.ipv4(node.number()), PORT).into());
     let (socket, peer) = (endpoint.rds(), SocketAddr::new(node.ipv4(other(node)), PORT));
     let mut region = socket.allocate_region(1 << 20).unwrap();
-    // Adding a qdisc stops the interface for a moment, which can fail a busy queue pair. Changing
-    // one does not.
-    if node.number() != OWNER {
-        sh("tc qdisc add dev eth0 root netem");
-    }
     node.barrier("bound for faults");
     for (token, fault) in (1..).zip(["reset", "crash"]) {
         if node.number() == OWNER {
