@@ -16,12 +16,15 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use crate::{PATIENCE, uninterrupted};
+
 /// Connects, and says nothing yet.
 pub fn connect(path: &Path) -> io::Result<Socket> {
     let connection = Socket::new(Domain::UNIX, Type::SEQPACKET, None)?;
-    connection.set_read_timeout(Some(crate::PATIENCE))?;
-    connection.set_write_timeout(Some(crate::PATIENCE))?;
-    connection.connect(&SockAddr::unix(path)?)?;
+    connection.set_read_timeout(Some(PATIENCE))?;
+    connection.set_write_timeout(Some(PATIENCE))?;
+    let address = SockAddr::unix(path)?;
+    uninterrupted(|| connection.connect(&address))?;
     Ok(connection)
 }
 
@@ -30,7 +33,8 @@ pub fn send(connection: &Socket, packet: &[u8], descriptors: &[BorrowedFd]) -> i
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(16))];
     let mut control = SendAncillaryBuffer::new(&mut room);
     assert!(descriptors.is_empty() || control.push(SendAncillaryMessage::ScmRights(descriptors)));
-    rustix::net::sendmsg(connection, &[IoSlice::new(packet)], &mut control, SendFlags::NOSIGNAL)?;
+    let parts = [IoSlice::new(packet)];
+    uninterrupted(|| rustix::net::sendmsg(connection, &parts, &mut control, SendFlags::NOSIGNAL))?;
     Ok(())
 }
 
@@ -40,8 +44,8 @@ pub fn answer(connection: &Socket) -> io::Result<Vec<File>> {
     let mut control = RecvAncillaryBuffer::new(&mut room);
     let mut packet = [0; Answer::BYTES];
     let parts = &mut [IoSliceMut::new(&mut packet)];
-    let length =
-        rustix::net::recvmsg(connection, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes;
+    let receive = || rustix::net::recvmsg(connection, parts, &mut control, RecvFlags::CMSG_CLOEXEC);
+    let length = uninterrupted(receive)?.bytes;
     if length == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }

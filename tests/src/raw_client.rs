@@ -14,7 +14,7 @@ use rds_proto::memory::Span;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use socket2::Socket;
 
-use crate::{admin, wait_until};
+use crate::{admin, uninterrupted, wait_until};
 
 /// A file mapped shared and writable.
 #[derive(Debug)]
@@ -192,7 +192,7 @@ impl Drop for RawClient {
 pub fn wait_for_end(mut connection: impl Read) {
     let start = std::time::Instant::now();
     loop {
-        match connection.read(&mut [0; 16 << 10]) {
+        match uninterrupted(|| connection.read(&mut [0; 16 << 10])) {
             Ok(0) => return,
             Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return,
             Ok(_) => assert!(start.elapsed() < crate::PATIENCE, "the daemon does not hang up"),

@@ -3,10 +3,11 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
+use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::{PATIENCE, wait_until};
+use crate::{PATIENCE, uninterrupted, wait_until};
 
 /// Watches a socket in both ways at once.
 #[derive(Debug)]
@@ -51,7 +52,7 @@ impl Readiness {
 
     fn next_edge(&self, timeout: Duration) -> PollFlags {
         let (mut found, timeout) = (Vec::with_capacity(1), Timespec::try_from(timeout).ok());
-        epoll::wait(&self.edges, rustix::buffer::spare_capacity(&mut found), timeout.as_ref())
+        uninterrupted(|| epoll::wait(&self.edges, spare_capacity(&mut found), timeout.as_ref()))
             .expect("epoll_wait");
         // Linux gives the two kinds of flags the same numbers.
         let flags = found.first().map_or(EventFlags::empty(), |event| event.flags);

@@ -3,6 +3,8 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use rds_client::{Handle, Mode, ReceiveFlags};
+use rds_tests::uninterrupted;
+use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::*;
@@ -20,7 +22,7 @@ impl Edges {
     #[track_caller]
     fn wait(&self) {
         let (mut found, timeout) = (Vec::with_capacity(1), Timespec::try_from(PATIENCE).unwrap());
-        epoll::wait(&self.0, rustix::buffer::spare_capacity(&mut found), Some(&timeout)).unwrap();
+        uninterrupted(|| epoll::wait(&self.0, spare_capacity(&mut found), Some(&timeout))).unwrap();
         assert_eq!(found.len(), 1, "a wake-up was lost");
     }
 

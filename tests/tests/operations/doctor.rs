@@ -10,7 +10,9 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use rds_proto::admin::Status;
 use rds_proto::client::{Answer, Opening, Refusal};
-use rds_tests::{Cluster, Daemon, Member, Network, PATIENCE, admin, built, ip, sh, wait_until};
+use rds_tests::{
+    Cluster, Daemon, Member, Network, PATIENCE, admin, built, ip, sh, uninterrupted, wait_until,
+};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::support::{
@@ -82,8 +84,8 @@ fn doctor_of_a_stand_in(answer: Answer, status: &Status) -> (i32, String) {
     let doctor =
         Background::spawn(Command::new(built("rdsctl")).env("RDSD_SOCKET", path).arg("doctor"));
 
-    let (connection, _) = listener.accept().unwrap();
-    assert!((&connection).read(&mut [0; Opening::MAX_BYTES]).unwrap() > 0);
+    let (connection, _) = uninterrupted(|| listener.accept()).unwrap();
+    assert!(uninterrupted(|| (&connection).read(&mut [0; Opening::MAX_BYTES])).unwrap() > 0);
     let reply = tempfile::tempfile().unwrap();
     serde_json::to_writer(&reply, status).unwrap();
     admin::send(&connection, &answer.encode(), &[reply.as_fd()]).unwrap();

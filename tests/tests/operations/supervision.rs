@@ -9,7 +9,7 @@ use nix::sys::ptrace;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
-use rds_tests::{Daemon, PATIENCE, Usage, built, ip, wait_until};
+use rds_tests::{Daemon, PATIENCE, Usage, built, ip, uninterrupted, wait_until};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::support::public_copy;
@@ -154,7 +154,7 @@ fn the_watchdog_is_fed_only_while_every_worker_runs() {
     let hear = |patience| {
         let mut text = [0; 256];
         manager.set_read_timeout(Some(patience)).unwrap();
-        let length = manager.recv(&mut text).ok()?;
+        let length = uninterrupted(|| manager.recv(&mut text)).ok()?;
         Some(String::from_utf8_lossy(&text[..length]).into_owned())
     };
     assert_eq!(hear(PATIENCE).unwrap(), "READY=1");

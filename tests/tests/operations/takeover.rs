@@ -13,8 +13,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rds_tests::traffic::{Exchange, Plan, Sizes};
 use rds_tests::{
-    Cluster, Daemon, DaemonBuilder, Endpoint, Host, Load, PATIENCE, Process, built, ip, wait_for,
-    wait_until,
+    Cluster, Daemon, DaemonBuilder, Endpoint, Host, Load, PATIENCE, Process, built, ip,
+    uninterrupted, wait_for, wait_until,
 };
 use socket2::{Domain, SockAddr, Socket, Type};
 
@@ -252,7 +252,7 @@ fn a_caller_that_says_something_else_or_breaks_off_changes_nothing() {
         caller.connect(&SockAddr::unix(door(&daemon)).unwrap()).unwrap();
         caller.send(text.as_bytes()).unwrap();
         let mut answer = [0; 256];
-        let length = caller.read(&mut answer).unwrap();
+        let length = uninterrupted(|| caller.read(&mut answer)).unwrap();
         (caller, String::from_utf8_lossy(&answer[..length]).into_owned())
     };
     assert!(say("hello 999").1.starts_with("refused "));

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rds_tests::traffic::{Exchange, Plan, Sizes};
-use rds_tests::{Daemon, DaemonBuilder, PATIENCE, ip, run, wait_for, wait_until};
+use rds_tests::{Daemon, DaemonBuilder, PATIENCE, ip, run, uninterrupted, wait_for, wait_until};
 
 use crate::supervision::{is_stopped, variable};
 
@@ -91,7 +91,8 @@ fn an_outer_watchdog_is_slower_and_is_fed_while_the_daemon_cannot_start() {
     let daemon = builder.env("NOTIFY_SOCKET", directory.path().join("notify")).spawn();
     let hear = |wanted: &[u8]| {
         let mut text = [0; 64];
-        while manager.recv(&mut text).map(|length| &text[..length] != wanted).unwrap() {}
+        let mut is_wanted = || manager.recv(&mut text).map(|length| &text[..length] == wanted);
+        while !uninterrupted(&mut is_wanted).unwrap() {}
     };
     hear(b"READY=1");
     fs::write(daemon.config_path(), "oops").unwrap();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::signal::Signal;
 use rds_tests::traffic::{Sizes, Stream};
-use rds_tests::{Cluster, Daemon, Load, Member, errno, scale, wait_until};
+use rds_tests::{Cluster, Daemon, Load, Member, errno, scale, uninterrupted, wait_until};
 
 use crate::support::{ABSENT, random, random_pause};
 
@@ -109,7 +109,7 @@ fn epoll_registrations_carry_on() {
     epoll.add(receiver.rds(), EpollEvent::new(EpollFlags::EPOLLIN, 0)).unwrap();
     let events = |timeout_ms: u16| {
         let mut ready = [EpollEvent::empty()];
-        epoll.wait(&mut ready, timeout_ms).unwrap();
+        uninterrupted(|| epoll.wait(&mut ready, timeout_ms)).unwrap();
         ready[0].events()
     };
 

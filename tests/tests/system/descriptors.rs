@@ -14,7 +14,7 @@ use rds_proto::client::{HANDOVER_BELL, Opening, Refusal, Request, Role};
 use rds_tests::raw_client::{RawClient, hide_from_peeks, wait_for_end};
 use rds_tests::{
     Cluster, Daemon, DaemonBuilder, Host, PATIENCE, Usage, admin, as_user, checks, ip, sh,
-    wait_for, wait_until,
+    uninterrupted, wait_for, wait_until,
 };
 use rustix::mount::{
     MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount,
@@ -46,7 +46,7 @@ fn connect(daemon: &Daemon) -> Socket {
 
 /// Waits until the daemon has answered or hung up, and reads nothing.
 fn wait_for_verdict(connection: &Socket) {
-    if let Err(error) = connection.peek(&mut [std::mem::MaybeUninit::uninit()]) {
+    if let Err(error) = uninterrupted(|| connection.peek(&mut [std::mem::MaybeUninit::uninit()])) {
         assert_eq!(error.kind(), ErrorKind::ConnectionReset);
     }
 }

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use rds_proto::wire::{HEADER_BYTES, Header, Hello, MAP_BYTES, TCP_PORT, flag};
 use rds_tests::scripted_peer::{SOURCE_PORT, ScriptedPeer, frame, message};
 use rds_tests::traffic::{Exchange, Sizes, Stream};
-use rds_tests::{Daemon, DaemonBuilder, Host, Member, Network, scale, wait_for, wait_until};
+use rds_tests::{
+    Daemon, DaemonBuilder, Host, Member, Network, scale, uninterrupted, wait_for, wait_until,
+};
 
 use crate::support::{MIB, bystander, is_up, random};
 
@@ -297,7 +299,8 @@ fn the_allow_list_works_both_ways() {
 
     let mut outsider = scene.dial();
     outsider.write(&frame(message(1, PORT), b"let me in"));
-    assert!(!matches!(outsider.0.read(&mut [0]), Ok(1)), "an outsider hears nothing");
+    let heard = uninterrupted(|| outsider.0.read(&mut [0]));
+    assert!(!matches!(heard, Ok(1)), "an outsider hears nothing");
     outsider.wait_for_hang_up();
     assert_eq!(daemon.counter("peers_refused"), 1);
     socket.assert_empty();
