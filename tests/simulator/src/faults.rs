@@ -28,6 +28,8 @@ pub enum Fault {
     LoseStore,
     /// A connection breaks, and its two ends find out at different times.
     Cut,
+    /// RDMA's connection manager reports a disconnect, ahead of what the queue pair has yet to show.
+    Disconnect,
     /// Nothing reaches one end of a connection for a while.
     Freeze,
     /// A host is cut off from all others for a while.
@@ -72,13 +74,14 @@ pub enum Fault {
 
 impl Fault {
     /// Every kind.
-    pub const ALL: [Self; 26] = [
+    pub const ALL: [Self; 27] = [
         Self::Crash,
         Self::Kill,
         Self::Restart,
         Self::Pause,
         Self::LoseStore,
         Self::Cut,
+        Self::Disconnect,
         Self::Freeze,
         Self::Isolate,
         Self::ToggleDevice,
@@ -121,6 +124,7 @@ impl Fault {
             // It excuses so much that little would be left to check if it were as common as the rest.
             (Self::LoseStore, _) if once_in(rng, 4) => lose_store(world, index, span),
             (Self::Cut, Some(end)) => end.cut(any_magnitude(rng, MILLISECOND), span),
+            (Self::Disconnect, _) if node.is_running() => return node.report_disconnect(),
             (Self::Freeze, Some(end)) => end.freeze(span),
             (Self::Isolate, _) => world.isolate(index, span),
             (Self::ToggleDevice, _) if node.is_running() => {

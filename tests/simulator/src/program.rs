@@ -52,6 +52,8 @@ pub enum Cue {
     Send(Address, usize),
     /// Send a short message after a transfer that gives no completion.
     SendAfterTransfer(Address),
+    /// Ask for a transfer that the offer at this address does not allow.
+    TransferOutOfRange(Address),
     /// Ask for a route, as before a first send, until that is granted.
     LookUp(Address),
     /// Offer its region.
@@ -127,6 +129,8 @@ pub struct Program {
     pub options: PeerOptions,
     /// All that it has read, if it wants events.
     pub heard: Vec<Heard>,
+    /// That of the last completion that it has read.
+    pub last_status: Option<Status>,
 }
 
 impl Program {
@@ -151,6 +155,7 @@ impl Program {
             is_wanted,
             options: PeerOptions::default(),
             heard: Vec::new(),
+            last_status: None,
         }
     }
 
@@ -396,6 +401,17 @@ impl Program {
                     let transfer = Some((Some(commons.offers[&to].peek()), Notify::Never));
                     self.send(commons.destination(to), MIN_PAYLOAD_BYTES, transfer, commons)
                 }
+                Some(&Cue::TransferOutOfRange(to)) => {
+                    let local = (socket.connection.arena(), socket.used_cells);
+                    let id = commons.oracle.next_id();
+                    let (transfer, moved) = commons.offers[&to].plan(local, Direction::Read, id);
+                    let transfer = Transfer { address: u32::MAX.into(), ..transfer };
+                    let submission = Some((Some(transfer), Notify::Always));
+                    let destination = commons.destination(to);
+                    let is_sent = self.send(destination, MIN_PAYLOAD_BYTES, submission, commons);
+                    commons.transfers.extend(is_sent.then_some((id, moved)));
+                    is_sent
+                }
                 Some(&Cue::LookUp((host, _))) => {
                     socket.ask(Request::Route { host: socket.nat.inward(host), tos: socket.tos });
                     false
@@ -530,6 +546,7 @@ impl Program {
             while let Some(completion) = header.tickets.take_completion() {
                 commons.clock.trace(format_args!("{:?} hears of {completion:?}", self.address));
                 let Completion { token: id, status, .. } = completion;
+                self.last_status = Some(status);
                 let Some(moved) = commons.transfers.get(&id) else {
                     socket.awaited_receipts -= 1;
                     commons.oracle.receipt_came(id, status);

@@ -102,6 +102,10 @@ impl Link for RdmaLink {
         self.path.progress_on_recalled_loan()
     }
 
+    fn has_transfer_under_way(&self) -> bool {
+        self.path.has_transfer_under_way()
+    }
+
     fn stop_transfers(&mut self) -> bool {
         self.observer.end.stop_transfers();
         while matches!(self.path.reap(&mut self.sends), Ok(1..)) {}

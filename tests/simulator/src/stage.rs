@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use rds_proto::client::Status;
 use rds_proto::{Host, Transport};
 use rdsd_base::Policy;
 use rdsd_fakes::host;
@@ -255,6 +256,16 @@ impl Stage {
         self.0.isolate(node, span);
     }
 
+    /// Tells a host's daemon that the peer has disconnected its latest queue pair.
+    pub fn report_disconnect(&mut self, node: usize) {
+        assert!(self.0.nodes[node].report_disconnect(), "it has no queue pair");
+    }
+
+    /// Lets nothing pass on a host's links for `span`.
+    pub fn freeze_links(&mut self, node: usize, span: Micros) {
+        self.0.nodes[node].ends.iter().for_each(|end| end.freeze_both_ways(span));
+    }
+
     /// Stops a host's daemon for `span`.
     pub fn pause(&mut self, node: usize, span: Micros) {
         self.0.nodes[node].resumes_at = self.0.clock.now() + span;
@@ -340,6 +351,11 @@ impl Stage {
     pub fn arrivals(&self, sender: Actor, reader: Actor) -> usize {
         let [sender, reader] = [sender, reader].map(|actor| &self.0.programs[actor.0]);
         reader.reads_from.get(&sender.address).copied().unwrap_or(0)
+    }
+
+    /// The status in the last completion that a program has read.
+    pub fn last_status(&self, actor: Actor) -> Option<Status> {
+        self.0.programs[actor.0].last_status
     }
 
     /// How many messages a program has yet to send.

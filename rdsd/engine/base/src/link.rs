@@ -178,6 +178,11 @@ pub trait Link: Send {
         None
     }
 
+    /// Whether a READ or WRITE has been posted and has not been seen to end.
+    fn has_transfer_under_way(&self) -> bool {
+        false
+    }
+
     /// Before the link is given up: makes sure that it touches no client's memory any more, and
     /// says whether the peer refused the oldest READ or WRITE that did not succeed.
     fn stop_transfers(&mut self) -> bool {

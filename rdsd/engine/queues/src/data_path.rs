@@ -124,6 +124,11 @@ impl<F: Frame> DataPath<F> {
         self.sender.awaits_completion()
     }
 
+    /// Whether a READ or WRITE has been posted and not retired.
+    pub fn has_transfer_under_way(&self) -> bool {
+        self.sender.transfers_under_way > 0
+    }
+
     /// Whether a request is under way that reads or writes a region or a ring.
     pub fn touches_client_memory(&self) -> bool {
         self.sender.touches_client_memory()

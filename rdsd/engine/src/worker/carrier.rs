@@ -25,6 +25,9 @@ const SHRINK_AFTER: Duration = Duration::from_secs(1);
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// How long a kernel gets to close its side of a link that we have half closed.
 const CLOSING_TIME: Duration = Duration::from_millis(500);
+/// A peer that refuses a transfer also disconnects, and Soft-RoCE can report that first. So a
+/// transfer gets this long to end, or its program would be told that it was dropped.
+const REFUSAL_TIME: Duration = Duration::from_millis(50);
 /// What has been posted to a queue pair cannot be taken back. If it holds up a client's ring and
 /// makes no progress for this long, the link is reset.
 const RECALL_TIMEOUT: Duration = Duration::from_millis(200);
@@ -46,7 +49,7 @@ pub(super) struct Carrier {
     /// Whether other threads have been told that it is being polled.
     polled: bool,
     check_at: Instant,
-    /// Once it is half closed: when to stop reading, and why the link is ending.
+    /// Once it has stopped sending: when to stop reading, and why the link is ending.
     closing: Option<(Instant, LinkError)>,
     pub contender: Option<Contender>,
     /// While it holds a recalled loan: how far it has got, and since when.
@@ -293,15 +296,18 @@ impl Carrier {
         }
     }
 
-    /// Stops sending if the link must be read to its end, and says whether it must.
+    /// Stops sending if the link must still be read for a while, and says whether it must.
     pub fn half_close(&mut self, reason: &LinkError, now: Instant) -> bool {
-        let is_closing = self.session.peer_may_never_resend()
-            && self.key.call.is_none()
-            && self.link.half_close();
-        if is_closing {
-            self.closing.get_or_insert((now + CLOSING_TIME, reason.clone()));
-        }
-        is_closing
+        let must_be_drained = self.session.peer_may_never_resend() && self.key.call.is_none();
+        let patience = if must_be_drained && self.link.half_close() {
+            CLOSING_TIME
+        } else if reason.may_be_peers_close() && self.link.has_transfer_under_way() {
+            REFUSAL_TIME
+        } else {
+            return false;
+        };
+        self.closing.get_or_insert((now + patience, reason.clone()));
+        true
     }
 
     /// Takes the link from its session, and says why it has really ended. It must have no contender.
@@ -319,6 +325,9 @@ impl Carrier {
         session.waker.set_polled(true);
         let host = SessionHost::new(&context.router, &session);
         let refusal = session.link_down(refused, &host, context.now).map(LinkError::from);
-        (Spare::new(id, key, link), refusal.or(closing.map(|(_, chosen)| chosen)).unwrap_or(reason))
+        // That the peer has moved explains its close.
+        let has_moved = matches!(reason, LinkError::Decision(Decision::PeerMoved));
+        let first_reason = closing.filter(|_| !has_moved).map(|(_, reason)| reason);
+        (Spare::new(id, key, link), refusal.or(first_reason).unwrap_or(reason))
     }
 }

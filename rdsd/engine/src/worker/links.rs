@@ -176,8 +176,8 @@ impl Links {
         }
     }
 
-    /// Ends a link by our own choice. If the peer never resends, the link is first read to its end,
-    /// because the peer has already forgotten whatever that still holds.
+    /// Ends a link that has not failed by itself. If the peer never resends, the link is first read to
+    /// its end, because the peer has already forgotten whatever that still holds.
     fn close(&mut self, slot: SessionSlot, reason: LinkError, context: &mut Context) {
         if self.carriers.get_mut(slot).is_some_and(|it| it.half_close(&reason, context.now)) {
             self.carriers.activate(slot);

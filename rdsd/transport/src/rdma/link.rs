@@ -121,6 +121,10 @@ impl Link for RdmaLink {
         self.path.progress_on_recalled_loan()
     }
 
+    fn has_transfer_under_way(&self) -> bool {
+        self.path.has_transfer_under_way()
+    }
+
     fn stop_transfers(&mut self) -> bool {
         let (pair, path) = (self.pair.as_mut().expect(HAS_PAIR), &mut self.path);
         if path.touches_client_memory() && self.sending.failure.is_none() {

@@ -23,6 +23,7 @@ use rdsd_store::{
 };
 
 use self::threads::WorkerThread;
+use crate::cable::CableFault;
 use crate::clock::{MILLISECOND, Micros};
 use crate::keys::tapped;
 use crate::link::{Observer, Tap, TcpLink};
@@ -105,6 +106,8 @@ pub struct Node {
     pub(crate) steps: u64,
     /// The ends of cables that it has not closed.
     pub(crate) ends: Vec<CableEnd>,
+    /// The last queue pair that a daemon was given.
+    latest_rdma_link: Option<(SessionKey, LinkId)>,
     pub(crate) tap: Tap,
     pub(crate) stored: Stored,
     pub(crate) daemon: Option<Daemon>,
@@ -159,6 +162,7 @@ impl Node {
             fatal_step: None,
             steps: 0,
             ends: Vec::new(),
+            latest_rdma_link: None,
             tap: Tap::default(),
             stored: Stored::new(&mut rng),
             daemon: None,
@@ -230,6 +234,14 @@ impl Node {
     /// Breaks all its cables. Their other ends find out after `span`.
     pub(crate) fn cut_links(&self, span: Micros) {
         self.ends.iter().filter(|end| !end.own().closed).for_each(|end| end.cut(0, span));
+    }
+
+    /// Has the connection manager report that the peer has disconnected the latest queue pair, which
+    /// itself shows nothing of that. Says whether there has been one.
+    pub(crate) fn report_disconnect(&mut self) -> bool {
+        let Some((key, id)) = self.latest_rdma_link.take() else { return false };
+        let (fault, now) = (CableFault::Closed.into(), self.clock.instant());
+        self.call(|daemon, _| daemon.engine.peers.lost(key, id, fault, now)).is_some()
     }
 
     fn exit(&mut self) {
@@ -425,6 +437,9 @@ impl Node {
         self.ends.push(end.clone());
         let (id, now) = (LinkId(self.links_made), self.clock.instant());
         let key = self.nat.inward_link(key);
+        if end.transport() == Transport::Rdma {
+            self.latest_rdma_link = Some((key.session, id));
+        }
         let observer = Observer { key: key.session, end: end.clone(), tap: self.tap.clone() };
         let given = self.call(|Daemon { engine, hca, pools, pace, .. }, _| {
             let link: Box<dyn Link> = if end.transport() == Transport::Rdma {

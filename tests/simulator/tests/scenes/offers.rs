@@ -1,9 +1,10 @@
-//! When the HCA lets go of an offer.
+//! When the HCA lets go of an offer, and how a transfer that it refuses ends.
 
 use rds_proto::Transport;
-use rds_simulator::{Actor, Address, Cue, MILLISECOND, SECOND, Setting, Stage};
+use rds_proto::client::Status;
+use rds_simulator::{Actor, Address, Cue, MILLISECOND, Micros, SECOND, Setting, Stage};
 
-use crate::{SMALL_BUFFER, hosts, play, start};
+use crate::{SMALL_BUFFER, hosts, play, reach, start};
 
 fn on_rdma(setting: Setting, scene: fn(&mut Stage)) {
     play(Setting { transport: Some(Transport::Rdma), ..setting }, scene);
@@ -36,5 +37,33 @@ fn a_little_after_a_kernels_message_which_may_overtake_its_read() {
         stage.run_for(5 * MILLISECOND);
         assert_eq!(stage.node(0).registrations(), 1);
         stage.run_until("it stays", 100 * MILLISECOND, |it| it.node(0).registrations() == 0);
+    });
+}
+
+/// How a bad transfer ends if the peer's disconnect is reported and its refusal takes `delay` more.
+fn status_after_a_disconnect(stage: &mut Stage, delay: Micros) -> Option<Status> {
+    let owner = offer_once(stage);
+    let (mover, _) = start(stage, 1, 4000, SMALL_BUFFER);
+    reach(stage, mover, owner, 1);
+    stage.freeze_links(1, 20 * MILLISECOND + delay);
+    stage.cue(mover, Cue::TransferOutOfRange(owner.1), 1);
+    stage.run_for(20 * MILLISECOND);
+    stage.report_disconnect(1);
+    stage.run_until("it never ends", 100 * MILLISECOND, |it| it.last_status(mover).is_some());
+    reach(stage, mover, owner, 1);
+    stage.last_status(mover)
+}
+
+#[test]
+fn a_refusal_counts_though_the_disconnect_was_reported_first() {
+    on_rdma(hosts(2), |stage| {
+        assert_eq!(status_after_a_disconnect(stage, 5 * MILLISECOND), Some(Status::RemoteError));
+    });
+}
+
+#[test]
+fn a_transfer_with_no_answer_is_dropped_soon_after_a_disconnect() {
+    on_rdma(hosts(2), |stage| {
+        assert_eq!(status_after_a_disconnect(stage, SECOND), Some(Status::Dropped));
     });
 }
