@@ -108,6 +108,7 @@ impl Link for Undriven {
 struct Rig {
     conductor: Conductor,
     mail: Arc<Mail>,
+    transport: Transport,
     now: Instant,
 }
 
@@ -121,20 +122,24 @@ fn tcp(key: SessionKey) -> LinkKey {
 
 impl Rig {
     fn new(limits: Limits) -> Self {
+        Self::on(Transport::Tcp, limits)
+    }
+
+    fn on(transport: Transport, limits: Limits) -> Self {
         let (mail, now) = (Arc::new(Mail::default()), start_time());
         let policy = Policy { limits, ..Policy::default() };
         let options = Options { page_bytes: 4096, workers: 1, registered_log_bytes: 0, policy };
         let (state, board) =
             (State::create(state_memory(), 2), zeroed(size_of::<rds_proto::client::Board>()));
         let mut conductor = Conductor::create(mail.clone(), options, state, board);
-        let networked = [(host(1), (Transport::Tcp, None))].into();
+        let networked = [(host(1), (transport, None))].into();
         conductor.set_addresses(Addresses { networked, ..Addresses::default() }, now);
-        Self { conductor, mail, now }
+        Self { conductor, mail, transport, now }
     }
 
     /// Opens a session as a send by `user` would.
     fn open(&mut self, peer: u8, user: Principal) -> Result<Arc<Session>, Refusal> {
-        let session = self.conductor.router.sessions.open(to(peer), Transport::Tcp, Some(user));
+        let session = self.conductor.router.sessions.open(to(peer), self.transport, Some(user));
         for report in std::mem::take(&mut *self.mail.reports.lock()) {
             self.conductor.handle(report, self.now);
         }
@@ -155,7 +160,7 @@ impl Rig {
 
     fn link_up(&mut self, peer: u8) {
         self.conductor.peers.established(
-            (tcp(to(peer)), rdsd_base::Dialler::We),
+            (LinkKey::direct(to(peer), self.transport), rdsd_base::Dialler::We),
             LinkId(1),
             Box::new(Undriven),
             self.now,
@@ -302,8 +307,8 @@ fn at_the_limit_an_idle_session_makes_way_within_a_second() {
 }
 
 #[test]
-fn a_link_that_was_dialled_for_a_reaped_session_is_not_used_for_the_next() {
-    let mut rig = Rig::new(Limits::default());
+fn a_queue_pair_that_was_dialled_for_a_reaped_session_is_not_used_for_the_next() {
+    let mut rig = Rig::on(Transport::Rdma, Limits::default());
     rig.open(2, USER).unwrap();
     rig.dial();
     assert_eq!(rig.peers_after(Policy::default().timeouts.idle_session), []);
@@ -313,4 +318,21 @@ fn a_link_that_was_dialled_for_a_reaped_session_is_not_used_for_the_next() {
     rig.dial();
     rig.link_up(2);
     assert_eq!(rig.conductor.peers.peer(to(2)), Some(Peer::Kernel));
+}
+
+/// A kernel may have sent on it already, and would not do so again.
+#[test]
+fn a_stream_that_was_dialled_for_a_reaped_session_is_kept() {
+    for is_opened_again in [false, true] {
+        let mut rig = Rig::new(Limits::default());
+        rig.open(2, USER).unwrap();
+        rig.dial();
+        assert_eq!(rig.peers_after(Policy::default().timeouts.idle_session), []);
+        if is_opened_again {
+            rig.open(2, USER).unwrap();
+        }
+        rig.link_up(2);
+        assert_eq!(rig.conductor.peers.peer(to(2)), Some(Peer::Kernel));
+        assert_eq!(rig.conductor.peers.next_dial(rig.now), None);
+    }
 }

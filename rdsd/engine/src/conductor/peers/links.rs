@@ -6,7 +6,9 @@ use std::time::Instant;
 use rds_proto::Transport;
 use rds_proto::admin::{LinkSecurity, SecurityMode};
 use rds_proto::counters::Counter;
-use rdsd_base::{Decision, Dialler, Link, LinkError, LinkId, LinkKey, Peer, Proof, Topic};
+use rdsd_base::{
+    Admission, Decision, Dialler, Link, LinkError, LinkId, LinkKey, Peer, Proof, Topic,
+};
 use rdsd_store::SessionKey;
 
 use super::entry::{Attached, Entry};
@@ -42,6 +44,14 @@ impl Peers {
     /// Gives a link to its session's worker.
     pub(super) fn attach(&mut self, spare: Spare, proof: Option<Proof>, now: Instant) {
         let (id, made, key) = (spare.id, spare.key, spare.key.session);
+        // A kernel sends on a new stream at once, and never resends. A stream suits any worker, so
+        // one whose session has been reaped meanwhile is taken as the peer's request for another.
+        if (made.path.transport, made.call) == (Transport::Tcp, None)
+            && self.stale_attempts.contains(&made)
+            && self.admit_to_session(made, None, now) != Admission::Refused
+        {
+            self.stale_attempts.remove(&made);
+        }
         let worker = self.entries.get(&key).map(|entry| entry.session.waker.worker());
         let stale = spare.link.worker().filter(|&it| Some(it) != worker).map(|_| Decision::Stale);
         let objection = stale.or_else(|| self.objection_to_new(made, now));

@@ -78,8 +78,8 @@ pub struct Peers {
     allotted: BTreeMap<Host, usize>,
     /// The sessions whose peer has asked for a link and has not yet spoken on it.
     handshakes: BTreeSet<SessionKey>,
-    /// The links that were being made when their sessions were reaped. Each would be for the worker
-    /// of the old session.
+    /// The links that were being made when their sessions were reaped. A queue pair would be for the
+    /// worker of the old session.
     stale_attempts: BTreeSet<LinkKey>,
     gate: Gate,
     key_troubles: KeyTroubles,
