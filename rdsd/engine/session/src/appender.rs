@@ -113,6 +113,11 @@ impl Appender<'_> {
             && (has_any(log) || parking.has_messages_of(socket) && has_any(&parking.log))
     }
 
+    /// Whether one that has been given up may still arrive by this session, whose ToS is another.
+    pub fn has_straggler_of(&self, socket: SocketId, tos: u8) -> bool {
+        self.core.stragglers.has(socket, tos)
+    }
+
     /// Puts a transfer ahead of the message that was just appended with `envelope`.
     pub fn attach_transfer(&mut self, operation: Operation, envelope: Envelope, now: Instant) {
         let sequence = self.core.machine.numbering().next_sequence - 1;

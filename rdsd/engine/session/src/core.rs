@@ -21,6 +21,7 @@ use crate::holds::Holds;
 use crate::machine::Machine;
 use crate::parking::Parking;
 use crate::send_log::SendLog;
+use crate::stragglers::Stragglers;
 use crate::transfers::Transfers;
 use crate::turns::Turns;
 use crate::{LocalHost, Sockets};
@@ -80,6 +81,7 @@ pub struct Core {
     pub turns: Turns,
     /// Whether any message may have a ToS. It saves looking for those where none can be.
     pub may_have_tos: bool,
+    pub stragglers: Stragglers,
     pub transfers: Transfers,
     pub link: Option<LinkState>,
     /// The addresses that we list for the peer.
@@ -124,6 +126,7 @@ impl Core {
             log,
             turns: Turns::default(),
             may_have_tos: true,
+            stragglers: Stragglers::default(),
             transfers: Transfers::new(stored.transferred_through.load()),
             link: None,
             own_paths: Vec::new(),
@@ -253,6 +256,11 @@ impl Core {
             it.owner.is_some_and(&owners) && port.is_none_or(|port| port == it.destination_port)
         };
         self.transfers.end_waiting(Status::Cancelled, doomed);
+        if self.may_have_tos && self.stored().class.load().is_some_and(|class| class.tos == 0) {
+            let started = self.machine.numbering().started;
+            let on_link = self.log.messages().take_while(|it| it.sequence <= started);
+            on_link.filter(|it| doomed(&it.envelope)).for_each(|it| self.stragglers.note(&it));
+        }
         let mut count = self.log.cancel(|message| doomed(&message.envelope));
         // The parked log can be long, and is seldom concerned.
         if self.parking.owners().any(&owners) {

@@ -89,6 +89,9 @@ impl Core {
                     if let Some(counter) = counter_of(cause) {
                         session.counters.add(counter, count);
                     }
+                    if may_have_arrived && session.key.tos == 0 {
+                        self.stragglers.note(&message);
+                    }
                     note_loss(sockets, &message);
                     log.kill_first(journal, &message, count);
                     total += count;

@@ -500,6 +500,7 @@ impl<H: LocalHost> Batch<'_, H> {
             if let Some(link) = &mut self.core.link {
                 link.late.take_if(|late| late.sequence <= acknowledged);
             }
+            self.core.stragglers.forget_through(acknowledged);
             self.core.turns.firsts().for_each(|socket| self.host.wake(socket));
         }
     }

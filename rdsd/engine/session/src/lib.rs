@@ -26,6 +26,7 @@ mod rerouting;
 mod send_log;
 mod session;
 mod stopwatch;
+mod stragglers;
 mod transfers;
 mod turns;
 

@@ -55,6 +55,8 @@ impl Session {
         is_up: bool,
     ) {
         let core = &mut *self.core.lock();
+        // What has left goes to another host, so nothing here can overtake it.
+        core.stragglers.forget_through(u64::MAX);
         if core.is_erased() || core.is_empty() {
             return;
         }

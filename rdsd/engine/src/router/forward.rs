@@ -115,8 +115,11 @@ impl Forwarder<'_> {
         match (&route, operation) {
             (Ok(Route::Remote(session) | Route::Former(session)), operation) => {
                 let is_former = matches!(route, Ok(Route::Former(_)));
-                let is_used =
-                    |it: &Appender<'_>| !is_former || it.has_messages_of(endpoint.id, tos);
+                let is_used = |it: &Appender<'_>| {
+                    !is_former
+                        || it.has_straggler_of(endpoint.id, tos)
+                        || it.has_messages_of(endpoint.id, tos)
+                };
                 let Some(appender) = session.appender().filter(is_used) else {
                     self.routes.forget_latest();
                     return Ok(());

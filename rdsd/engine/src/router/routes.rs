@@ -117,7 +117,7 @@ impl Routes {
         Ok(Route::Remote(session))
     }
 
-    /// The first of these sessions that has messages of the socket with this ToS.
+    /// The first of these sessions by which messages of the socket with this ToS may yet arrive.
     fn former<const N: usize>(
         &self,
         router: &Router,
@@ -126,8 +126,11 @@ impl Routes {
     ) -> Option<Route> {
         let used = keys.into_iter().filter(|key| self.pairs.contains(&key.with_tos(0)));
         let has_messages = |session: &Arc<Session>| {
-            socket.send.buffer.logged().messages > 0
-                && session.appender().is_some_and(|it| it.has_messages_of(socket.id(), tos))
+            let (id, has_logged) = (socket.id(), socket.send.buffer.logged().messages > 0);
+            (has_logged || tos != 0)
+                && session.appender().is_some_and(|it| {
+                    it.has_straggler_of(id, tos) || has_logged && it.has_messages_of(id, tos)
+                })
         };
         used.filter_map(|key| router.sessions.get(key)).find(has_messages).map(Route::Former)
     }

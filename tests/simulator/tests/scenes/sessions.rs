@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rds_proto::Transport;
-use rds_simulator::{Actor, Cue, MILLISECOND, SECOND, Setting};
+use rds_simulator::{Actor, Cue, MILLISECOND, Quality, SECOND, Setting};
 use rdsd_base::{Policy, Timeouts};
 
 use crate::{LARGE_BUFFER, SMALL_BUFFER, hosts, play, reach, start};
@@ -88,5 +88,38 @@ fn one_flush_fails_when_the_peer_has_lost_its_state() {
         stage.cue(sender, Cue::Flush, 1);
         stage.finish(sender, SECOND);
         assert_eq!(stage.failed_flushes(), 1);
+    });
+}
+
+#[test]
+fn a_message_that_is_given_up_on_its_way_is_not_overtaken_on_the_link_of_its_tos() {
+    let quality =
+        Quality { round_trip: 100, bytes_per_micro: 10, window_bytes: 1 << 20, receives: 512 };
+    let (transport, types_of_service) = (Some(Transport::Tcp), Some(&[5][..]));
+    play(Setting { transport, types_of_service, quality: Some(quality), ..hosts(2) }, |stage| {
+        let [(reader, to), (sender, _)] = [0, 1].map(|node| start(stage, node, 4000, LARGE_BUFFER));
+        for is_purged in [false, true] {
+            [0, 1].into_iter().for_each(|node| stage.set_transport(node, Transport::Tcp));
+            reach(stage, sender, (reader, to), 1);
+            let before = stage.arrivals(sender, reader);
+            // It takes 100 ms, and is resent on RDMA in the session that has no ToS.
+            stage.send(sender, to, 1, 1_000_000);
+            stage.run_for(5 * MILLISECOND);
+            [0, 1].into_iter().for_each(|node| stage.set_transport(node, Transport::Rdma));
+            stage.run_for(60 * MILLISECOND);
+            match is_purged {
+                true => stage.purge(1, to.0),
+                false => stage.cancel(sender, to),
+            }
+            stage.run_for(5 * MILLISECOND);
+            stage.send(sender, to, 1, 100);
+            stage.run_for(SECOND);
+            assert!(stage.arrivals(sender, reader) > before, "the next one is lost");
+
+            reach(stage, sender, (reader, to), 1);
+            let sessions = stage.node(1).status().sessions;
+            let is_used = sessions.iter().any(|it| it.tos == 5 && it.counters["messages_sent"] > 0);
+            assert!(is_used, "it stays off the link of its ToS");
+        }
     });
 }
