@@ -15,6 +15,9 @@ use crate::Node;
 struct Inventory {
     blocks: BTreeSet<BlockIndex>,
     send_bytes: u64,
+    /// The same with a log's last block as the daemon has paid for it, which can be more than
+    /// recovery would pay.
+    paid_send_bytes: u64,
     /// The room in send logs that pings and pongs have paid for.
     control_bytes: u64,
     overflow_bytes: u64,
@@ -80,9 +83,15 @@ impl Inventory {
                 }
             }
         }
+        let send_bytes = scratch.pool.used_bytes(Purpose::Send);
+        let charged_bytes =
+            node.daemon.as_ref().map_or(0, |it| it.engine.pool().used_bytes(Purpose::Send));
+        let last_blocks = send_logs.iter().filter(|log| !log.is_empty()).count();
         let inventory = Self {
             blocks: scratch.pool.blocks_in_use().into_iter().collect(),
-            send_bytes: scratch.pool.used_bytes(Purpose::Send),
+            send_bytes,
+            paid_send_bytes: charged_bytes
+                .clamp(send_bytes, send_bytes + (last_blocks * BLOCK_BYTES) as u64),
             control_bytes: scratch.pool.used_bytes(Purpose::Control),
             overflow_bytes: scratch.pool.used_bytes(Purpose::Overflow),
             payload_bytes,
@@ -195,11 +204,11 @@ impl Auditor {
         let earlier_peak_bytes = if before.has_copies { self.peak_payload_bytes } else { 0 };
         self.peak_payload_bytes = earlier_peak_bytes.max(before.payload_bytes);
         let most_send_bytes = match now.has_copies {
-            true => before.send_bytes.max(2 * admitted(self.peak_payload_bytes)),
-            false => admitted(before.send_bytes),
+            true => before.paid_send_bytes.max(2 * admitted(self.peak_payload_bytes)),
+            false => admitted(before.paid_send_bytes),
         };
         // Over a lowered limit, messages may still fill the room that is paid for already.
-        let paid_bytes = if now.send_bytes <= before.send_bytes {
+        let paid_bytes = if now.send_bytes <= before.paid_send_bytes {
             now.send_bytes + now.control_bytes
         } else {
             0
