@@ -118,6 +118,8 @@ pub(crate) struct Side {
     pub hca: Option<Arc<FakeHca>>,
     /// Whether the other end has refused a READ or WRITE.
     pub refused: bool,
+    /// How long this end then takes to find out.
+    pub refusal_delay: Micros,
     pub watcher: Option<(WorkerId, Task)>,
     /// Whether a change is to raise an event. On a queue pair, raising one disarms.
     pub armed: bool,
@@ -250,7 +252,9 @@ impl Cable {
                 if !receiver.hca.as_ref().is_some_and(|hca| hca.serve(&request)) {
                     self.sides[sender].take_acks(Nanos::MAX);
                     self.sides[sender].refused = true;
-                    return self.sever([now, now]);
+                    let mut learnt_at = [now; 2];
+                    learnt_at[sender] += self.sides[sender].refusal_delay;
+                    return self.sever(learnt_at);
                 }
             }
             Packet::End => {

@@ -110,7 +110,8 @@ impl Link for RdmaLink {
         self.observer.end.stop_transfers();
         while matches!(self.path.reap(&mut self.sends), Ok(1..)) {}
         self.path.end_loans();
-        self.observer.end.own().refused
+        let side = self.observer.end.own();
+        side.refused && side.is_broken()
     }
 
     fn arm(&mut self, backlogged: bool) -> Result<bool, LinkError> {

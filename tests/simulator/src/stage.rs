@@ -261,6 +261,11 @@ impl Stage {
         assert!(self.0.nodes[node].report_disconnect(), "it has no queue pair");
     }
 
+    /// Has a host's present queue pairs take `span` to show that a transfer was refused.
+    pub fn delay_refusals(&mut self, node: usize, span: Micros) {
+        self.0.nodes[node].ends.iter().for_each(|end| end.own().refusal_delay = span);
+    }
+
     /// Lets nothing pass on a host's links for `span`.
     pub fn freeze_links(&mut self, node: usize, span: Micros) {
         self.0.nodes[node].ends.iter().for_each(|end| end.freeze_both_ways(span));

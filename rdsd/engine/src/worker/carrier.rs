@@ -25,9 +25,9 @@ const SHRINK_AFTER: Duration = Duration::from_secs(1);
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// How long a kernel gets to close its side of a link that we have half closed.
 const CLOSING_TIME: Duration = Duration::from_millis(500);
-/// A peer that refuses a transfer also disconnects, and Soft-RoCE can report that first. So a
-/// transfer gets this long to end, or its program would be told that it was dropped.
-const REFUSAL_TIME: Duration = Duration::from_millis(50);
+/// A peer that refuses a transfer also disconnects and moves to a standby, and Soft-RoCE can report
+/// those first. So a transfer gets this long to end, or its program would be told that it was dropped.
+pub(super) const REFUSAL_TIME: Duration = Duration::from_millis(20);
 /// What has been posted to a queue pair cannot be taken back. If it holds up a client's ring and
 /// makes no progress for this long, the link is reset.
 const RECALL_TIMEOUT: Duration = Duration::from_millis(200);
@@ -112,7 +112,8 @@ impl Carrier {
     }
 
     pub fn as_present(&self) -> Present {
-        Present { id: self.id, started_at: self.started_at }
+        let has_transfer_under_way = self.link.has_transfer_under_way();
+        Present { id: self.id, started_at: self.started_at, has_transfer_under_way }
     }
 
     fn transmit(&mut self, context: &mut Context) -> Result<bool, LinkError> {

@@ -12,6 +12,7 @@ use rdsd_base::{Decision, FrameSink, LinkError, LinkId, Silence, Task, Timeouts}
 use rdsd_session::{Probing, Session, encode_header};
 
 use super::Context;
+use super::carrier::REFUSAL_TIME;
 use super::roster::Next;
 use super::spare::Spare;
 use crate::Report;
@@ -26,6 +27,7 @@ const HELLO_READS: usize = 8;
 pub(super) struct Present {
     pub id: LinkId,
     pub started_at: Instant,
+    pub has_transfer_under_way: bool,
 }
 
 struct Standby {
@@ -37,6 +39,8 @@ struct Standby {
     is_announced: bool,
     /// Set if the peer chose it while we were starting on another.
     is_outrun: bool,
+    /// Once the peer has chosen it: until when it waits for a transfer on the present link.
+    waits_until: Option<Instant>,
 }
 
 /// Takes probes and echoes, and keeps what the peer sends from its hello on.
@@ -178,6 +182,7 @@ impl Standbys {
             round_trip,
             is_announced: false,
             is_outrun: false,
+            waits_until: None,
         });
     }
 
@@ -240,6 +245,11 @@ impl Standbys {
                     return (next.sooner(Next::Rest(Some(until))), None);
                 }
                 None => {
+                    let patience = REFUSAL_TIME.min(timeouts.path / 4);
+                    let until = *standby.waits_until.get_or_insert(now + patience);
+                    if now < until && present.is_some_and(|it| it.has_transfer_under_way) {
+                        return (next.sooner(Next::Rest(Some(until))), None);
+                    }
                     return (
                         Next::Poll,
                         Some((self.links.remove(index).spare, Decision::PeerMoved)),

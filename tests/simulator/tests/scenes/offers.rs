@@ -2,7 +2,9 @@
 
 use rds_proto::Transport;
 use rds_proto::client::Status;
-use rds_simulator::{Actor, Address, Cue, MILLISECOND, Micros, SECOND, Setting, Stage};
+use rds_simulator::{
+    Actor, Address, Cue, MILLISECOND, Micros, Multipath, PathsSetting, SECOND, Setting, Stage,
+};
 
 use crate::{SMALL_BUFFER, hosts, play, reach, start};
 
@@ -65,5 +67,21 @@ fn a_refusal_counts_though_the_disconnect_was_reported_first() {
 fn a_transfer_with_no_answer_is_dropped_soon_after_a_disconnect() {
     on_rdma(hosts(2), |stage| {
         assert_eq!(status_after_a_disconnect(stage, SECOND), Some(Status::Dropped));
+    });
+}
+
+#[test]
+fn a_refusal_counts_though_the_peer_has_moved_to_a_standby_first() {
+    let multipath = Multipath { paths: PathsSetting::InOrder, tcp_fallback: false };
+    on_rdma(Setting { multipath, ..hosts(2) }, |stage| {
+        let owner = offer_once(stage);
+        let (mover, _) = start(stage, 1, 4000, SMALL_BUFFER);
+        reach(stage, mover, owner, 1);
+        stage.run_for(SECOND);
+        stage.delay_refusals(1, 15 * MILLISECOND);
+        stage.cue(mover, Cue::TransferOutOfRange(owner.1), 1);
+        stage.run_until("it never ends", SECOND, |it| it.last_status(mover).is_some());
+        assert_eq!(stage.last_status(mover), Some(Status::RemoteError));
+        reach(stage, mover, owner, 1);
     });
 }
