@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rds_proto::Transport;
-use rds_simulator::{Actor, Cue, MILLISECOND, Quality, SECOND, Setting};
+use rds_simulator::{Actor, Cue, MILLISECOND, Quality, SECOND, Setting, Stage};
 use rdsd_base::{Policy, Timeouts};
 
 use crate::{LARGE_BUFFER, SMALL_BUFFER, hosts, play, reach, start};
@@ -116,10 +116,17 @@ fn a_message_that_is_given_up_on_its_way_is_not_overtaken_on_the_link_of_its_tos
             stage.run_for(SECOND);
             assert!(stage.arrivals(sender, reader) > before, "the next one is lost");
 
+            let sent_with_tos = |stage: &Stage| -> u64 {
+                let sessions = stage.node(1).status().sessions;
+                sessions
+                    .iter()
+                    .filter(|it| it.tos == 5)
+                    .map(|it| it.counters["messages_sent"])
+                    .sum()
+            };
+            let sent = sent_with_tos(stage);
             reach(stage, sender, (reader, to), 1);
-            let sessions = stage.node(1).status().sessions;
-            let is_used = sessions.iter().any(|it| it.tos == 5 && it.counters["messages_sent"] > 0);
-            assert!(is_used, "it stays off the link of its ToS");
+            assert!(sent_with_tos(stage) > sent, "it stays off the link of its ToS");
         }
     });
 }
