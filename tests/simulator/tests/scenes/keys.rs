@@ -10,7 +10,7 @@ use rds_simulator::{
 use rdsd_base::{Limits, Policy, Security};
 use rdsd_fakes::host;
 
-use crate::{SMALL_BUFFER, count, hosts, limited, play, reach, start};
+use crate::{SMALL_BUFFER, USER, count, hosts, limited, play, reach, start};
 
 fn policy(mode: SecurityMode, keys: &[usize]) -> Policy {
     Policy { security: security(mode, keys), ..Policy::default() }
@@ -178,5 +178,29 @@ fn a_kernels_old_link_is_not_let_in_after_its_new_one() {
         let has_all = |it: &Stage| it.arrivals_from_kernel(reader) == 100;
         stage.run_until("messages are held up", 60 * SECOND, has_all);
         stage.run_for(20 * SECOND);
+    });
+}
+
+/// A kernel that is asked for a second queue pair gives up the one that it has.
+#[test]
+fn a_kernel_is_not_dialled_while_its_queue_pair_waits_for_a_first_frame() {
+    const ONE_WAY: u64 = 20 * MILLISECOND;
+    let setting = Setting {
+        policy: policy(Prefer, &[0]),
+        kernel: Some(10),
+        transport: Some(Transport::Rdma),
+        second_address_detour: Some(ONE_WAY),
+        ..hosts(1)
+    };
+    play(setting, |stage| {
+        let to = (host(51), 4000);
+        let reader = stage.start(0, to, USER, SMALL_BUFFER);
+        stage.send_from_kernel(to, 100_000);
+        stage.run_for(ONE_WAY * 3 / 2);
+        // This has every session without a link dialled.
+        stage.reload(0, policy(Prefer, &[0]));
+        stage.run_until("it is held up", 3 * SECOND, |it| it.arrivals_from_kernel(reader) == 1);
+        stage.run_for(SECOND);
+        assert_eq!((stage.dials(0), count(stage, 0, "links_established")), (0, 1));
     });
 }

@@ -148,6 +148,13 @@ impl Peers {
                 None | Some(Transport::Local) => Decision::NoTransport,
                 Some(transport) => {
                     let link = LinkKey::direct(key, transport);
+                    // A kernel that is asked for a second queue pair gives up the one that it has.
+                    // If the peer's own request comes to nothing, its end plans the next dial.
+                    if transport == Transport::Rdma
+                        && entry.attempts.get(&link) == Some(&Dialler::Peer)
+                    {
+                        continue;
+                    }
                     entry.attempts.insert(link, Dialler::We);
                     if self.gate.has_dial(link) {
                         continue;
