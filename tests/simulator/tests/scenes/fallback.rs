@@ -7,7 +7,7 @@ use rdsd_base::{Limits, Policy};
 use crate::failover::{Pair, await_standbys};
 use crate::{LARGE_BUFFER, count, hosts, play, reach, start};
 
-fn with_fallback(nodes: u8) -> Setting {
+pub fn with_fallback(nodes: u8) -> Setting {
     Setting {
         transport: Some(Transport::Rdma),
         multipath: Multipath { tcp_fallback: true, ..Multipath::default() },

@@ -1,10 +1,13 @@
 //! What a socket is told of its peers, and what budgets, deadlines and lingering do for it.
 
 use rds_proto::client::{DropCause, PeerChange};
-use rds_simulator::{Actor, Address, Cue, Fault, Heard, MILLISECOND, PeerOptions, SECOND, Stage};
+use rds_simulator::{
+    Actor, Address, Cue, Fault, Heard, MILLISECOND, PeerOptions, SECOND, Setting, Stage,
+};
 use rdsd_base::Limits;
 use rdsd_fakes::host;
 
+use crate::fallback::with_fallback;
 use crate::{SMALL_BUFFER, USER, count, hosts, limited, play, reach, start};
 
 const EVENTS: PeerOptions =
@@ -60,6 +63,19 @@ fn a_watched_peer_is_up_then_down_then_up_and_short_outages_are_no_news() {
             stage.run_for(3 * SECOND);
         }
         assert_eq!(stage.take_heard(watcher), []);
+    });
+}
+
+#[test]
+fn a_peer_that_is_watched_with_a_type_of_service_is_found_on_tcp() {
+    play(Setting { types_of_service: Some(&[5]), ..with_fallback(2) }, |stage| {
+        let node = stage.random(2) as usize;
+        stage.set_hca(1 - node, false);
+        let (watcher, _) = start_with(stage, node, 4000, EVENTS);
+        let peer = (stage.node(1 - node).host, 0);
+        stage.cue(watcher, Cue::Watch(peer.0), 1);
+        stage.run_for(300 * SECOND);
+        assert_eq!(stage.take_heard(watcher), [state(peer, PeerChange::Up, 1)]);
     });
 }
 

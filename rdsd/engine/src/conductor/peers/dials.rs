@@ -98,7 +98,9 @@ impl Peers {
         match fallback_at {
             Some(at) if key.tos == 0 => wanted.push((LinkKey::direct(key, Transport::Tcp), at)),
             // TCP has one link for every ToS. If a limit refuses its session, the next review asks again.
-            Some(at) if at <= now && entry.session.has_messages() => {
+            Some(at)
+                if at <= now && (entry.session.has_messages() || self.router.is_watched(key)) =>
+            {
                 let _ = self.sessions.open(key.with_tos(0), transport, entry.session.opener);
             }
             _ => next = fallback_at.filter(|&at| at > now),
