@@ -31,7 +31,7 @@ pub(super) const REFUSAL_TIME: Duration = Duration::from_millis(20);
 /// What has been posted to a queue pair cannot be taken back. If it holds up a client's ring and
 /// makes no progress for this long, the link is reset.
 const RECALL_TIMEOUT: Duration = Duration::from_millis(200);
-/// Bounds the reading of what a dead link still holds.
+/// Bounds the reading of what a link still holds, before it is given up.
 const LAST_READS: usize = 1024;
 /// A silent link is doubted after this part of `timeouts.path`, and again after each further one.
 const DOUBTS_PER_TIMEOUT: u32 = 8;
@@ -209,6 +209,7 @@ impl Carrier {
         if did_work || self.busy_at.is_some_and(|at| context.now - at < context.poll_for) {
             if context.now >= self.check_at {
                 self.check_at = context.now + CHECK_INTERVAL;
+                self.read_greeting(context)?;
                 self.check(context)?;
             }
             return Ok(Next::Poll);
@@ -234,6 +235,16 @@ impl Carrier {
             Some(busy_at) => due.into_iter().chain([busy_at + SHRINK_AFTER]).min(),
             None => due.map(|at| context.coalesce(at, context.router.network.policy().timeouts)),
         }))
+    }
+
+    /// A greeting can take several reads. It is not late if it came while the daemon was stopped.
+    fn read_greeting(&mut self, context: &mut Context) -> Result<(), LinkError> {
+        for _ in 0..LAST_READS {
+            if self.session.peer().is_some() || !self.receive(context)? {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Fails if the link's time is up, and otherwise says when to look again.

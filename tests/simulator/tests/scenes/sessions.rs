@@ -6,7 +6,7 @@ use rds_proto::Transport;
 use rds_simulator::{Actor, Cue, MILLISECOND, Quality, SECOND, Setting, Stage};
 use rdsd_base::{Policy, Timeouts};
 
-use crate::{LARGE_BUFFER, SMALL_BUFFER, hosts, play, reach, start};
+use crate::{LARGE_BUFFER, SMALL_BUFFER, count, hosts, play, reach, start};
 
 fn soon_idle() -> Setting {
     let timeouts = Timeouts { idle_session: Duration::from_secs(10), ..Timeouts::default() };
@@ -128,5 +128,19 @@ fn a_message_that_is_given_up_on_its_way_is_not_overtaken_on_the_link_of_its_tos
             reach(stage, sender, (reader, to), 1);
             assert!(sent_with_tos(stage) > sent, "it stays off the link of its ToS");
         }
+    });
+}
+
+/// To end that link could lose what the kernel has sent on it.
+#[test]
+fn a_greeting_that_came_while_the_daemon_was_stopped_is_not_late() {
+    let setting = Setting { kernel: Some(10), transport: Some(Transport::Tcp), ..hosts(1) };
+    play(setting, |stage| {
+        let (reader, to) = start(stage, 0, 4000, SMALL_BUFFER);
+        stage.send_from_kernel(to, 100);
+        stage.run_until("there is no link", SECOND, |it| it.node(0).has_links());
+        stage.pause(0, 10 * SECOND);
+        stage.run_for(12 * SECOND);
+        assert_eq!((stage.arrivals_from_kernel(reader), count(stage, 0, "link_errors")), (1, 0));
     });
 }
