@@ -67,7 +67,8 @@ impl Paths {
             let holds_place = |it: &Path| {
                 (it.near, it.key) == (path.near, path.key)
                     && (!it.is_contender && it.far != path.far)
-                    && !it.end.own().closed
+                    // A knock is half closed at once, and is no link.
+                    && !it.end.own().half_closed
                     && !matches!(it.end.own().watcher, Some((_, Task::Vetting(_))))
             };
             if older.iter().any(holds_place) {
